@@ -1,0 +1,89 @@
+"""The error table: each logged output against the reference."""
+
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+import torch
+
+from inspector.analysis.evidence import Evidence
+from inspector.analysis.reference import Reference
+from inspector.formats.buffer import can_inflate
+from inspector.formats.graph import Origin
+from inspector.mapping.links import CPU, kernel_op, modules_behind
+from inspector.mapping.slots import Slot
+from inspector.numerics.metrics import METRICS, measure
+from inspector.replay.interpreter import Unknown
+
+COMPARED = "compared"
+
+_LABELS = (
+    *("run", "instruction", "iteration", "debug_handle", "node", "output", "op", "kind"),
+    *("module", "modules", "source", "backend", "shape", "dtype"),
+)
+METRIC_TYPES = {name: "Int64" if name in ("mismatches", "nonfinite") else "float64" for name in METRICS}
+
+
+def error_table(evidence: Evidence, reference: Reference) -> pd.DataFrame:
+    outcomes: dict[tuple[str, int], dict[str, Any]] = {}
+
+    def observe(name: str, iteration: int, expected: Any) -> None:
+        if (name, iteration) in evidence.logged:
+            outcomes[name, iteration] = outcome(evidence.device(name, iteration), expected)
+
+    reference.replay(evidence, observe)
+    rows = []
+    for slot in evidence.slots:
+        key = slot.value or "", slot.step.iteration
+        found = outcomes.get(key) if evidence.logged.get(key) is slot else None
+        rows.append(labels(evidence, slot) | (found or {"status": _why_not(evidence, slot)}))
+    table = pd.DataFrame(rows, columns=[*_LABELS, "status", *METRICS])
+    return table.astype({"debug_handle": "Int64", **METRIC_TYPES})
+
+
+def outcome(actual: Any, expected: Any) -> dict[str, Any]:
+    """The status of one comparison and, if it could be made, its metrics."""
+    if isinstance(expected, Unknown):
+        return {"status": expected.reason}
+    if not all(isinstance(side, torch.Tensor | int | float) for side in (actual, expected)):
+        return {"status": "not a tensor or a number"}
+    actual, expected = (
+        torch.tensor(side, dtype=torch.float64) if isinstance(side, float) else torch.as_tensor(side)
+        for side in (actual, expected)
+    )
+    if actual.shape != expected.shape:
+        return {"status": f"shape differs: the reference is {list(expected.shape)}"}
+    return {"status": COMPARED, **asdict(measure(actual, expected))}
+
+
+def labels(evidence: Evidence, slot: Slot) -> dict[str, Any]:
+    node, link, step = slot.node, slot.link, slot.step
+    origin = node.origin if node else link.origin if link else Origin()
+    return {
+        "run": evidence.run.number,
+        "instruction": step.instruction,
+        "iteration": step.iteration,
+        "debug_handle": node.handle if node else evidence.plan.method.kernels.get(step.instruction),
+        "node": node and node.name,
+        "output": slot.output,
+        "op": node.op if node else step.kernel and kernel_op(step.kernel),
+        "kind": "delegate" if slot.is_delegate else "kernel",
+        "module": origin.module,
+        "modules": modules_behind(evidence.graph, link, slot.value) if link else [],
+        "source": origin.source,
+        "backend": (link and link.backend) if slot.is_delegate else CPU,
+        "shape": slot.tensor and slot.tensor.shape,
+        "dtype": slot.tensor and slot.tensor.dtype,
+    }
+
+
+def _why_not(evidence: Evidence, slot: Slot) -> str:
+    if slot.value is None:
+        return "no node in the graph"
+    if slot.tensor is None:
+        return "not logged"
+    if not can_inflate(slot.tensor):
+        return "unknown element type"
+    if evidence.logged[slot.value, slot.step.iteration] is not slot:
+        return "computed again by a later instruction"
+    return "not reached by the reference"

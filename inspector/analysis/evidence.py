@@ -1,0 +1,132 @@
+"""Gathers all that is known about one run: its plan, the device's tensors, the weights and the inputs."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from inspector.analysis.inputs import GivenInputs, bind
+from inspector.exceptions import InspectorError, warn
+from inspector.formats.buffer import DebugBuffer, can_inflate
+from inspector.formats.etrecord import Record
+from inspector.formats.events import Events
+from inspector.formats.graph import Graph, Node
+from inspector.formats.runs import Run, Step, run_steps
+from inspector.mapping.links import Plan
+from inspector.mapping.methods import Mapper
+from inspector.mapping.slots import Slot, logged_inputs, output_slots
+from inspector.mapping.ties import break_ties
+from inspector.numerics.metrics import identical
+from inspector.replay import xnnpack
+from inspector.replay.interpreter import Unknown, Values, evaluate
+from inspector.replay.operators import Implementation
+
+INPUT_UNKNOWN = Unknown("input unknown")
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    run: Run
+    plan: Plan
+    steps: list[Step]
+    buffer: DebugBuffer
+    given: Values  # weights and inputs; mutable buffers as the record has them
+    assumed: frozenset[str]  # inputs that come from the record, and may not be what the device ran
+
+    @property
+    def graph(self) -> Graph:
+        return self.plan.graph
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return output_slots(self.plan, self.steps)
+
+    @cached_property
+    def logged(self) -> dict[tuple[str, int], Slot]:
+        """The slots that can be read, by value and iteration."""
+        return {
+            (slot.value, slot.step.iteration): slot
+            for slot in self.slots
+            if slot.value and slot.tensor and can_inflate(slot.tensor)
+        }
+
+    def device(self, value: str, iteration: int) -> torch.Tensor | None:
+        """The device's tensor, in the graph's terms where the two name one thing differently."""
+        slot = self.logged.get((value, iteration))
+        if slot is None or slot.tensor is None:
+            return None
+        tensor, spec = self.buffer.read(slot.tensor), self.graph.specs[value]
+        if tensor.numel() == 1 and set(spec.shape) <= {1}:
+            tensor = tensor.reshape([1] * len(spec.shape))
+        return tensor.view(torch.uint16) if tensor.dtype == torch.bits16 else tensor
+
+    def evaluate(self, node: Node, values: Values) -> list[Any]:
+        return evaluate(node, values, self.backend_implementations.get(node))
+
+    @cached_property
+    def backend_implementations(self) -> dict[Node, Implementation]:
+        links = (link for link in self.plan.links.values() if link.backend == xnnpack.BACKEND)
+        return xnnpack.implementations(self.graph, (node for link in links for node in link.nodes))
+
+
+class Collector:
+    """Builds each run's Evidence, reading the inputs and breaking a plan's ties only once."""
+
+    def __init__(
+        self, events: Events, runs: list[Run], record: Record, mapper: Mapper, buffer: DebugBuffer, inputs: Any
+    ) -> None:
+        self.events, self.runs, self.record, self.mapper, self.buffer = events, runs, record, mapper, buffer
+        self._inputs = None if inputs is None else GivenInputs(inputs, len(runs))
+        self._settled: dict[Plan, Plan] = {}
+
+    def evidence(self, run: Run) -> Evidence:
+        plan, steps = self.mapper.plan(run), run_steps(self.events, run)
+        self.buffer.check([tensor for step in steps for tensor in step.tensors])
+        inputs, assumed = self._run_inputs(run, plan, steps)
+        evidence = Evidence(run, plan, steps, self.buffer, self._weights(plan) | inputs, assumed)
+        if plan not in self._settled:
+            self._settled[plan] = break_ties(plan, steps, self.buffer, evidence.given, evidence.evaluate)
+        return replace(evidence, plan=self._settled[plan])
+
+    def recorded_inputs(self, plan: Plan) -> Values | None:
+        for sample in self.record.sample_inputs(plan.method):
+            with suppress(ValueError):  # they may be another method's
+                return bind(plan.graph, sample)
+        return None
+
+    def _weights(self, plan: Plan) -> Values:
+        weights = self.record.weights(plan.method)
+        found: Values = {}
+        for placeholder in plan.graph.placeholders:
+            if placeholder.kind == "weight":
+                if not torch.is_tensor(weight := weights.get(placeholder.key or "")):
+                    raise InspectorError(
+                        f"{self.record.name}: lacks the weight {placeholder.key!r}; save the record again, whole"
+                    )
+                found[placeholder.name] = weight.detach()
+            elif placeholder.kind == "opaque":
+                found[placeholder.name] = Unknown(f"no reference for the object {placeholder.name}")
+        return found
+
+    def _run_inputs(self, run: Run, plan: Plan, steps: list[Step]) -> tuple[Values, frozenset[str]]:
+        graph = plan.graph
+        seen = {name: self.buffer.read(ref) for name, ref in logged_inputs(plan, steps).items() if name in graph.inputs}
+        if self._inputs is None:
+            unseen = [name for name in graph.inputs if name not in seen]
+            recorded = (self.recorded_inputs(plan) if unseen else None) or dict.fromkeys(unseen, INPUT_UNKNOWN)
+            return recorded | seen, frozenset(unseen)
+        given = self._inputs.bind(graph, run.number)
+        # Given inputs settle which logged argument is which, so only one that matches none of them is news.
+        strange = {
+            name: tensor
+            for name, tensor in seen.items()
+            if not any(identical(tensor, given[other]) for other in seen)
+        }
+        if strange:
+            warn(
+                f"{self._inputs.name}: run {run.number} had another {' and '.join(strange)} on the device, as its "
+                "delegate's log shows; the device's is used"
+            )
+        return given | strange, frozenset()

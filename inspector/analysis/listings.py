@@ -1,0 +1,132 @@
+"""Plain lists of what the files hold: runs, events and nodes."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from inspector.formats.etrecord import Record
+from inspector.formats.events import MISSING, Column, Events, Spans, TensorRef, Values, elapsed, value_kind
+from inspector.formats.runs import CALLS, LOAD_METHOD, Run
+from inspector.mapping.links import CPU, merged_links
+from inspector.mapping.methods import Identity
+
+_EVENT_COLUMNS = (
+    *("run", "block", "kind", "instruction", "name", "delegate_id", "start", "end", "ticks", "metadata"),
+    *("value_kind", "value", "dtype", "shape", "is_output", "allocator", "bytes"),
+)
+
+
+def list_runs(
+    events: Events, runs: list[Run], identities: list[Identity], unit: str, ticks_per_unit: float
+) -> pd.DataFrame:
+    spans = events.spans
+    is_call, is_load = events.named(spans.name, *CALLS), events.named(spans.name, LOAD_METHOD)
+    next_run = np.searchsorted([run.start for run in runs], spans.position[is_load])
+    loading = pd.Series(elapsed(spans.start[is_load], spans.end[is_load])).groupby(next_run).sum(min_count=1)
+    return pd.DataFrame(
+        {
+            "run": np.arange(len(runs)),
+            "method": [identity.method for identity in identities],
+            "duration": np.array([run.ticks for run in runs]) / ticks_per_unit,
+            "load_time": loading.reindex(range(len(runs))).to_numpy() / ticks_per_unit,
+            "unit": unit,
+            "complete": np.array([run.complete for run in runs], bool),
+            "instructions": np.array([is_call[run.spans].sum() for run in runs], np.int64),
+            "tensors": np.array([events.values.tensor_count[run.values].sum() for run in runs], np.int64),
+            "bundled_input": pd.array([run.bundled_input for run in runs], "Int64"),
+        }
+    )
+
+
+def list_events(events: Events, runs: list[Run]) -> pd.DataFrame:
+    count = events.blocks[-1].stop if events.blocks else 0
+    block = np.repeat(np.arange(len(events.blocks)), [block.stop - block.start for block in events.blocks])
+    run_of = np.full(count, MISSING)
+    for run in runs:
+        run_of[run.start : run.stop] = run.number
+    parts = [_span_rows(events), _value_rows(events), _allocation_rows(events, block)]
+    table = pd.concat(parts).sort_index().reset_index(drop=True)
+    return table.assign(run=_nullable(run_of), block=block)[list(_EVENT_COLUMNS)]
+
+
+def list_nodes(record: Record, identities: list[Identity]) -> pd.DataFrame:
+    rows = []
+    for method in record.methods.values():
+        if method.program is None:
+            continue
+        graph = record.graph(method)
+        links = merged_links(identity.plan for identity in identities if identity.method == method.name)
+        places = {node: (index, link.backend or CPU) for index, link in links.items() for node in link.nodes}
+        for node in graph.walk():
+            instruction, backend = places.get(node, (None, None))
+            outputs = [str(graph.specs[name]) for name in node.outputs if name in graph.specs]
+            origin = node.origin
+            rows.append(
+                (method.name, node.name, node.op, node.handle, instruction, origin.module, origin.source, backend, outputs)
+            )
+    columns = ["method", "node", "op", "debug_handle", "instruction", "module", "source", "backend", "outputs"]
+    return pd.DataFrame(rows, columns=columns).astype({"debug_handle": "Int64", "instruction": "Int64"})
+
+
+def _nullable(column: Column) -> pd.arrays.IntegerArray:
+    return pd.arrays.IntegerArray(column.astype(np.int64), column == MISSING)
+
+
+def _looked_up(table: list[Any], codes: Column) -> Column:
+    found: Column = np.array([*table, None], object)[codes]
+    return found
+
+
+def _shared_columns(events: Events, columns: Spans | Values, kind: str) -> pd.DataFrame:
+    identifier = _looked_up(events.strings, columns.delegate_text)
+    numbered = columns.delegate_number != MISSING
+    identifier[numbered] = columns.delegate_number[numbered].tolist()
+    return pd.DataFrame(
+        {
+            "kind": kind,
+            "instruction": _nullable(columns.instruction),
+            "name": _looked_up(events.strings, columns.name),
+            "delegate_id": pd.Series(identifier, columns.position, object),
+        },
+        index=columns.position,
+    )
+
+
+def _span_rows(events: Events) -> pd.DataFrame:
+    spans = events.spans
+    return _shared_columns(events, spans, "profile").assign(
+        start=pd.array(spans.start, "UInt64"),
+        end=pd.array(spans.end, "UInt64"),
+        ticks=elapsed(spans.start, spans.end),
+        metadata=_looked_up(events.metadata, spans.metadata),
+    )
+
+
+def _value_rows(events: Events) -> pd.DataFrame:
+    values = events.values
+    logged = [events.value(row) for row in range(len(values.position))]
+
+    def described(attribute: str) -> list[Any]:
+        return [
+            [getattr(item, attribute) for item in value] if isinstance(value, list) else getattr(value, attribute, None)
+            for value in logged
+        ]
+
+    scalars = [None if isinstance(value, TensorRef | list) else value for value in logged]
+    objects = {"value": scalars, "dtype": described("dtype"), "shape": described("shape")}
+    return _shared_columns(events, values, "debug").assign(
+        value_kind=[value_kind(code) for code in values.kind],
+        is_output=pd.array(values.is_output, "boolean"),
+        **{name: pd.Series(column, values.position, object) for name, column in objects.items()},
+    )
+
+
+def _allocation_rows(events: Events, block: Column) -> pd.DataFrame:
+    allocations = events.allocations
+    names = [
+        dict(enumerate(events.blocks[block[position]].allocators)).get(index, f"allocator {index + 1}")
+        for position, index in zip(allocations.position, allocations.allocator.tolist(), strict=True)
+    ]
+    columns = {"kind": "allocation", "allocator": names, "bytes": pd.array(allocations.size, "UInt64")}
+    return pd.DataFrame(columns, index=allocations.position)

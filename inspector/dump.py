@@ -1,0 +1,162 @@
+"""A loaded dump. It ties the stages together; what needs torch is imported only when asked for."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from inspector.analysis.listings import list_events, list_nodes, list_runs
+from inspector.analysis.lookup import value_named
+from inspector.analysis.profile import profile
+from inspector.analysis.units import conversion
+from inspector.exceptions import InspectorError
+from inspector.formats.etrecord import Record
+from inspector.formats.events import Events, Logged, TensorRef
+from inspector.formats.runs import Run, find_runs, run_outputs, run_steps
+from inspector.formats.source import Source
+from inspector.mapping.methods import Mapper
+
+if TYPE_CHECKING:
+    import torch
+
+    from inspector.analysis.evidence import Collector, Evidence
+    from inspector.analysis.reference import Reference
+    from inspector.formats.buffer import DebugBuffer
+
+
+class Dump:
+    """The runs of a model on a device. `inspector.load` makes one; docs/reference.md lists each frame's columns."""
+
+    def __init__(
+        self,
+        events: Events,
+        record: Record | None,
+        buffer: Source | None,
+        inputs: Any,
+        method: str | Sequence[str] | None,
+        tick_unit: str,
+    ) -> None:
+        self._events, self._record, self._buffer_source, self._inputs = events, record, buffer, inputs
+        self._tick_unit = tick_unit
+        self._runs = find_runs(events)
+        self._mapper = Mapper(events, self._runs, record, method)
+
+    def __repr__(self) -> str:
+        files = {"record": self._record, "buffer": self._buffer_source}
+        extras = "".join(f", {role} {file.name!r}" for role, file in files.items() if file)
+        return f"<Dump {self._events.name!r}: {len(self._runs)} runs{extras}>"
+
+    def runs(self, *, unit: str | None = None) -> pd.DataFrame:
+        """One row for each execution of a method."""
+        return list_runs(self._events, self._runs, self._mapper.identities, *conversion(self._tick_unit, unit))
+
+    def events(self) -> pd.DataFrame:
+        """Every event as written, in file order, with times in ticks."""
+        return list_events(self._events, self._runs)
+
+    def nodes(self) -> pd.DataFrame:
+        """The record's graphs, with the instruction that ran each node."""
+        return list_nodes(self._required_record(), self._mapper.identities)
+
+    def profile(self, *, by: str = "op", unit: str | None = None) -> pd.DataFrame:
+        """Time by "op", "op_type", "module" or "backend", over all runs of each method."""
+        return profile(self._events, self._runs, self._mapper.identities, by, *conversion(self._tick_unit, unit))
+
+    def errors(self, run: int = 0) -> pd.DataFrame:
+        """One row for each operator output: the device's tensor against the graph replayed on torch."""
+        from inspector.analysis.errors import error_table
+
+        return error_table(self._evidence(run), self._reference)
+
+    def output_errors(self, run: int = 0, *, case: int | None = None) -> pd.DataFrame:
+        """The model's outputs against the run's bundled test case, or `case`, or else against the replay."""
+        from inspector.analysis.outputs import output_table
+
+        outputs = self.outputs(run)
+        return output_table(self._collector, self._reference, self._run(run), outputs, case)
+
+    def values(self, instruction: int, run: int = 0, *, iteration: int = 0) -> list[Any]:
+        """What an instruction logged: a kernel's results, or a delegate's arguments and then its results."""
+        for step in run_steps(self._events, self._logging_run(run)):
+            if (step.instruction, step.iteration) == (instruction, iteration):
+                return [self._inflate(value) for value in step.values]
+        raise InspectorError(
+            f"{self._events.name}: run {run} has no instruction {instruction}"
+            f"{f' in iteration {iteration}' if iteration else ''}; events() lists those that ran"
+        )
+
+    def outputs(self, run: int = 0) -> list[Any]:
+        """What the method returned."""
+        logged = run_outputs(self._events, self._logging_run(run))
+        if not logged:
+            raise InspectorError(f"{self._events.name}: run {run} ended before its outputs; values() has what it logged")
+        return [self._inflate(value) for value in logged]
+
+    def tensor(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
+        """A node's output on the device."""
+        evidence = self._evidence(run)
+        tensor = evidence.device(value_named(evidence.graph, node, output), iteration)
+        if tensor is None:
+            raise InspectorError(
+                f"run {run} did not log output {output} of {node} in iteration {iteration}; errors() lists what it "
+                "did. Views and the insides of delegates are never logged"
+            )
+        return tensor
+
+    def reference(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
+        """A node's output in the replay."""
+        evidence = self._evidence(run)
+        return self._reference.tensor(evidence, value_named(evidence.graph, node, output), iteration)
+
+    def _run(self, number: int) -> Run:
+        if not -len(self._runs) <= operator.index(number) < len(self._runs):
+            raise InspectorError(
+                f"{self._events.name}: has {len(self._runs)} runs, and none numbered {number}; they count from 0"
+            )
+        return self._runs[number]
+
+    def _logging_run(self, number: int) -> Run:
+        run = self._run(number)
+        if run.values.start == run.values.stop:
+            raise InspectorError(
+                f"{self._events.name}: run {number} has timings but no tensors; capture it again with a debug buffer"
+            )
+        return run
+
+    def _evidence(self, number: int) -> Evidence:
+        run = self._logging_run(number)
+        return self._collector.evidence(run)
+
+    def _required_record(self) -> Record:
+        if self._record is None:
+            raise InspectorError(
+                f"{self._events.name}: this needs the model's graph; give its ETRecord with record= or --record"
+            )
+        return self._record
+
+    def _inflate(self, value: Logged) -> Any:
+        if isinstance(value, list):
+            return [self._buffer.read(tensor) for tensor in value]
+        return self._buffer.read(value) if isinstance(value, TensorRef) else value
+
+    @cached_property
+    def _buffer(self) -> DebugBuffer:
+        from inspector.formats.buffer import DebugBuffer
+
+        return DebugBuffer(self._buffer_source, self._events.name)
+
+    @cached_property
+    def _collector(self) -> Collector:
+        from inspector.analysis.evidence import Collector
+
+        return Collector(self._events, self._runs, self._required_record(), self._mapper, self._buffer, self._inputs)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        from inspector.analysis.reference import Reference
+
+        return Reference(self._collector)

@@ -1,0 +1,199 @@
+"""Decodes a dump into columns. Slot numbers are field positions in schema/etdump.fbs."""
+
+from dataclasses import fields
+from typing import TypeVar
+
+import numpy as np
+from flatbuffers import util
+
+from inspector.exceptions import InspectorError
+from inspector.formats.events import (
+    MISSING,
+    VALUE_KINDS,
+    Allocations,
+    Block,
+    Column,
+    Events,
+    Spans,
+    Tensors,
+    Values,
+)
+from inspector.formats.flatbuffer import Bytes, Ints, MalformedError, Mask, StringPool, Tables
+from inspector.formats.source import Source
+
+IDENTIFIER = b"ED00"
+
+# Events are decoded this many at a time, so that the working arrays stay in the cache.
+BATCH = 1 << 15
+
+Columns = TypeVar("Columns", Spans, Values, Tensors, Allocations)
+
+
+def is_dump(head: bytes) -> bool:
+    return any(util.BufferHasIdentifier(head, 0, IDENTIFIER, prefixed) for prefixed in (True, False))
+
+
+def read_dump(source: Source) -> Events:
+    root = _root_position(source)
+    try:
+        return _decode(source.name, Bytes(source.map()), root)
+    except MalformedError as error:
+        raise InspectorError(
+            f"{source.name}: damaged or cut short ({error}); copy it from the device again. The runtime also writes "
+            "such a file when it logs a float16 or bfloat16 tensor: capture that model without a debug buffer"
+        ) from None
+
+
+def _root_position(source: Source) -> int:
+    head = source.head(12)
+    if util.BufferHasIdentifier(head, 0, IDENTIFIER, size_prefixed=True):
+        # Bytes past the stated size are harmless: a dump cut from memory often has some.
+        if (stated := util.GetSizePrefix(head, 0) % (1 << 32) + 4) > source.size:
+            raise InspectorError(
+                f"{source.name}: cut short, {source.size:,} of {stated:,} bytes; copy it from the device again"
+            )
+        return 4
+    if is_dump(head):
+        return 0
+    if not head:
+        problem = "the file is empty; capture it again, on a runtime built with the event tracer"
+    elif head.startswith(b"PK"):
+        problem = "a zip file such as an ETRecord, not a dump; give the dump (.etdp) here and the record as the record"
+    elif len(head) < 12:
+        problem = f"cut short, only {len(head)} bytes; copy it from the device again"
+    else:
+        problem = "not a dump (it lacks the identifier ED00); give the .etdp file that the runtime wrote"
+    raise InspectorError(f"{source.name}: {problem}")
+
+
+def _decode(name: str, file: Bytes, root: int) -> Events:
+    strings, metadata = StringPool(), StringPool()
+    _, blocks = Tables(file, file.follow(np.array([root]))).tables(1)
+    counts, slots = blocks.vector(3, 4)
+    spans, values, tensors, allocations = [], [], [], []
+    for first in range(0, max(len(slots), 1), BATCH):
+        events = Tables(file, file.follow(slots[first : first + BATCH]))
+        position = np.arange(first, first + len(events), dtype=np.int32)
+        (is_span, span), (is_allocation, allocation), (is_value, value) = (events.table(slot) for slot in range(3))
+        if (is_span.astype(np.int8) + is_allocation + is_value != 1).any():
+            raise MalformedError("an event is not of exactly one kind")
+        spans.append(_spans(span, position[is_span], strings, metadata))
+        # The wire counts allocators from 1.
+        allocations.append(
+            Allocations(position[is_allocation], allocation.scalar(0, "<i4") - 1, allocation.scalar(1, "<u8"))
+        )
+        batch_values, batch_tensors = _values(value, position[is_value], strings)
+        values.append(batch_values)
+        tensors.append(batch_tensors)
+    del slots
+    return Events(
+        name,
+        _blocks(blocks, counts),
+        _joined(spans),
+        _joined(values),
+        _joined(tensors),
+        _joined(allocations),
+        strings.texts(),
+        list(metadata.codes),
+    )
+
+
+def _blocks(tables: Tables, event_counts: Ints) -> list[Block]:
+    pool = StringPool()
+    names = tables.strings(0, pool)
+    allocator_counts, allocators = tables.tables(2)
+    allocator_names = np.split(allocators.strings(0, pool), np.cumsum(allocator_counts))
+    texts = [*pool.texts(), ""]
+    bundled, stops = tables.scalar(1, "<i4", -1).tolist(), np.cumsum(event_counts).tolist()
+    return [
+        Block(
+            name=texts[names[index]],
+            bundled_input=bundled[index] if bundled[index] >= 0 else None,
+            allocators=tuple(texts[code] for code in allocator_names[index]),
+            start=stops[index] - int(event_counts[index]),
+            stop=stops[index],
+        )
+        for index in range(len(tables))
+    ]
+
+
+def _instructions(chain: Column, identifier: Column) -> Column:
+    # Events outside any instruction carry id 0; only their chain tells them apart.
+    return np.where((chain == -1) | (identifier < 0), MISSING, identifier)
+
+
+def _spans(tables: Tables, position: Column, strings: StringPool, metadata: StringPool) -> Spans:
+    return Spans(
+        position=position,
+        name=tables.strings(0, strings),
+        instruction=_instructions(tables.scalar(1, "<i4"), tables.scalar(2, "<i4", -1)),
+        delegate_number=tables.scalar(3, "<i4", MISSING),
+        delegate_text=tables.strings(4, strings),
+        metadata=tables.strings(5, metadata),
+        start=tables.scalar(6, "<u8"),
+        end=tables.scalar(7, "<u8"),
+    )
+
+
+def _values(events: Tables, position: Column, strings: StringPool) -> tuple[Values, Tensors]:
+    has_entry, entries = events.table(2)
+    if not has_entry.all():
+        raise MalformedError("a debug event has no value")
+    kind = entries.scalar(0, "<i1")
+
+    def payload(slot: int, name: str) -> tuple[Mask, Tables]:
+        wanted = kind == VALUE_KINDS.index(name)
+        present, tables = Tables(entries.file, entries.positions[wanted]).table(slot)
+        if not present.all():
+            raise MalformedError(f"a value of kind {name} has no payload")
+        return wanted, tables
+
+    integer, real = np.zeros(len(events), np.int64), np.zeros(len(events), np.float64)
+    for column, slot, name, dtype in (
+        (integer, 3, "int", "<i8"),
+        (real, 4, "float", "<f4"),
+        (real, 5, "double", "<f8"),
+        (integer, 6, "bool", "<u1"),
+    ):
+        wanted, tables = payload(slot, name)
+        column[wanted] = tables.scalar(0, dtype)
+
+    is_output, flags = entries.table(7)
+    is_output[is_output] = flags.scalar(0, "<u1") != 0
+
+    is_single, singles = payload(1, "tensor")
+    is_list, lists = payload(2, "tensor_list")
+    counts = is_single.astype(np.int64)
+    counts[is_list], members = lists.tables(0)
+    in_order = np.empty(counts.sum(), np.int64)
+    single = np.repeat(is_single, counts)
+    in_order[single], in_order[~single] = singles.positions, members.positions
+
+    values = Values(
+        position=position,
+        name=events.strings(5, strings),
+        instruction=_instructions(events.scalar(0, "<i8"), events.scalar(1, "<i4", -1)),
+        delegate_number=events.scalar(3, "<i4", MISSING),
+        delegate_text=events.strings(4, strings),
+        kind=kind,
+        is_output=is_output,
+        integer=integer,
+        real=real,
+        tensor_count=counts,
+    )
+    return values, _tensors(Tables(events.file, in_order))
+
+
+def _tensors(tables: Tables) -> Tensors:
+    rank, size_positions = tables.vector(1, 8)
+    stride_count, stride_positions = tables.vector(2, 8)
+    sizes = tables.file.gather(size_positions, "<i8")
+    if (rank != stride_count).any() or (sizes < 0).any():
+        raise MalformedError("a tensor has impossible sizes or strides")
+    strides = tables.file.gather(stride_positions, "<i8")
+    return Tensors(tables.scalar(0, "<i1"), tables.scalar(3, "<i8"), rank, sizes, strides)
+
+
+def _joined(batches: list[Columns]) -> Columns:
+    kind = type(batches[0])
+    return kind(*(np.concatenate([getattr(batch, column.name) for batch in batches]) for column in fields(kind)))

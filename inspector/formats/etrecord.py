@@ -1,0 +1,177 @@
+"""Reads an ETRecord of releases 0.4 to 1.6. Graphs are parsed, and tensors read, only on request."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from inspector.exceptions import InspectorError
+from inspector.formats.etdump import is_dump
+from inspector.formats.graph import Graph
+from inspector.formats.graph_json import read_graph
+from inspector.formats.source import Source
+
+MARKER = "ETRECORD_V0"
+_EDGE = "edge_dialect_exported_program"
+_TRANSFORMED = "edge_after_transform"
+
+
+@dataclass(frozen=True)
+class Delegate:
+    backend: str
+    handles: tuple[int, ...]
+    output_count: int | None  # not stored before release 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """What the compiler noted about a method's instructions."""
+
+    name: str
+    kernels: dict[int, int | None]  # instruction -> debug handle
+    delegates: dict[int, Delegate]
+    program: str | None  # the member that holds its graph; before release 1.2 only one method has one
+
+
+class Record:
+    def __init__(self, source: Source) -> None:
+        self.name = source.name
+        self._source = source
+        self._graphs: dict[str, Graph] = {}
+        self._weights: dict[str, dict[str, Any]] = {}
+        _check_kind(source)
+        with self._archive() as archive:
+            self._members = set(archive.namelist())
+        if MARKER not in self._members:
+            raise InspectorError(f"{self.name}: a zip file, but not an ETRecord; give the file that ETRecord.save wrote")
+        if "debug_handle_map" not in self._members:
+            raise InspectorError(f"{self.name}: has no debug handle map; save the record after to_executorch()")
+        with self._parsing("its instruction maps"):
+            self.methods = self._read_methods()
+
+    def graph(self, method: Method) -> Graph:
+        if method.program is None:
+            raise InspectorError(self.graphless(method.name))
+        if method.program not in self._graphs:
+            with self._parsing(f"the graph of {method.name!r}"):
+                graph = read_graph(self._json(method.program))
+            if any(node.op.endswith(("executorch_call_delegate", "memory.alloc")) for node in graph.nodes):
+                raise InspectorError(
+                    f"{self.name}: its graph was saved after lowering, so its handles mean nothing; export with "
+                    "generate_etrecord=True, or give generate_etrecord a deep copy of the edge program made beforehand"
+                )
+            self._graphs[method.program] = graph
+        return self._graphs[method.program]
+
+    def graphless(self, method: str) -> str:
+        return f"{self.name}: has no graph of method {method!r}; ExecuTorch 1.2 and later record every method"
+
+    def weights(self, method: Method) -> dict[str, Any]:
+        """Parameters, buffers and constants, by their keys in the graph's placeholders."""
+        if method.name not in self._weights:
+            state, constants = (self._tensors(f"{method.program}_{part}") for part in ("state_dict", "constants"))
+            self._weights[method.name] = {**(constants or {}), **(state or {})}
+        return self._weights[method.name]
+
+    def sample_inputs(self, method: Method) -> Iterator[Any]:
+        """The inputs that the record offers for a method, the likeliest first."""
+        members = [f"{method.program}_example_inputs", f"{_EDGE}/{method.name}_example_inputs"]
+        if method.name == "forward" or len(self.methods) == 1:
+            members.insert(0, "representative_inputs")
+        for member in dict.fromkeys(members):
+            if (inputs := self._tensors(member)) is not None:
+                yield inputs
+
+    def reference_outputs(self, method: Method) -> list[Any]:
+        """A bundled program's expected outputs, one entry a test case."""
+        stored = self._tensors("reference_outputs")
+        if isinstance(stored, dict):
+            stored = stored.get(method.name, stored.get("forward") if len(self.methods) == 1 else None)
+        elif stored is not None and (method.name == "forward" or len(self.methods) == 1):
+            stored = [stored]  # given by the caller, as the outputs of one case
+        else:
+            stored = None
+        return list(stored) if isinstance(stored, list | tuple) else [] if stored is None else [stored]
+
+    def _read_methods(self) -> dict[str, Method]:
+        handle_maps, delegate_maps, output_counts = (
+            (self._json(member) if member in self._members else None) or {}
+            for member in ("debug_handle_map", "delegate_map", "instruction_id_to_num_outs_map")
+        )
+        methods = {}
+        for name, handles in handle_maps.items():
+            backends, counts = delegate_maps.get(name) or {}, output_counts.get(name) or {}
+            delegates = {
+                int(index): Delegate(
+                    backend=str(backend["name"]),
+                    handles=tuple(int(handle) for handle in handles.get(index) or () if handle is not None),
+                    output_count=int(counts[index]) if index in counts else None,
+                )
+                for index, backend in backends.items()
+            }
+            kernels = {
+                int(index): None if handle is None else int(handle)
+                for index, handle in handles.items()
+                if index not in backends
+            }
+            methods[name] = Method(name, kernels, delegates, self._program(name, lone=len(handle_maps) == 1))
+        return methods
+
+    def _program(self, method: str, lone: bool) -> str | None:
+        # A lone method's graph is filed under "forward" whatever its name. Where passes changed the
+        # graph, the changed one is what the instructions came from.
+        names = [method, "forward"] if lone else [method]
+        members = [f"{stage}/{name}" for stage in (_TRANSFORMED, _EDGE) for name in names]
+        if "forward" in names:
+            members.append(_EDGE)
+        return next((member for member in members if member in self._members), None)
+
+    def _json(self, member: str) -> Any:
+        with self._archive() as archive:
+            return json.loads(archive.read(member))
+
+    def _tensors(self, member: str) -> Any:
+        from inspector.formats.pickles import load_tensors  # imports torch, which timings do without
+
+        if member not in self._members:
+            return None
+        with self._archive() as archive:
+            data = archive.read(member)
+        return load_tensors(data, f"{self.name}: member {member}") if data else None
+
+    @contextmanager
+    def _archive(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with self._source.open() as file, zipfile.ZipFile(file) as archive:
+                yield archive
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError) as error:
+            raise InspectorError(f"{self.name}: damaged or cut short ({error}); copy the record again") from None
+
+    @contextmanager
+    def _parsing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise InspectorError(
+                f"{self.name}: cannot read {what} ({type(error).__name__}: {error}); "
+                "save the record again with ExecuTorch 0.4 to 1.6"
+            ) from None
+
+
+def is_record(source: Source) -> bool:
+    """The marker is a record's first member, so its name is in the first header."""
+    head = source.head(64)
+    return head.startswith(b"PK") and MARKER.encode() in head
+
+
+def _check_kind(source: Source) -> None:
+    head = source.head(12)
+    if not head:
+        raise InspectorError(f"{source.name}: the file is empty; save the record again")
+    if is_dump(head):
+        raise InspectorError(f"{source.name}: a dump, not an ETRecord; give it as the dump, and the .etrecord here")
+    if not head.startswith(b"PK"):
+        raise InspectorError(f"{source.name}: not an ETRecord (not a zip file); give the file that ETRecord.save wrote")

@@ -1,0 +1,197 @@
+"""A dump's content as columns: what the reader hands to every later stage.
+
+`position` numbers all events in file order. Text columns are codes into `Events.strings`.
+A code, an instruction or an identifier that is absent is `MISSING`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MISSING = -1
+
+Column = NDArray[Any]
+
+VALUE_KINDS = ("null", "int", "bool", "float", "double", "tensor", "tensor_list", "string")
+
+
+@dataclass(frozen=True)
+class TensorRef:
+    """A logged tensor, without its bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+Logged = TensorRef | list[TensorRef] | int | float | bool | None
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    bundled_input: int | None
+    allocators: tuple[str, ...]
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Profile events."""
+
+    position: Column
+    name: Column
+    instruction: Column
+    delegate_number: Column
+    delegate_text: Column
+    metadata: Column
+    start: Column
+    end: Column
+
+
+@dataclass(frozen=True)
+class Values:
+    """Debug events. `tensor_count` says how many rows of `Tensors` are each one's."""
+
+    position: Column
+    name: Column
+    instruction: Column
+    delegate_number: Column
+    delegate_text: Column
+    kind: Column
+    is_output: Column
+    integer: Column
+    real: Column
+    tensor_count: Column
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Logged tensors in file order. `rank` says how many entries of `sizes` and `strides` are each one's."""
+
+    dtype: Column
+    offset: Column
+    rank: Column
+    sizes: Column
+    strides: Column
+
+
+@dataclass(frozen=True)
+class Allocations:
+    position: Column
+    allocator: Column
+    size: Column
+
+
+# The schema's ScalarType, under torch's names.
+DTYPES = {
+    0: "uint8",
+    1: "int8",
+    2: "int16",
+    3: "int32",
+    4: "int64",
+    5: "float16",
+    6: "float32",
+    7: "float64",
+    11: "bool",
+    12: "qint8",
+    13: "quint8",
+    14: "qint32",
+    15: "bfloat16",
+    16: "quint4x2",
+    17: "quint2x4",
+    22: "bits16",
+    23: "float8_e5m2",
+    24: "float8_e4m3fn",
+    25: "float8_e5m2fnuz",
+    26: "float8_e4m3fnuz",
+    27: "uint16",
+    28: "uint32",
+    29: "uint64",
+}
+
+
+class Events:
+    def __init__(
+        self,
+        name: str,
+        blocks: list[Block],
+        spans: Spans,
+        values: Values,
+        tensors: Tensors,
+        allocations: Allocations,
+        strings: list[str],
+        metadata: list[bytes],
+    ) -> None:
+        self.name = name
+        self.blocks = blocks
+        self.spans = spans
+        self.values = values
+        self.tensors = tensors
+        self.allocations = allocations
+        self.strings = strings
+        self.metadata = metadata
+        self._first_tensor = np.concatenate([[0], np.cumsum(values.tensor_count)])
+        self._first_size = np.concatenate([[0], np.cumsum(tensors.rank)])
+
+    def named(self, codes: Column, *names: str) -> NDArray[np.bool_]:
+        """Which of a text column's entries are among `names`."""
+        return np.array([*(text in names for text in self.strings), False])[codes]
+
+    def value(self, row: int) -> Logged:
+        """What a row of `values` logged."""
+        tensors = [self._tensor(index) for index in range(self._first_tensor[row], self._first_tensor[row + 1])]
+        match value_kind(self.values.kind[row]):
+            case "tensor":
+                return tensors[0]
+            case "tensor_list":
+                return tensors
+            case "int":
+                return int(self.values.integer[row])
+            case "bool":
+                return bool(self.values.integer[row])
+            case "float" | "double":
+                return float(self.values.real[row])
+        return None
+
+    def tensor_layouts(self, rows: slice) -> bytes:
+        """The types and shapes that some rows of `values` logged, in a form that is quick to compare."""
+        first, last = self._first_tensor[rows.start], self._first_tensor[rows.stop]
+        sizes = self.tensors.sizes[self._first_size[first] : self._first_size[last]]
+        return self.tensors.dtype[first:last].tobytes() + self.tensors.rank[first:last].tobytes() + sizes.tobytes()
+
+    def _tensor(self, index: int) -> TensorRef:
+        dims = slice(self._first_size[index], self._first_size[index + 1])
+        code = int(self.tensors.dtype[index])
+        return TensorRef(
+            dtype=DTYPES.get(code, f"type {code}"),
+            shape=tuple(self.tensors.sizes[dims].tolist()),
+            strides=tuple(self.tensors.strides[dims].tolist()),
+            offset=int(self.tensors.offset[index]),
+        )
+
+
+def value_kind(code: int) -> str:
+    return VALUE_KINDS[code] if 0 <= code < len(VALUE_KINDS) else f"kind {code}"
+
+
+def flatten(values: list[Logged]) -> list[TensorRef | int | float | bool | None]:
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def elapsed(start: Column, end: Column) -> NDArray[np.float64]:
+    """Ticks from `start` to `end`. A 32-bit counter may have wrapped once; any other step back is NaN."""
+    ticks = end - start
+    backwards = np.flatnonzero(end < start)
+    result: NDArray[np.float64] = ticks.astype(np.float64)
+    result[backwards] = np.where(start[backwards] <= 0xFFFFFFFF, ticks[backwards] & 0xFFFFFFFF, np.nan)
+    return result

@@ -1,0 +1,130 @@
+"""FlatBuffers read column-wise: one NumPy gather fetches a field of many tables at once.
+
+Every position is checked before it is read. Nothing here knows a schema.
+"""
+
+import mmap
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class MalformedError(Exception):
+    """The bytes are not a sound FlatBuffer."""
+
+
+class Bytes:
+    """A file's bytes, and a budget that stops shared vectors from multiplying a small file into a huge one."""
+
+    # A writer that shares nothing stays under 1. Builders that pool equal vectors go somewhat over.
+    MAX_EXPANSION = 16
+
+    def __init__(self, data: bytes | mmap.mmap) -> None:
+        self.data = data
+        self._budget = self.MAX_EXPANSION * len(data)
+
+    def gather(self, positions: Ints, dtype: str) -> NDArray[Any]:
+        width = np.dtype(dtype).itemsize
+        self.check(positions, width)
+        # One element starts at every byte, so a position is an index and alignment does not matter.
+        overlapping = np.ndarray((max(len(self.data) - width + 1, 0),), dtype, self.data, strides=(1,))
+        return overlapping[positions]
+
+    def check(self, starts: Ints, lengths: Ints | int) -> None:
+        if len(starts) and (starts.min() < 0 or (starts + lengths).max() > len(self.data)):
+            raise MalformedError("an offset points outside the file")
+
+    def follow(self, positions: Ints) -> Ints:
+        return positions + self.gather(positions, "<u4")
+
+    def spend(self, size: int) -> None:
+        self._budget -= size
+        if self._budget < 0:
+            raise MalformedError(f"its vectors overlap, and describe over {self.MAX_EXPANSION} times the file's size")
+
+
+class StringPool:
+    """Numbers the distinct byte strings of a file, in order of first use."""
+
+    def __init__(self) -> None:
+        self.codes: dict[bytes, int] = {}
+
+    def texts(self) -> list[str]:
+        return [raw.decode(errors="replace") for raw in self.codes]
+
+
+class Tables:
+    """Many tables of one type. Fields are asked for by slot: their position in the schema."""
+
+    def __init__(self, file: Bytes, positions: Ints) -> None:
+        self.file = file
+        self.positions = positions
+        # Writers share vtables, so a million tables have a handful.
+        self._layout, self._vtables = pd.factorize(positions - file.gather(positions, "<i4"))
+        self._vtable_sizes = file.gather(self._vtables, "<u2").astype(np.int64)
+        file.check(self._vtables, self._vtable_sizes)
+        if ((self._vtable_sizes < 4) | (self._vtable_sizes % 2 == 1)).any():
+            raise MalformedError("a table has no valid layout")
+        self._table_sizes = file.gather(self._vtables + 2, "<u2").astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def scalar(self, slot: int, dtype: str, default: int = 0) -> NDArray[Any]:
+        present, positions = self._field(slot, np.dtype(dtype).itemsize)
+        column = np.full(len(self), default, dtype)
+        column[present] = self.file.gather(positions, dtype)
+        return column
+
+    def table(self, slot: int) -> tuple[Mask, "Tables"]:
+        """Which tables have the field, and the tables that it points to."""
+        present, positions = self._field(slot, 4)
+        return present, Tables(self.file, self.file.follow(positions))
+
+    def vector(self, slot: int, width: int) -> tuple[Ints, Ints]:
+        """Each table's vector length (0 if absent), and the positions of all elements end to end."""
+        present, positions = self._field(slot, 4)
+        starts, counts = self._extents(self.file.follow(positions), width)
+        lengths = np.zeros(len(self), np.int64)
+        lengths[present] = counts
+        elements = np.repeat(starts - (np.cumsum(counts) - counts) * width, counts)
+        elements += np.arange(0, len(elements) * width, width)
+        return lengths, elements
+
+    def tables(self, slot: int) -> tuple[Ints, "Tables"]:
+        lengths, elements = self.vector(slot, 4)
+        return lengths, Tables(self.file, self.file.follow(elements))
+
+    def strings(self, slot: int, pool: StringPool) -> NDArray[np.int32]:
+        """Each table's string or byte vector as its code in `pool`; -1 if absent."""
+        present, positions = self._field(slot, 4)
+        which, distinct = pd.factorize(self.file.follow(positions))
+        starts, counts = self._extents(distinct, 1)
+        data, codes = self.file.data, pool.codes
+        spans = zip(starts.tolist(), (starts + counts).tolist(), strict=True)
+        found = np.array([codes.setdefault(data[start:stop], len(codes)) for start, stop in spans], np.int32)
+        column = np.full(len(self), -1, np.int32)
+        column[present] = found[which]
+        return column
+
+    def _field(self, slot: int, width: int) -> tuple[Mask, Ints]:
+        entry = 4 + 2 * slot
+        listed = entry < self._vtable_sizes
+        offsets = np.zeros(len(self._vtables), np.int64)
+        offsets[listed] = self.file.gather(self._vtables[listed] + entry, "<u2")
+        if ((offsets > 0) & ((offsets < 4) | (offsets + width > self._table_sizes))).any():
+            raise MalformedError("a field lies outside its table")
+        offsets = offsets[self._layout]
+        present = offsets > 0
+        return present, (self.positions + offsets)[present]
+
+    def _extents(self, vectors: Ints, width: int) -> tuple[Ints, Ints]:
+        counts = self.file.gather(vectors, "<u4").astype(np.int64)
+        self.file.check(vectors + 4, counts * width)
+        self.file.spend(int(counts.sum()) * width)
+        return vectors + 4, counts

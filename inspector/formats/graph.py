@@ -1,0 +1,162 @@
+"""A method's graph, as plain data that needs no torch. Value names are unique across nested graphs."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from inspector.formats.events import TensorRef
+
+COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is another value of the graph."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class TorchName:
+    """An argument that is a constant of torch's, such as `float32` or `channels_last`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """An argument of a kind that we cannot rebuild."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A symbolic size is its expression's text. It is compared with other texts, never evaluated."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def admits(self, dtype: str, shape: tuple[int, ...]) -> bool:
+        # The runtime has no uint16 of its own in some releases, and logs bits16 for it.
+        if dtype.replace("bits16", "uint16") != self.dtype:
+            return False
+        if len(shape) != len(self.shape):
+            return {*shape, *self.shape} <= {1}  # backends blur a scalar with a tensor of one element
+        return all(isinstance(ours, str) or ours == theirs for ours, theirs in zip(self.shape, shape, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the model a node comes from. The model itself is the module ""."""
+
+    module: str | None = None
+    source: str | None = None
+    code: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    op: str  # "aten.add.Tensor"
+    arguments: tuple[tuple[str, Any], ...]  # positional ones have the name ""
+    outputs: tuple[str, ...]
+    handle: int | None = None
+    origin: Origin = Origin()
+    packed: bool = False  # the operator returns a sequence, even if of one
+    implicit: bool = False  # a copy that the runtime makes on its own; its value is its argument's
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The values that the node reads, in order of first use."""
+        return tuple(dict.fromkeys(references([value for _, value in self.arguments])))
+
+    @property
+    def bodies(self) -> list["Graph"]:
+        return [value for _, value in self.arguments if isinstance(value, Graph)]
+
+    @property
+    def family(self) -> str:
+        """The operator's name without namespace and overload: "add"."""
+        return self.op.split(".")[1] if "." in self.op else self.op
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        return dict(self.arguments).get(name, default)
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    name: str
+    kind: Literal["weight", "input", "literal", "opaque"]
+    key: str | None = None  # a weight's name in the state dict or among the constants
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    placeholders: tuple[Placeholder, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Any, ...]  # what the runtime returns: mutated inputs, then the model's outputs
+    specs: dict[str, TensorSpec]  # of nested graphs too
+    sizes: dict[str, str] = field(default_factory=dict)  # integer value -> its expression's text
+    state: dict[str, str] = field(default_factory=dict)  # mutable buffer -> the value it holds after a run
+
+    @property
+    def inputs(self) -> list[str]:
+        return [placeholder.name for placeholder in self.placeholders if placeholder.kind == "input"]
+
+    def walk(self) -> Iterator[Node]:
+        """All nodes, those of nested graphs too."""
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+            yield node
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.walk() for name in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        consumers: dict[str, list[Node]] = {}
+        for node in self.walk():
+            for name in node.inputs:
+                consumers.setdefault(name, []).append(node)
+        return consumers
+
+    @cached_property
+    def returned(self) -> frozenset[str]:
+        """Values that outlive this graph or one nested in it."""
+        nested = (name for node in self.nodes for body in node.bodies for name in body.returned)
+        return frozenset([*references(list(self.results)), *self.state.values(), *nested])
+
+    @cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: index for index, node in enumerate(self.walk())}
+
+    def upstream(self, values: Iterable[str], stop: Container[str] = ()) -> list[Node]:
+        """The nodes that make `values` and all they need, in graph order, going no further back than `stop`."""
+        found: set[Node] = set()
+        pending = list(values)
+        while pending:
+            if (node := self.producers.get(pending.pop())) is not None and node not in found:
+                found.add(node)
+                pending += (name for name in node.inputs if name not in stop)
+        return sorted(found, key=self.order.__getitem__)
+
+    def is_used(self, value: str) -> bool:
+        return value in self.consumers or value in self.returned
+
+    def admits(self, value: str, tensor: TensorRef) -> bool:
+        return value in self.specs and self.specs[value].admits(tensor.dtype, tensor.shape)
+
+
+def references(argument: Any) -> Iterator[str]:
+    if isinstance(argument, Ref):
+        yield argument.name
+    elif isinstance(argument, list):
+        for item in argument:
+            yield from references(item)

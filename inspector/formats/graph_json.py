@@ -1,0 +1,148 @@
+"""Turns the JSON of an exported program, schema 5.3 to 5.6, into a Graph."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from inspector.formats.graph import Graph, Node, Placeholder, Ref, TensorSpec, TorchName, Unsupported, references
+from inspector.formats.implicit import with_loop_copies, with_write_backs
+from inspector.formats.origins import read_origin, with_quantizer_origins
+
+Json = dict[str, Any]
+
+# A record's own numbering, which is not the dump's.
+_DTYPES = {
+    1: "uint8",
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
+    6: "float16",
+    7: "float32",
+    8: "float64",
+    9: "complex32",
+    10: "complex64",
+    11: "complex128",
+    12: "bool",
+    13: "bfloat16",
+    14: "uint16",
+    15: "float8_e5m2",
+    16: "float8_e4m3fn",
+}
+_TORCH_NAMES = {
+    "as_scalar_type": _DTYPES,
+    "as_memory_format": {1: "contiguous_format", 2: "channels_last", 3: "channels_last_3d", 4: "preserve_format"},
+    "as_layout": {7: "strided"},
+}
+_LITERALS = {f"as_{kind}{plural}" for kind in ("int", "float", "bool", "string") for plural in ("", "s")}
+_SYMBOLIC = {"as_sym_int", "as_sym_bool", "as_sym_float"}
+_OP_PREFIX = re.compile(r"^(executorch\.exir\.dialects\.\w+\.ops\.|torch\.ops\.)")
+
+
+def read_graph(program: Json) -> Graph:
+    module = program["graph_module"]
+    graph = _Parser().graph(module["graph"], scope="")
+    signature = module["signature"]
+    placeholders = tuple(
+        _placeholder(unnamed, *_union(spec))
+        for unnamed, spec in zip(graph.placeholders, signature["input_specs"], strict=True)
+    )
+    by_key = {placeholder.key: placeholder.name for placeholder in placeholders}
+    results, writes = [], {}
+    for result, spec in zip(graph.results, signature["output_specs"], strict=True):
+        kind, detail = _union(spec)
+        if kind == "buffer_mutation":
+            writes[by_key[detail["buffer_name"]]] = result
+        elif kind != "token":
+            results.append(result)
+        if kind == "user_input_mutation":
+            writes[detail["user_input_name"]] = result
+    graph = replace(graph, placeholders=placeholders, results=tuple(results))
+    return with_write_backs(with_quantizer_origins(graph), writes)
+
+
+def _union(value: Json) -> tuple[str, Any]:
+    ((kind, payload),) = value.items()
+    return kind, payload
+
+
+def _placeholder(unnamed: Placeholder, kind: str, detail: Json) -> Placeholder:
+    if kind in ("parameter", "buffer", "tensor_constant"):
+        return Placeholder(unnamed.name, "weight", detail[f"{kind}_name"])
+    return unnamed if kind in ("user_input", "constant_input") else Placeholder(unnamed.name, "opaque")
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self.specs: dict[str, TensorSpec] = {}
+        self.sizes: dict[str, str] = {}
+        self.op_counts: dict[str, int] = {}
+
+    def graph(self, graph: Json, scope: str) -> Graph:
+        for name, meta in graph["tensor_values"].items():
+            dtype = _DTYPES.get(meta["dtype"], f"type {meta['dtype']}")
+            self.specs[scope + name] = TensorSpec(dtype, tuple(map(_size, meta["sizes"])))
+        self.sizes.update({scope + name: str(_size(size)) for name, size in graph["sym_int_values"].items()})
+        inputs = [self.argument(argument, scope) for argument in graph["inputs"]]
+        placeholders = tuple(
+            Placeholder(value.name, "input") if isinstance(value, Ref) else Placeholder(f"<{index}>", "literal")
+            for index, value in enumerate(inputs)
+        )
+        nodes = tuple(node for raw in graph["nodes"] for node in with_loop_copies(self.node(raw, scope), self.specs))
+        results = tuple(self.argument(argument, scope) for argument in graph["outputs"])
+        return Graph(placeholders, nodes, results, self.specs, self.sizes)
+
+    def node(self, node: Json, scope: str) -> Node:
+        op = _OP_PREFIX.sub("", node["target"])
+        results = [self.argument(argument, scope) for argument in node["outputs"]]
+        outputs = tuple(references(results))
+        packed = len(results) > 1 or any(isinstance(result, list) for result in results)
+        handle = node["metadata"].get("debug_handle")
+        return Node(
+            name=scope + node["name"] if node.get("name") else self.invented_name(op, outputs, packed, scope),
+            op=op,
+            arguments=tuple((given["name"], self.argument(given["arg"], scope)) for given in node["inputs"]),
+            outputs=outputs,
+            handle=None if handle in (None, "None") else int(handle),
+            origin=read_origin(node["metadata"]),
+            packed=packed,
+        )
+
+    def invented_name(self, op: str, outputs: tuple[str, ...], packed: bool, scope: str) -> str:
+        """Nodes have no names before release 1.0. These are the names that torch.fx gave them."""
+        if outputs and not packed:
+            return outputs[0]
+        name = scope + op.replace(".", "_").lower()
+        count = self.op_counts[name] = self.op_counts.get(name, -1) + 1
+        return f"{name}_{count}" if count else name
+
+    def argument(self, argument: Json, scope: str) -> Any:
+        kind, payload = _union(argument)
+        if kind in _LITERALS:
+            return payload
+        if kind in _TORCH_NAMES:
+            known = _TORCH_NAMES[kind]
+            return TorchName(known[payload]) if payload in known else Unsupported(f"{kind} {payload}")
+        if kind in _SYMBOLIC:
+            return self.argument(payload, scope)
+        if kind == "as_optional_tensors" or kind.removesuffix("s") in _SYMBOLIC:
+            return [self.argument(item, scope) for item in payload]
+        match kind:
+            case "as_none":
+                return None
+            case "as_name":
+                return Ref(scope + payload)
+            case "as_tensor":  # a bare name inside optional tensors of early releases
+                return Ref(scope + (payload if isinstance(payload, str) else payload["name"]))
+            case "as_tensors":
+                return [Ref(scope + item["name"]) for item in payload]
+            case "as_device":
+                return "cpu"
+            case "as_graph":
+                return self.graph(payload["graph"], f"{scope}{payload['name']}.")
+        return Unsupported(kind)
+
+
+def _size(size: Json) -> int | str:
+    kind, payload = _union(size)
+    return int(payload) if kind == "as_int" else str(payload["expr_str"])

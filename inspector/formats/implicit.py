@@ -1,0 +1,54 @@
+"""Adds the copies that the runtime makes on its own. They run as kernels and log tensors, so they need nodes."""
+
+from dataclasses import replace
+from typing import Any
+
+from inspector.formats.graph import MAP, SCAN, Graph, Node, Origin, Placeholder, Ref, TensorSpec
+
+COPY, SELECT = "aten.copy_.default", "aten.select_copy.int"
+
+
+def with_write_backs(graph: Graph, writes: dict[str, Ref]) -> Graph:
+    """`writes` has the last value of each mutated buffer or input."""
+    copies = {}
+    for target, value in writes.items():
+        origin = graph.producers[value.name].origin if value.name in graph.producers else Origin()
+        copies[target] = _copy(f"{target}.written", COPY, value, origin)
+        graph.specs[copies[target].name] = graph.specs[target]
+    state = {target: node.name for target, node in copies.items() if target not in graph.inputs}
+    return replace(graph, nodes=(*graph.nodes, *copies.values()), state=state)
+
+
+def with_loop_copies(loop: Node, specs: dict[str, TensorSpec]) -> list[Node]:
+    """A loop slices its sequences at the top of each pass. A scan also copies what it carries, first and last."""
+    if loop.op not in (MAP, SCAN):
+        return [loop]
+    body, *groups = (value for _, value in loop.arguments)
+    carried, sequences = (groups[0], groups[1]) if loop.op == SCAN else ([], groups[0])
+
+    def copied(name: str, op: str, value: Any, like: str) -> Node:
+        specs[name] = specs[like]
+        return _copy(name, op, value, loop.origin)
+
+    placeholders, slices = list(body.placeholders), []
+    for index in range(len(carried), len(carried) + len(sequences)):
+        name = placeholders[index].name
+        placeholders[index] = Placeholder(f"{name}.slice", "input")
+        specs[f"{name}.slice"] = specs[name]
+        slices.append(copied(name, SELECT, Ref(f"{name}.slice"), name))
+    names = [placeholder.name for placeholder in placeholders[: len(carried)]]
+    first = [copied(f"{name}.first", COPY, value, name) for name, value in zip(names, carried, strict=True)]
+    last = [copied(f"{name}.next", COPY, value, name) for name, value in zip(names, body.results, strict=False)]
+    body = replace(
+        body,
+        placeholders=tuple(placeholders),
+        nodes=(*slices, *body.nodes, *last),
+        results=(*(Ref(node.name) for node in last), *body.results[len(last) :]),
+    )
+    if loop.op == SCAN:
+        groups[0] = [Ref(node.name) for node in first]
+    return [*first, replace(loop, arguments=tuple(("", value) for value in (body, *groups)))]
+
+
+def _copy(name: str, op: str, value: Any, origin: Origin) -> Node:
+    return Node(name, op, (("self", value),), (name,), origin=origin, implicit=True)

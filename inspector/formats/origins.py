@@ -1,0 +1,62 @@
+"""Finds the module and the line of the model that a node comes from."""
+
+import re
+from dataclasses import replace
+
+from inspector.formats.graph import Graph, Node, Origin
+
+_FRAME = re.compile(r'^\s*File "(?P<file>[^"\n]+)", line (?P<line>\d+).*(?:\n(?!\s*File ")(?P<code>.*))?', re.MULTILINE)
+
+# Frames of the frameworks, installed or in a checkout, and of code that they generate. Other libraries,
+# such as transformers, hold the model itself. A user's own folder may be called torch too.
+_NOT_THE_MODEL = re.compile(
+    r"^<(eval_with_key|frozen|lambda|generated)"
+    r"|(^|-packages/)(torch|torchao|executorch)/"
+    r"|/torch/(_\w+|amp|ao|autograd|export|functional|fx|nn|overrides|utils)[/.]"
+)
+
+# "key,path,class", where the key may hold commas inside brackets.
+_STACK_ENTRY = re.compile(r"(?:[^,(\[]|\([^()]*(?:\([^()]*\)[^()]*)*\)|\[[^\[\]]*\])*,(?P<path>.*),[^,]*")
+
+
+def read_origin(metadata: dict[str, str]) -> Origin:
+    module = _module(metadata.get("nn_module_stack") or "")
+    for frame in reversed(list(_FRAME.finditer(metadata.get("stack_trace") or ""))):
+        if not _NOT_THE_MODEL.search(frame["file"].replace("\\", "/")):
+            return Origin(module, f"{frame['file']}:{frame['line']}", (frame["code"] or "").strip() or None)
+    return Origin(module)
+
+
+def _module(stack: str) -> str | None:
+    entry = _STACK_ENTRY.fullmatch(stack.rpartition(";")[2])
+    return None if entry is None or entry["path"].startswith("_empty_nn_module_stack") else entry["path"]
+
+
+def is_quantizer(node: Node) -> bool:
+    return node.family.startswith(("quantize_", "dequantize_", "choose_qparams"))
+
+
+def with_quantizer_origins(graph: Graph) -> Graph:
+    """Quantizers have no module of their own. Each takes that of its tensor's maker or, failing one, its user."""
+    origins: dict[Node, Origin] = {}
+    for node in graph.nodes:
+        maker = graph.producers.get(node.inputs[0]) if node.inputs else None
+        if not is_quantizer(node):
+            origins[node] = node.origin
+        elif maker in origins:
+            origins[node] = origins[maker]
+    for node in reversed(graph.nodes):
+        if node not in origins:
+            users = (user for name in node.outputs for user in graph.consumers.get(name, ()))
+            origins[node] = next((origins[user] for user in users if user in origins), node.origin)
+    return replace(graph, nodes=tuple(replace(node, origin=origins[node]) for node in graph.nodes))
+
+
+def common_module(modules: list[str]) -> str | None:
+    """The innermost module that holds all of `modules`."""
+    shared = []
+    for parts in zip(*(module.split(".") for module in modules), strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return ".".join(shared) if modules else None

@@ -1,0 +1,60 @@
+"""A file or bytes that is read on demand, under the name that messages call it by."""
+
+import io
+import mmap
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from inspector.exceptions import InspectorError
+
+Location = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    size: int
+    _content: Path | bytes = field(repr=False)
+    _modified: int = 0
+
+    @classmethod
+    def at(cls, location: Location, role: str) -> "Source":
+        """`role` says what the file should be, such as "dump"."""
+        if isinstance(location, bytes | bytearray | memoryview):
+            content = bytes(location)
+            return cls(f"<{role} bytes>", len(content), content)
+        if not isinstance(location, str | os.PathLike):
+            raise InspectorError(f"the {role} is a {type(location).__name__}; give a path or bytes")
+        path = Path(location).expanduser()
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise InspectorError(f"{path}: {error.strerror}; check the path of the {role}") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise InspectorError(f"{path}: not a regular file; give the path of the {role} itself")
+        return cls(str(path), status.st_size, path.absolute(), status.st_mtime_ns)
+
+    def open(self) -> BinaryIO:
+        if isinstance(self._content, bytes):
+            return io.BytesIO(self._content)
+        try:
+            status = self._content.stat()
+            # A new capture into the same folder would otherwise pair old events with new tensors.
+            if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+                raise InspectorError(f"{self.name}: changed since it was loaded; load the dump again")
+            return self._content.open("rb")
+        except OSError as error:
+            raise InspectorError(f"{self.name}: {error.strerror}; make the file readable and load it again") from None
+
+    def head(self, count: int) -> bytes:
+        with self.open() as file:
+            return file.read(count)
+
+    def map(self) -> bytes | mmap.mmap:
+        if isinstance(self._content, bytes):
+            return self._content
+        with self.open() as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,0 +1,32 @@
+"""Reads the tensors that users save: .pt, .npz and .safetensors files."""
+
+import zipfile
+from pathlib import PurePath
+from typing import Any
+
+from inspector.exceptions import InspectorError
+from inspector.formats.source import Source
+
+SUFFIXES = (".pt", ".pth", ".npz", ".safetensors")
+
+
+def read_tensor_file(source: Source) -> Any:
+    """What `torch.save` was given, or a dictionary of named arrays."""
+    # These import torch, which opening a dump does without.
+    import numpy as np
+    import safetensors.torch
+
+    from inspector.formats.pickles import load_tensors
+
+    suffix = PurePath(source.name).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InspectorError(f"{source.name}: not a kind of file that we read; save it as {', '.join(SUFFIXES)}")
+    with source.open() as file:
+        try:
+            if suffix == ".npz":
+                return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            if suffix == ".safetensors":
+                return safetensors.torch.load(file.read())
+        except (ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+            raise InspectorError(f"{source.name}: not a readable {suffix} file ({error}); save it again") from None
+        return load_tensors(file.read(), f"{source.name}: the file")

@@ -1,0 +1,1 @@
+"""Ties a run's instructions to the nodes and values of a graph."""

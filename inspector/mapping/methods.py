@@ -1,0 +1,128 @@
+"""Works out which method each run executed. A dump does not say, so each of the record's is tried."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from inspector.exceptions import InspectorError, warn
+from inspector.formats.etrecord import Method, Record
+from inspector.formats.events import Events
+from inspector.formats.runs import JUMP_CALL, Run, Step, fingerprint, run_outputs, run_steps
+from inspector.mapping.links import Plan
+from inspector.mapping.plans import Misfit, describe_steps, make_plan, outline_misfit, strangers
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """What a run is known to be. Without a plan, `problem` says why and what to do."""
+
+    method: str | None
+    plan: Plan | None = None
+    problem: str = ""
+    is_foreign: bool = False
+
+    @property
+    def group(self) -> object:
+        """Equal for runs whose timings belong together."""
+        return self.method or self
+
+
+class Mapper:
+    def __init__(
+        self, events: Events, runs: list[Run], record: Record | None, method: str | Sequence[str] | None
+    ) -> None:
+        self._events, self._runs, self._record = events, runs, record
+        self._stated = isinstance(method, Sequence) and not isinstance(method, str)
+        self._wanted = [method] * len(runs) if method is None or isinstance(method, str) else list(method)
+        if len(self._wanted) != len(runs):
+            raise InspectorError(
+                f"{events.name}: has {len(runs)} runs, and {len(self._wanted)} methods were named; name one a run"
+            )
+        if record is not None and (unknown := set(self._wanted) - {None, *record.methods}):
+            raise InspectorError(f"{record.name}: has no method {unknown.pop()!r}; choose {_either(record.methods)}")
+
+    @cached_property
+    def identities(self) -> list[Identity]:
+        """One a run. Runs that executed the same instructions on the same shapes share theirs."""
+        firsts: dict[object, Run] = {}
+        keys = zip(self._wanted, (fingerprint(self._events, run) for run in self._runs), strict=True)
+        models = [firsts.setdefault((key, run.complete), run).number for key, run in zip(keys, self._runs, strict=True)]
+        if self._record is None:
+            found = self._without_record(list(firsts.values()))
+            return [found[number] for number in models]
+        found = {run.number: self._identify(self._record, run) for run in firsts.values()}
+        if found and all(identity.is_foreign for identity in found.values()):
+            raise InspectorError(found[0].problem)
+        for problem in dict.fromkeys(identity.problem for identity in found.values() if identity.problem):
+            warn(problem)
+        return [found[number] for number in models]
+
+    def plan(self, run: Run) -> Plan:
+        identity = self.identities[run.number]
+        if identity.plan is None:
+            raise InspectorError(identity.problem)
+        return identity.plan
+
+    def _identify(self, record: Record, run: Run) -> Identity:
+        steps, wanted = run_steps(self._events, run), self._wanted[run.number]
+        methods = [method for method in record.methods.values() if not self._stated or method.name == wanted]
+        tried = {method.name: self._try(record, method, run, steps) for method in methods}
+        fitting = {name: result for name, result in tried.items() if not isinstance(result, Misfit)}
+        if not fitting:
+            reasons = [result.reason for result in tried.values() if isinstance(result, Misfit)] or ["it has no methods"]
+            return Identity(
+                None,
+                problem=f"{record.name}: not the record of run {run.number} of {self._events.name} ({reasons[0]}); "
+                "give the record saved by the export that made the program on the device",
+                is_foreign=True,
+            )
+        doubts = {name: strangers(plan, steps) if plan else [] for name, plan in fitting.items()}
+        best = [name for name in fitting if len(doubts[name]) == min(map(len, doubts.values()))]
+        if wanted not in best and len(best) > 1:
+            problem = f"{self._events.name}: a run could be of method {_either(best)}; say which with method= or --method"
+            return Identity(None, problem=problem)
+        name = wanted if wanted in best and wanted is not None else best[0]
+        if fitting[name] is None:
+            return Identity(name, problem=record.graphless(name))
+        if doubts[name]:
+            warn(
+                f"{record.name}: the graph has no place for {describe_steps(doubts[name])} of {self._events.name}. "
+                "Either a compiler pass changed the graph after it was recorded, or this is another model's record"
+            )
+        return Identity(name, fitting[name])
+
+    def _try(self, record: Record, method: Method, run: Run, steps: list[Step]) -> Plan | Misfit | None:
+        """None if the method fits as far as can be told without its graph."""
+        if misfit := outline_misfit(method, steps, run.complete):
+            return misfit
+        if method.program is not None:
+            return make_plan(method, record.graph(method), steps, run_outputs(self._events, run))
+        operators = {step.instruction for step in steps if step.kernel}
+        if len(operators - {*method.kernels, *method.delegates}) > len(operators) / 2:
+            return Misfit("most of the run's kernels are not in the record")
+        return None
+
+    def _without_record(self, runs: list[Run]) -> dict[int, Identity]:
+        """Names are unknown, but runs of different code must not be averaged together."""
+        programs: list[dict[int, object]] = []
+        belongs = {}
+        for run in runs:
+            steps = run_steps(self._events, run)
+            code: dict[int, object] = {step.instruction: (step.call, step.kernel) for step in steps}
+            partial = not run.complete or any(step.call == JUMP_CALL for step in steps)
+            same = (
+                index
+                for index, known in enumerate(programs)
+                if known == code or (partial and all(known.get(key, value) == value for key, value in code.items()))
+            )
+            belongs[run.number] = index = next(same, len(programs))
+            programs[index : index + 1] = [{**code, **(programs[index] if index < len(programs) else {})}]
+        unnamed = [Identity(f"unnamed {index + 1}" if len(programs) > 1 else None) for index in range(len(programs))]
+        return {
+            number: Identity(self._wanted[number]) if self._stated or len(programs) == 1 and self._wanted[number] else unnamed[index]
+            for number, index in belongs.items()
+        }
+
+
+def _either(names: Sequence[str] | dict[str, Method]) -> str:
+    return " or ".join(map(repr, names))

@@ -1,0 +1,113 @@
+"""Links a run's instructions to one method's graph, or says why the run is not of that method."""
+
+from dataclasses import dataclass
+
+from inspector.formats.etrecord import Method
+from inspector.formats.events import Logged, TensorRef, flatten
+from inspector.formats.graph import Graph, Ref
+from inspector.formats.runs import DELEGATE_CALL, KERNEL_CALL, Step
+from inspector.mapping.delegates import link_delegate
+from inspector.mapping.links import Link, Plan, kernel_link, kernel_op, names_fit
+from inspector.mapping.schedule import Schedule
+from inspector.mapping.unmapped import link_unmapped
+
+# Compiler passes may replace a few operators after the graph was recorded. Beyond this share, it is another model.
+_MAX_STRANGERS = 0.2
+
+
+@dataclass(frozen=True)
+class Misfit:
+    reason: str
+
+
+def outline_misfit(method: Method, steps: list[Step], complete: bool) -> Misfit | None:
+    """What the instruction maps alone can rule out."""
+    for step in steps:
+        is_kernel, is_delegate = step.instruction in method.kernels, step.instruction in method.delegates
+        if (is_kernel and step.call not in (None, KERNEL_CALL)) or (
+            is_delegate and step.call not in (None, DELEGATE_CALL)
+        ):
+            expected = "kernel" if is_kernel else "delegate"
+            return Misfit(f"instruction {step.instruction} is a {expected} in the record and not in the dump")
+    if complete and any(step.call for step in steps):
+        absent = {*method.kernels, *method.delegates} - {step.instruction for step in steps}
+        if absent:
+            return Misfit(f"the record's instruction {min(absent)} never ran")
+    return None
+
+
+def make_plan(method: Method, graph: Graph, steps: list[Step], outputs: list[Logged]) -> Plan | Misfit:
+    if misfit := _output_misfit(graph, outputs):
+        return misfit
+    first = {step.instruction: step for step in steps if step.iteration == 0}
+    schedule = Schedule(graph, method, first)
+    for instruction, handle in method.kernels.items():
+        if instruction in first and not schedule.candidates[instruction]:
+            step = first[instruction]
+            for node in schedule.by_handle.get(handle, ()):
+                if step.kernel and names_fit(step, node):
+                    return Misfit(
+                        f"instruction {instruction} logged {_describe(step.tensors)} "
+                        f"where {node.name} makes {graph.specs.get(node.outputs[0])}"
+                    )
+    links = _link_mapped(schedule, method, first) | link_unmapped(graph, steps, {*method.kernels, *method.delegates})
+    plan = Plan(method, graph, links)
+    unknown = strangers(plan, steps)
+    if len(unknown) > _MAX_STRANGERS * sum(_is_operator(step) for step in first.values()):
+        return Misfit(f"the graph has no place for {describe_steps(unknown)}")
+    return plan
+
+
+def strangers(plan: Plan, steps: list[Step]) -> list[Step]:
+    """The run's operators that the graph does not account for."""
+    # Delegates inside branches and loops are in no map.
+    has_bodies = any(node.bodies for node in plan.graph.nodes)
+    return [
+        step
+        for step in steps
+        if step.iteration == 0 and _is_operator(step)
+        if (link := plan.links.get(step.instruction)) is None or not link.outputs
+        if not (has_bodies and link is None and step.call in (None, DELEGATE_CALL))
+    ]
+
+
+def describe_steps(steps: list[Step]) -> str:
+    names = [
+        f"instruction {step.instruction} ({kernel_op(step.kernel) if step.kernel else 'delegate'})" for step in steps[:3]
+    ]
+    return ", ".join(names) + (f" and {len(steps) - 3} more" if len(steps) > 3 else "")
+
+
+def _is_operator(step: Step) -> bool:
+    return bool(step.kernel or step.values or step.call == DELEGATE_CALL)
+
+
+def _link_mapped(schedule: Schedule, method: Method, steps: dict[int, Step]) -> dict[int, Link]:
+    links = {}
+    for instruction in sorted([*method.kernels, *method.delegates]):
+        if instruction in method.delegates:
+            step = steps.get(instruction, Step(instruction, 0))
+            link = links[instruction] = link_delegate(schedule, method.delegates[instruction], step)
+            schedule.finish(link.nodes, link.outputs, packed=True)
+            continue
+        candidates = schedule.candidates[instruction]
+        # A lone candidate may run twice: a partitioner can copy a node.
+        waiting = [node for node in candidates if node not in schedule.done or len(candidates) == 1]
+        if waiting:
+            node = min([node for node in waiting if schedule.is_ready(node)] or waiting, key=schedule.turn)
+            links[instruction] = kernel_link(node)
+            schedule.finish([node], node.outputs, node.packed)
+    return links
+
+
+def _output_misfit(graph: Graph, outputs: list[Logged]) -> Misfit | None:
+    logged = [value for value in flatten(outputs) if isinstance(value, TensorRef)]
+    expected = [result.name for result in graph.results if isinstance(result, Ref) and result.name in graph.specs]
+    if not logged or (len(logged) == len(expected) and all(map(graph.admits, expected, logged))):
+        return None
+    returned = ", ".join(str(graph.specs[name]) for name in expected[:3])
+    return Misfit(f"the run returned {_describe(logged)} where the graph returns {returned}")
+
+
+def _describe(tensors: list[TensorRef]) -> str:
+    return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors[:3])

@@ -1,0 +1,124 @@
+"""Follows a method's instructions through its graph: which nodes have run, and which could run next.
+
+One debug handle covers every node decomposed from one operator, and lowering reorders those and splits
+them among kernels and delegates. What tells them apart is operator name, shape, data flow and order.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from inspector.formats.etrecord import Method
+from inspector.formats.graph import Graph, Node
+from inspector.formats.runs import KERNEL_CALL, Step
+from inspector.mapping.links import fits
+
+# The compiler drops these when they change nothing. It drops views even when they do.
+_DROPPED_IF_IDLE = ("_to_copy", "_to_dim_order_copy", "clone", "_clone_dim_order", "alias_copy", "slice_copy")
+
+# Where a value stands in lowering's breadth-first order: its depth, then how many values were made before it.
+Arrival = tuple[int, int]
+
+
+class Schedule:
+    def __init__(self, graph: Graph, method: Method, steps: dict[int, Step]) -> None:
+        self.graph = graph
+        self.done: set[Node] = set()
+        self.by_handle: dict[int | None, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            if node.outputs and not node.implicit and not node.bodies:
+                self.by_handle[node.handle].append(node)
+        self.candidates = {
+            instruction: self._fitting(steps.get(instruction, Step(instruction, 0)), handle)
+            for instruction, handle in method.kernels.items()
+        }
+        # Where as many kernels fit some nodes as there are of them, none of those is in a delegate or dropped.
+        kernels = Counter(self.candidates.values())
+        self.reserved = {node for nodes, count in kernels.items() if count >= len(nodes) for node in nodes}
+        self._last_chance = self._last_chances(method)
+        self.deadline = self._deadlines()
+        self._breadth_first = bool(method.delegates)
+        self._arrivals = {placeholder.name: (0, index) for index, placeholder in enumerate(graph.placeholders)}
+
+    def is_floating(self, node: Node) -> bool:
+        """No instruction can be this node."""
+        return node not in self._last_chance
+
+    def can_vanish(self, node: Node) -> bool:
+        if self.is_floating(node):
+            return True
+        if node in self.reserved or not node.inputs:
+            return False
+        idle = self.graph.specs.get(node.inputs[0]) == self.graph.specs.get(node.outputs[0])
+        return node.family == "view_copy" or (node.family in _DROPPED_IF_IDLE and idle)
+
+    def is_ready(self, node: Node, inside: Collection[Node] = ()) -> bool:
+        """Whether all that the node reads has been made, by now or by the nodes `inside` its delegate."""
+        pending, seen = [(node, True)], set()
+        while pending:
+            current, within = pending.pop()
+            for maker in self.makers(current):
+                if maker in self.done or (within and maker in inside) or maker in seen:
+                    continue
+                if maker in inside or not self.can_vanish(maker):
+                    return False
+                seen.add(maker)
+                pending.append((maker, within and self.is_floating(maker)))
+        return True
+
+    def makers(self, node: Node) -> list[Node]:
+        return [self.graph.producers[name] for name in node.inputs if name in self.graph.producers]
+
+    def turn(self, node: Node) -> tuple[int, ...]:
+        """Sorts look-alikes in the order they run: the graph's, or breadth-first once anything is delegated."""
+        return (*(self._arrival(node.inputs) if self._breadth_first else ()), self.graph.order[node])
+
+    def finish(self, nodes: Collection[Node], outputs: Collection[str], packed: bool) -> None:
+        """Notes that one instruction ran `nodes`. Taking a `packed` result apart is a step of its own."""
+        self.done.update(nodes)
+        pending = [maker for node in nodes for maker in self.makers(node)]
+        while pending:
+            if (maker := pending.pop()) not in self.done and self.can_vanish(maker):
+                self.done.add(maker)
+                pending += self.makers(maker)
+        made = {name for node in nodes for name in node.outputs}
+        depth, _ = self._arrival([name for node in nodes for name in node.inputs if name not in made])
+        for name in outputs:
+            self._arrivals[name] = (depth + 1 + packed, len(self._arrivals))
+
+    def _arrival(self, values: Collection[str]) -> Arrival:
+        """That of the last of `values`, looking one view back for those that no instruction made."""
+        arrivals = [(0, len(self.graph.placeholders))] if not values else []
+        for name in values:
+            views = 0
+            while name not in self._arrivals and name in self.graph.producers and self.graph.producers[name].inputs:
+                name, views = self.graph.producers[name].inputs[0], views + 1
+            depth, clock = self._arrivals.get(name, (0, 0))
+            arrivals.append((depth + views, clock))
+        return max(arrivals)
+
+    def _fitting(self, step: Step, handle: int | None) -> tuple[Node, ...]:
+        nodes = [node for node in self.by_handle.get(handle, ()) if fits(step, node, self.graph)]
+        if step.call == KERNEL_CALL and step.kernel is None and not step.values:
+            nodes = [node for node in nodes if node.outputs[0] not in self.graph.specs] or nodes  # a primitive
+        return tuple(nodes)
+
+    def _last_chances(self, method: Method) -> dict[Node, int]:
+        last: dict[Node, int] = {}
+        for instruction in sorted([*method.kernels, *method.delegates]):
+            if instruction in method.kernels:
+                nodes = list(self.candidates[instruction])
+            else:
+                shared = (self.by_handle.get(handle, ()) for handle in set(method.delegates[instruction].handles))
+                nodes = [node for group in shared for node in group if node not in self.reserved]
+            last.update(dict.fromkeys(nodes, instruction))
+        return last
+
+    def _deadlines(self) -> dict[Node, float]:
+        """The last instruction by which each node must have run, for its own sake or its users'."""
+        deadline: dict[Node, float] = {}
+        for node in reversed(self.graph.nodes):
+            users = (user for name in node.outputs for user in self.graph.consumers.get(name, ()))
+            own = math.inf if self.can_vanish(node) else self._last_chance[node]
+            deadline[node] = min([own, *(deadline.get(user, math.inf) for user in users)])
+        return deadline

@@ -1,0 +1,55 @@
+"""Pairs each tensor that a run's instructions made with the graph's value that it is."""
+
+from dataclasses import dataclass
+
+from inspector.formats.events import TensorRef, flatten
+from inspector.formats.graph import Node
+from inspector.formats.runs import DELEGATE_CALL, Step
+from inspector.mapping.links import Link, Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One output of one step. It lacks a `tensor` if that was not logged, and a `value` if it could not be paired."""
+
+    step: Step
+    link: Link | None
+    node: Node | None
+    output: int
+    value: str | None
+    tensor: TensorRef | None
+
+    @property
+    def is_delegate(self) -> bool:
+        return self.step.call == DELEGATE_CALL or (self.link is not None and self.link.backend is not None)
+
+
+def output_slots(plan: Plan, steps: list[Step]) -> list[Slot]:
+    return [slot for step in steps for slot in _slots(plan, step)]
+
+
+def logged_inputs(plan: Plan, steps: list[Step]) -> dict[str, TensorRef]:
+    """What delegates logged as their arguments: the only trace of a model's inputs."""
+    found: dict[str, TensorRef] = {}
+    for step in steps:
+        if link := plan.links.get(step.instruction):
+            for name, value in zip(link.inputs, flatten(step.values), strict=False):
+                if isinstance(value, TensorRef):
+                    found.setdefault(name, value)
+    return found
+
+
+def _slots(plan: Plan, step: Step) -> list[Slot]:
+    link = plan.links.get(step.instruction)
+    if link is None or not link.outputs:
+        delegate = plan.method.delegates.get(step.instruction)
+        tensors = step.tensors[-delegate.output_count :] if delegate and delegate.output_count else step.tensors
+        return [Slot(step, link, None, index, None, tensor) for index, tensor in enumerate(tensors)]
+    logged = [*[None] * len(link.outputs), *flatten(step.values)][-len(link.outputs) :]
+    slots = []
+    for name, value in zip(link.outputs, logged, strict=True):
+        if name in plan.graph.specs:
+            node = plan.graph.producers[name]
+            tensor = value if isinstance(value, TensorRef) else None
+            slots.append(Slot(step, link, node, node.outputs.index(name), name, tensor))
+    return slots

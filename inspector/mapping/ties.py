@@ -1,0 +1,116 @@
+"""Uses values to break the last tie: look-alike outputs under one debug handle, which lowering may reorder.
+
+Each is recomputed from the device's own inputs, so a fault upstream cannot mislead it, and is moved only to a
+tensor that it matches almost exactly. A faulty output matches none, and stays where structure put it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from inspector.formats.buffer import DebugBuffer
+from inspector.formats.graph import Node
+from inspector.formats.runs import Step
+from inspector.mapping.links import Plan, kernel_link
+from inspector.mapping.slots import Slot, output_slots
+from inspector.numerics.metrics import measure
+from inspector.replay.interpreter import Values, replay
+
+_SAME = 1e-5  # relative error under which a pairing needs no second look
+_NEAR = 0.03  # the most that a sound quantized delegate is off by
+_CLEARLY = 20  # how many times nearer another tensor must be
+
+
+def break_ties(
+    plan: Plan, steps: list[Step], buffer: DebugBuffer, given: Values, evaluate: Callable[[Node, Values], list[Any]]
+) -> Plan:
+    if not plan.method.delegates:
+        return plan  # nothing was reordered
+    slots = [slot for slot in output_slots(plan, steps) if slot.step.iteration == 0 and slot.tensor and slot.node]
+    ties = _Ties(plan, [slot for slot in slots if slot.node and slot.node.handle is not None], buffer, evaluate)
+    # A move can change the inputs of a node already passed, so go round until nothing moves.
+    for _ in range(4):
+        if not ties.settle(given):
+            break
+    return ties.plan()
+
+
+class _Ties:
+    def __init__(
+        self, plan: Plan, slots: list[Slot], buffer: DebugBuffer, evaluate: Callable[[Node, Values], list[Any]]
+    ) -> None:
+        self._plan, self._buffer, self._evaluate = plan, buffer, evaluate
+        self._places = {slot.value: slot for slot in slots if slot.value}
+        groups: dict[object, list[str]] = defaultdict(list)
+        for name, slot in self._places.items():
+            if slot.node and slot.tensor and (slot.is_delegate or slot.output == 0):
+                kin = slot.step.instruction if slot.is_delegate else (slot.node.op, len(slot.node.outputs))
+                groups[slot.node.handle, kin, slot.tensor.dtype, slot.tensor.shape].append(name)
+        self._rivals = {name: names for names in groups.values() if len(names) > 1 for name in names}
+        self._confirmed: set[str] = set()
+        self._moved = False
+
+    def settle(self, given: Values) -> bool:
+        graph = self._plan.graph
+        self._moved = False
+        needed = graph.upstream(self._rivals.keys() - self._confirmed, stop=self._places)
+        top_level = set(graph.nodes)
+        replay(graph, given, self._visit, [node for node in needed if node in top_level])
+        return self._moved
+
+    def plan(self) -> Plan:
+        links = dict(self._plan.links)
+        renamed: dict[int, dict[str | None, str]] = defaultdict(dict)
+        for name, slot in self._places.items():
+            if name != slot.value:
+                renamed[slot.step.instruction][slot.value] = name
+        for instruction, names in renamed.items():
+            link = links[instruction]
+            if link.backend is None:
+                links[instruction] = kernel_link(self._plan.graph.producers[next(iter(names.values()))])
+            else:
+                links[instruction] = replace(link, outputs=tuple(names.get(name, name) for name in link.outputs))
+        return replace(self._plan, links=links)
+
+    def _visit(self, node: Node, _: int, values: Values) -> list[Any]:
+        logged = {name: self._read(name) for name in node.inputs if name in self._places}
+        results = self._evaluate(node, {name: values.get(name) for name in node.inputs} | logged)
+        for name, result in zip(node.outputs, results, strict=True):
+            if name in self._rivals and name not in self._confirmed and torch.is_tensor(result):
+                self._place(name, result)
+        return results
+
+    def _place(self, name: str, result: torch.Tensor) -> None:
+        own = self._distance(name, result)
+        if own > _SAME:
+            distances = {
+                rival: self._distance(rival, result) for rival in self._rivals[name] if rival not in self._confirmed
+            }
+            nearest = min(distances, key=distances.__getitem__)
+            if distances[nearest] > min(_NEAR, own / _CLEARLY):
+                return
+            producers = self._plan.graph.producers
+            whole = not self._places[name].is_delegate  # a kernel's outputs move together
+            ours, theirs = ((producers[value].outputs if whole else (value,)) for value in (name, nearest))
+            for one, other in zip(ours, theirs, strict=True):
+                if one in self._places and other in self._places:
+                    self._places[one], self._places[other] = self._places[other], self._places[one]
+            self._moved = True
+        self._confirmed.add(name)
+
+    def _distance(self, name: str, result: torch.Tensor) -> float:
+        logged = self._read(name)
+        if logged.shape != result.shape:
+            return float("inf")
+        metrics = measure(logged, result)
+        if metrics.nonfinite and metrics.mismatches and not torch.equal(logged.isfinite(), result.isfinite()):
+            return float("inf")
+        return metrics.rel_l2 if metrics.max_abs > 0 else 0.0
+
+    def _read(self, name: str) -> torch.Tensor:
+        tensor = self._places[name].tensor
+        assert tensor is not None
+        return self._buffer.read(tensor)

@@ -1,0 +1,1 @@
+"""Metrics and tolerances: arithmetic on tensors, with no knowledge of dumps."""

@@ -1,0 +1,1 @@
+"""Runs a record's graph on torch operators."""

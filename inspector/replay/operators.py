@@ -1,0 +1,107 @@
+"""Finds the function behind an operator's name. A name from a file reaches nothing but tensor arithmetic."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
+
+Implementation = Callable[..., Any]
+
+_NAMESPACES = ("aten", "quantized_decomposed")
+
+# These touch files, the terminal or global state.
+_REFUSED = ("from_file", "_print", "_cufft", "set_", "_foobar")
+
+# These have no one right answer, so the device's stands.
+_UNDEFINED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+_RANDOM_IN_TRAINING_ONLY = ("attention", "dropout", "lstm", "gru", "rnn", "rrelu")
+
+
+def _copy(**arguments: Any) -> torch.Tensor:
+    """A change of memory order alone does not change a value."""
+    tensor: torch.Tensor = arguments["self"]
+    return tensor.to(arguments.get("dtype") or tensor.dtype)
+
+
+def _power(base: float, exponent: float) -> Any:
+    math.pow(base, exponent)  # raises on overflow, where integer powers would fill the memory
+    return base**exponent
+
+
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pos", "and_", "or_")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+# Size arithmetic takes its arguments in order, whatever the record calls them.
+_SCALAR: dict[str, Implementation] = {
+    **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC + _COMPARISONS},
+    **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
+    "_operator.pow": _power,
+    "torch.sym_max": max,
+    "torch.sym_min": min,
+    "torch.sym_int": int,
+    "torch.sym_float": float,
+    "torch.sym_not": operator.not_,
+    "torch._sym_sqrt": math.sqrt,
+    "torch.sym_ite": lambda condition, then, otherwise: then if condition else otherwise,
+}
+
+_OWN: dict[str, Implementation] = {
+    "dim_order_ops._to_dim_order_copy.default": _copy,
+    "dim_order_ops._clone_dim_order.default": _copy,
+}
+
+_registered: dict[str, Implementation] = {}
+
+
+def register(op: str, implementation: Implementation) -> None:
+    _registered[op] = implementation
+
+
+def find(op: str) -> Implementation | None:
+    return _registered.get(op) or _registered.get(op.rpartition(".")[0]) or _built_in(op)
+
+
+@cache
+def _built_in(op: str) -> Implementation | None:
+    if op in _SCALAR:
+        return _on_numbers(_SCALAR[op])
+    if op in _OWN:
+        return _OWN[op]
+    namespace, name, overload = [*op.split(".", 2), "", ""][:3]
+    if namespace not in _NAMESPACES or name.startswith(_REFUSED) or name in _UNDEFINED:
+        return None
+    # torch.ops also holds TorchScript's built-ins, such as save. Only the dispatcher's operators count.
+    known = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
+    if known not in _dispatcher_operators() and op not in ("aten.sym_size.int", "aten.sym_numel.default"):
+        return None
+    found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    if torch.Tag.nondeterministic_seeded in found.tags and not any(word in name for word in _RANDOM_IN_TRAINING_ONLY):
+        return None
+    return _without_side_effects(found) if found._schema.is_mutable else found  # type: ignore[no-any-return]
+
+
+@cache
+def _dispatcher_operators() -> frozenset[str]:
+    return frozenset(torch._C._dispatch_get_all_op_names())
+
+
+def _on_numbers(function: Implementation) -> Implementation:
+    def call(*positional: Any, **named: Any) -> Any:
+        numbers = (*positional, *named.values())
+        if not all(isinstance(number, int | float) for number in numbers):
+            raise TypeError("size arithmetic takes numbers")
+        return function(*numbers)
+
+    return call
+
+
+def _without_side_effects(overload: Any) -> Implementation:
+    """Weights and the device's tensors are shared between replays, so an in-place operator gets copies."""
+    written = {argument.name for argument in overload._schema.arguments if argument.is_write}
+    return lambda **named: overload(
+        **{name: value.clone() if name in written and torch.is_tensor(value) else value for name, value in named.items()}
+    )

@@ -1,0 +1,1 @@
+"""Frames in; text and figures out."""
