@@ -46,9 +46,8 @@ class Dump:
         self._mapper = Mapper(events, self._runs, record, method)
 
     def __repr__(self) -> str:
-        files = {"record": self._record, "buffer": self._buffer_source}
-        extras = "".join(f", {role} {file.name!r}" for role, file in files.items() if file)
-        return f"<Dump {self._events.name!r}: {len(self._runs)} runs{extras}>"
+        files = ", ".join(f"{role} {name!r}" for role, name in self._files.items() if name)
+        return f"<Dump of {len(self._runs)} runs: {files}>"
 
     def runs(self, *, unit: str | None = None) -> pd.DataFrame:
         """One row for each execution of a method."""
@@ -70,7 +69,13 @@ class Dump:
         """One row for each operator output: the device's tensor against the graph replayed on torch."""
         from inspector.analysis.errors import error_table
 
-        return error_table(self._evidence(run), self._reference)
+        evidence = self._evidence(run)
+        if not any(slot.tensor for slot in evidence.slots):
+            raise InspectorError(
+                f"{self._events.name}: run {run} logged only the model's outputs; compare those with "
+                "output_errors() or --outputs, or capture again with intermediate outputs"
+            )
+        return error_table(evidence, self._reference)
 
     def output_errors(self, run: int = 0, *, case: int | None = None) -> pd.DataFrame:
         """The model's outputs against the run's bundled test case, or `case`, or else against the replay."""
@@ -93,7 +98,9 @@ class Dump:
         """What the method returned."""
         logged = run_outputs(self._events, self._logging_run(run))
         if not logged:
-            raise InspectorError(f"{self._events.name}: run {run} ended before its outputs; values() has what it logged")
+            raise InspectorError(
+                f"{self._events.name}: run {run} ended before its outputs; values() has what it logged"
+            )
         return [self._inflate(value) for value in logged]
 
     def tensor(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
@@ -111,6 +118,12 @@ class Dump:
         """A node's output in the replay."""
         evidence = self._evidence(run)
         return self._reference.tensor(evidence, value_named(evidence.graph, node, output), iteration)
+
+    @property
+    def _files(self) -> dict[str, str | None]:
+        inputs = self._inputs if isinstance(self._inputs, Source) else None
+        others = {"record": self._record, "buffer": self._buffer_source, "inputs": inputs}
+        return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
 
     def _run(self, number: int) -> Run:
         if not -len(self._runs) <= operator.index(number) < len(self._runs):

@@ -79,7 +79,7 @@ def labels(evidence: Evidence, slot: Slot) -> dict[str, Any]:
 
 def _why_not(evidence: Evidence, slot: Slot) -> str:
     if slot.value is None:
-        return "no node in the graph"
+        return "node uncertain" if slot.link and not slot.link.certain else "no node in the graph"
     if slot.tensor is None:
         return "not logged"
     if not can_inflate(slot.tensor):

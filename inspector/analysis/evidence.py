@@ -112,7 +112,11 @@ class Collector:
 
     def _run_inputs(self, run: Run, plan: Plan, steps: list[Step]) -> tuple[Values, frozenset[str]]:
         graph = plan.graph
-        seen = {name: self.buffer.read(ref) for name, ref in logged_inputs(plan, steps).items() if name in graph.inputs}
+        # A delegate's arguments are logged after the call, by when an input that the model writes to may have changed.
+        logged = logged_inputs(plan, steps)
+        seen = {
+            name: self.buffer.read(logged[name]) for name in graph.inputs if name in logged and name not in graph.writes
+        }
         if self._inputs is None:
             unseen = [name for name in graph.inputs if name not in seen]
             recorded = (self.recorded_inputs(plan) if unseen else None) or dict.fromkeys(unseen, INPUT_UNKNOWN)
@@ -120,9 +124,7 @@ class Collector:
         given = self._inputs.bind(graph, run.number)
         # Given inputs settle which logged argument is which, so only one that matches none of them is news.
         strange = {
-            name: tensor
-            for name, tensor in seen.items()
-            if not any(identical(tensor, given[other]) for other in seen)
+            name: tensor for name, tensor in seen.items() if not any(identical(tensor, given[other]) for other in seen)
         }
         if strange:
             warn(

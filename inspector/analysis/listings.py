@@ -63,7 +63,17 @@ def list_nodes(record: Record, identities: list[Identity]) -> pd.DataFrame:
             outputs = [str(graph.specs[name]) for name in node.outputs if name in graph.specs]
             origin = node.origin
             rows.append(
-                (method.name, node.name, node.op, node.handle, instruction, origin.module, origin.source, backend, outputs)
+                (
+                    method.name,
+                    node.name,
+                    node.op,
+                    node.handle,
+                    instruction,
+                    origin.module,
+                    origin.source,
+                    backend,
+                    outputs,
+                )
             )
     columns = ["method", "node", "op", "debug_handle", "instruction", "module", "source", "backend", "outputs"]
     return pd.DataFrame(rows, columns=columns).astype({"debug_handle": "Int64", "instruction": "Int64"})

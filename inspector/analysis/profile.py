@@ -19,7 +19,7 @@ FRAMEWORK, UNKNOWN = "(framework)", "(unknown)"
 RAW = "raw"  # the unit of an event that is not on the run's clock
 
 _LABELS = ["instruction", "name", "kind", "op", "module", "source", "backend"]
-_TIMES = ["p10", "p50", "p90", "mean", "min", "max", "self_time"]
+TIMES = ["p10", "p50", "p90", "mean", "min", "max", "self_time"]
 
 
 def profile(
@@ -37,9 +37,9 @@ def profile(
     if not any(len(frame) for frame in frames):
         raise InspectorError(f"{events.name}: has no timed run; execute the method before writing the dump")
     table = pd.concat([frame for frame in frames if len(frame)], ignore_index=True)
-    table.loc[table["counted"], _TIMES] /= ticks_per_unit
+    table.loc[table["counted"], TIMES] /= ticks_per_unit
     table["unit"] = np.where(table["counted"], unit, RAW)
-    return table[["method", *([column] if (column := GROUPINGS[by]) else _LABELS), "count", "unit", *_TIMES, "share"]]
+    return table[["method", *([column] if (column := GROUPINGS[by]) else _LABELS), "count", "unit", *TIMES, "share"]]
 
 
 def _whole_runs(events: Events, runs: list[Run]) -> list[Run]:
@@ -105,7 +105,7 @@ def _grouped(items: pd.DataFrame, samples: pd.DataFrame, column: str) -> tuple[p
 
 def _statistics(samples: pd.DataFrame, run_count: int) -> pd.DataFrame:
     by_item = samples.groupby("item")
-    percentiles = by_item["total"].quantile(np.array([0.1, 0.5, 0.9])).unstack().set_axis(_TIMES[:3], axis=1)
+    percentiles = by_item["total"].quantile(np.array([0.1, 0.5, 0.9])).unstack().set_axis(TIMES[:3], axis=1)
     table = pd.concat([percentiles, by_item["total"].agg(["mean", "min", "max"])], axis=1)
     whole = by_item[["total", "own"]].count().eq(by_item.size(), axis=0)
     table[~whole["total"]] = np.nan

@@ -46,7 +46,9 @@ class Record:
         with self._archive() as archive:
             self._members = set(archive.namelist())
         if MARKER not in self._members:
-            raise InspectorError(f"{self.name}: a zip file, but not an ETRecord; give the file that ETRecord.save wrote")
+            raise InspectorError(
+                f"{self.name}: a zip file, but not an ETRecord; give the file that ETRecord.save wrote"
+            )
         if "debug_handle_map" not in self._members:
             raise InspectorError(f"{self.name}: has no debug handle map; save the record after to_executorch()")
         with self._parsing("its instruction maps"):

@@ -40,7 +40,7 @@ class Bytes:
             raise MalformedError("an offset points outside the file")
 
     def follow(self, positions: Ints) -> Ints:
-        return positions + self.gather(positions, "<u4")
+        return positions + self.gather(positions, "<u4").astype(np.int64)
 
     def spend(self, size: int) -> None:
         self._budget -= size

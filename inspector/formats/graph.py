@@ -102,11 +102,20 @@ class Graph:
     results: tuple[Any, ...]  # what the runtime returns: mutated inputs, then the model's outputs
     specs: dict[str, TensorSpec]  # of nested graphs too
     sizes: dict[str, str] = field(default_factory=dict)  # integer value -> its expression's text
-    state: dict[str, str] = field(default_factory=dict)  # mutable buffer -> the value it holds after a run
+    writes: dict[str, str] = field(default_factory=dict)  # mutated buffer or input -> its value after a run
+
+    @property
+    def state(self) -> dict[str, str]:
+        """The writes that last until the next run."""
+        return {target: value for target, value in self.writes.items() if target not in self.inputs}
 
     @property
     def inputs(self) -> list[str]:
         return [placeholder.name for placeholder in self.placeholders if placeholder.kind == "input"]
+
+    @cached_property
+    def weights(self) -> frozenset[str]:
+        return frozenset(placeholder.name for placeholder in self.placeholders if placeholder.kind == "weight")
 
     def walk(self) -> Iterator[Node]:
         """All nodes, those of nested graphs too."""
@@ -131,7 +140,7 @@ class Graph:
     def returned(self) -> frozenset[str]:
         """Values that outlive this graph or one nested in it."""
         nested = (name for node in self.nodes for body in node.bodies for name in body.returned)
-        return frozenset([*references(list(self.results)), *self.state.values(), *nested])
+        return frozenset([*references(list(self.results)), *self.writes.values(), *nested])
 
     @cached_property
     def order(self) -> dict[Node, int]:
@@ -146,6 +155,9 @@ class Graph:
                 found.add(node)
                 pending += (name for name in node.inputs if name not in stop)
         return sorted(found, key=self.order.__getitem__)
+
+    def users(self, node: Node) -> list[Node]:
+        return [user for name in node.outputs for user in self.consumers.get(name, ())]
 
     def is_used(self, value: str) -> bool:
         return value in self.consumers or value in self.returned

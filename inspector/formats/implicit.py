@@ -15,8 +15,8 @@ def with_write_backs(graph: Graph, writes: dict[str, Ref]) -> Graph:
         origin = graph.producers[value.name].origin if value.name in graph.producers else Origin()
         copies[target] = _copy(f"{target}.written", COPY, value, origin)
         graph.specs[copies[target].name] = graph.specs[target]
-    state = {target: node.name for target, node in copies.items() if target not in graph.inputs}
-    return replace(graph, nodes=(*graph.nodes, *copies.values()), state=state)
+    written = {target: node.name for target, node in copies.items()}
+    return replace(graph, nodes=(*graph.nodes, *copies.values()), writes=written)
 
 
 def with_loop_copies(loop: Node, specs: dict[str, TensorSpec]) -> list[Node]:

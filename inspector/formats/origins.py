@@ -47,8 +47,7 @@ def with_quantizer_origins(graph: Graph) -> Graph:
             origins[node] = origins[maker]
     for node in reversed(graph.nodes):
         if node not in origins:
-            users = (user for name in node.outputs for user in graph.consumers.get(name, ()))
-            origins[node] = next((origins[user] for user in users if user in origins), node.origin)
+            origins[node] = next((origins[user] for user in graph.users(node) if user in origins), node.origin)
     return replace(graph, nodes=tuple(replace(node, origin=origins[node]) for node in graph.nodes))
 
 

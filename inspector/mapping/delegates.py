@@ -34,17 +34,22 @@ def link_delegate(schedule: Schedule, delegate: Delegate, step: Step) -> Link:
         seen.add(members)
         if boundary := _boundary(graph, nodes, delegate.output_count, logged):
             return Link(tuple(nodes), boundary[1], boundary[0], delegate.backend)
-        contested = {
-            handle
-            for handle in {node.handle for node in nodes}
-            if any(node not in members for node in _free(schedule, handle))
-        }
+        contested = _contested(schedule, nodes)
         queue.extend(banned | {node} for node in reversed(nodes) if node.handle in contested)
-    # The inputs may be unaccountable, as when a backend keeps only some weights, and the outputs still clear.
     outputs = _outputs(graph, likeliest)
+    if _contested(schedule, likeliest):
+        guess = _aligned(graph, outputs, logged[-(delegate.output_count or len(outputs)) :])
+        return Link(tuple(likeliest), guess, (), delegate.backend, certain=False)
+    # The inputs may be unaccountable, as when a backend keeps only some weights, and the outputs still clear.
     counted = logged and len(outputs) == (delegate.output_count or len(outputs))
-    aligned = _aligned(graph, outputs, logged[-len(outputs) :]) if counted else None
-    return Link(tuple(likeliest), aligned or (), (), delegate.backend)
+    matched = _matched(graph, outputs, logged[-len(outputs) :]) if counted else None
+    return Link(tuple(likeliest), matched or (), (), delegate.backend)
+
+
+def _contested(schedule: Schedule, nodes: list[Node]) -> set[int | None]:
+    """The handles of `nodes` that have others to choose from."""
+    members = set(nodes)
+    return {handle for handle in {node.handle for node in nodes} if not members.issuperset(_free(schedule, handle))}
 
 
 def _free(schedule: Schedule, handle: int | None) -> list[Node]:
@@ -67,7 +72,7 @@ def _choose_nodes(schedule: Schedule, delegate: Delegate, banned: frozenset[Node
             if unpackings[handle]:
                 unpackings[handle] -= 1
             elif ready := [node for node in free[handle] if schedule.is_ready(node, chosen)]:
-                node = min(ready, key=lambda node: (schedule.deadline[node], graph.order[node]))
+                node = min(ready, key=lambda node: (schedule.due[node], graph.order[node]))
                 free[handle].remove(node)
                 chosen[node] = None
                 unpackings[handle] += sum(map(graph.is_used, node.outputs)) if node.packed else 0
@@ -87,7 +92,8 @@ def _with_floating(schedule: Schedule, nodes: list[Node]) -> list[Node]:
         return nodes
     made = {name for node in nodes for name in node.outputs}
     graph = schedule.graph
-    for node in graph.upstream(made, stop={name for node in schedule.done for name in node.outputs}):
+    earlier = {name for node in schedule.done for name in node.outputs}
+    for node in graph.upstream(made, stop=earlier):
         if node not in members and made.intersection(node.inputs):
             members[node] = None
             made.update(node.outputs)
@@ -115,34 +121,46 @@ def _boundary(
         return (), tuple(outputs)
     made = {name for node in nodes for name in node.outputs}
     read = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
-    weights = {placeholder.name for placeholder in graph.placeholders if placeholder.kind == "weight"}
-    shared = {name for name in read if not set(graph.consumers[name]) <= set(nodes)} if len(logged) > 2 else set()
-    # A backend keeps the weights that it takes, and may keep a mutable buffer, new value and all.
+    # A backend may keep a mutable buffer to itself, new value and all.
     written = {graph.producers[name].inputs[0] for buffer, name in graph.state.items() if buffer in read}
     without_state = [name for name in outputs if name not in written or len(graph.consumers[name]) > 1]
-    for kept, returned in (
-        (weights - set(graph.state), outputs),
-        (weights, without_state),
-        (weights - set(graph.state) - shared, outputs),
-        (set(), outputs),
-    ):
-        inputs = [name for name in read if name not in kept]
-        sides = _aligned(graph, inputs, logged[: len(inputs)]), _aligned(graph, returned, logged[len(inputs) :])
-        if sides[0] is not None and sides[1] is not None:
-            return sides[0], sides[1]
+    for returned in (outputs, without_state):
+        split = max(len(logged) - len(returned), 0)
+        inputs, results = _inputs(graph, read, logged[:split]), _matched(graph, returned, logged[split:])
+        if inputs is not None and results is not None:
+            return inputs, results
     return None
 
 
-def _aligned(graph: Graph, names: list[str], logged: list[Any]) -> tuple[str, ...] | None:
-    """`names` in the order of `logged`. Shapes correct the expected order, and equal shapes keep it."""
-    if len(names) != len(logged):
+def _inputs(graph: Graph, read: list[str], logged: list[Any]) -> tuple[str, ...] | None:
+    """Which of the values `read` the `logged` arguments are. Empty if they fit, but in no certain order."""
+    weights = [name for name in read if name in graph.weights]
+    # A backend keeps most weights, so those come last, and the ones that it cannot keep first among them.
+    by_need = [name for name in read if name not in weights] + sorted(
+        weights, key=lambda name: name not in graph.writes
+    )
+    passed = _aligned(graph, by_need, logged)
+    if None in passed or not {*passed, *weights}.issuperset(read):
         return None
-    remaining, ordered = list(names), []
+    # Early releases pass weights first, so a weight of an input's shape could be taken for it.
+    shapes = {graph.specs[name] for name in weights if name in passed}
+    if any(graph.specs.get(name) in shapes for name in graph.inputs if name in read):
+        return ()
+    return _matched(graph, [name for name in read if name in passed], logged)
+
+
+def _matched(graph: Graph, names: list[str], logged: list[Any]) -> tuple[str, ...] | None:
+    """`names` in the order of `logged`, if they pair off exactly."""
+    ordered = tuple(filter(None, _aligned(graph, names, logged)))
+    return ordered if len(ordered) == len(names) == len(logged) else None
+
+
+def _aligned(graph: Graph, names: list[str], logged: list[Any]) -> tuple[str | None, ...]:
+    """For each logged value, the first name left that fits it. Shapes correct the expected order."""
+    remaining, ordered = dict.fromkeys(names), []
     for value in logged:
         is_tensor = isinstance(value, TensorRef)
         fitting = (name for name in remaining if (graph.admits(name, value) if is_tensor else name not in graph.specs))
-        if (name := next(fitting, None)) is None:
-            return None
-        remaining.remove(name)
-        ordered.append(name)
+        ordered.append(name := next(fitting, None))
+        remaining.pop(name or "", None)
     return tuple(ordered)

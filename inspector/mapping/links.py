@@ -19,13 +19,15 @@ class Link:
     """The nodes behind one instruction: one for a kernel, many for a delegate.
 
     `outputs` names the last values that it logs and `inputs`, for a delegate, those before them.
-    Either is empty where it could not be worked out.
+    Either is empty where it could not be worked out. A link that is not `certain` has the right handles,
+    but which of their nodes it has is a guess, and each output counts only once its value has confirmed it.
     """
 
     nodes: tuple[Node, ...]
-    outputs: tuple[str, ...]
+    outputs: tuple[str | None, ...]
     inputs: tuple[str, ...] = ()
     backend: str | None = None
+    certain: bool = True
 
     @property
     def origin(self) -> Origin:

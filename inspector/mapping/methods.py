@@ -69,7 +69,9 @@ class Mapper:
         tried = {method.name: self._try(record, method, run, steps) for method in methods}
         fitting = {name: result for name, result in tried.items() if not isinstance(result, Misfit)}
         if not fitting:
-            reasons = [result.reason for result in tried.values() if isinstance(result, Misfit)] or ["it has no methods"]
+            reasons = [result.reason for result in tried.values() if isinstance(result, Misfit)] or [
+                "it has no methods"
+            ]
             return Identity(
                 None,
                 problem=f"{record.name}: not the record of run {run.number} of {self._events.name} ({reasons[0]}); "
@@ -79,7 +81,9 @@ class Mapper:
         doubts = {name: strangers(plan, steps) if plan else [] for name, plan in fitting.items()}
         best = [name for name in fitting if len(doubts[name]) == min(map(len, doubts.values()))]
         if wanted not in best and len(best) > 1:
-            problem = f"{self._events.name}: a run could be of method {_either(best)}; say which with method= or --method"
+            problem = (
+                f"{self._events.name}: a run could be of method {_either(best)}; say which with method= or --method"
+            )
             return Identity(None, problem=problem)
         name = wanted if wanted in best and wanted is not None else best[0]
         if fitting[name] is None:
@@ -118,8 +122,9 @@ class Mapper:
             belongs[run.number] = index = next(same, len(programs))
             programs[index : index + 1] = [{**code, **(programs[index] if index < len(programs) else {})}]
         unnamed = [Identity(f"unnamed {index + 1}" if len(programs) > 1 else None) for index in range(len(programs))]
+        trusted = self._stated or len(programs) == 1  # one name cannot be that of several programs
         return {
-            number: Identity(self._wanted[number]) if self._stated or len(programs) == 1 and self._wanted[number] else unnamed[index]
+            number: Identity(name) if (name := self._wanted[number]) and trusted else unnamed[index]
             for number, index in belongs.items()
         }
 

@@ -1,10 +1,10 @@
 """Links a run's instructions to one method's graph, or says why the run is not of that method."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inspector.formats.etrecord import Method
 from inspector.formats.events import Logged, TensorRef, flatten
-from inspector.formats.graph import Graph, Ref
+from inspector.formats.graph import Graph, Node, Ref
 from inspector.formats.runs import DELEGATE_CALL, KERNEL_CALL, Step
 from inspector.mapping.delegates import link_delegate
 from inspector.mapping.links import Link, Plan, kernel_link, kernel_op, names_fit
@@ -66,14 +66,15 @@ def strangers(plan: Plan, steps: list[Step]) -> list[Step]:
         step
         for step in steps
         if step.iteration == 0 and _is_operator(step)
-        if (link := plan.links.get(step.instruction)) is None or not link.outputs
+        if (link := plan.links.get(step.instruction)) is None or (link.certain and not link.outputs)
         if not (has_bodies and link is None and step.call in (None, DELEGATE_CALL))
     ]
 
 
 def describe_steps(steps: list[Step]) -> str:
     names = [
-        f"instruction {step.instruction} ({kernel_op(step.kernel) if step.kernel else 'delegate'})" for step in steps[:3]
+        f"instruction {step.instruction} ({kernel_op(step.kernel) if step.kernel else 'delegate'})"
+        for step in steps[:3]
     ]
     return ", ".join(names) + (f" and {len(steps) - 3} more" if len(steps) > 3 else "")
 
@@ -84,20 +85,26 @@ def _is_operator(step: Step) -> bool:
 
 def _link_mapped(schedule: Schedule, method: Method, steps: dict[int, Step]) -> dict[int, Link]:
     links = {}
+    doubted: set[int | None] = set()  # after one guess among a handle's nodes, the rest of them are guesses too
     for instruction in sorted([*method.kernels, *method.delegates]):
-        if instruction in method.delegates:
-            step = steps.get(instruction, Step(instruction, 0))
-            link = links[instruction] = link_delegate(schedule, method.delegates[instruction], step)
-            schedule.finish(link.nodes, link.outputs, packed=True)
+        if delegate := method.delegates.get(instruction):
+            link = link_delegate(schedule, delegate, steps.get(instruction, Step(instruction, 0)))
+        elif node := _next_kernel(schedule, schedule.candidates[instruction]):
+            link = kernel_link(node)
+        else:
             continue
-        candidates = schedule.candidates[instruction]
-        # A lone candidate may run twice: a partitioner can copy a node.
-        waiting = [node for node in candidates if node not in schedule.done or len(candidates) == 1]
-        if waiting:
-            node = min([node for node in waiting if schedule.is_ready(node)] or waiting, key=schedule.turn)
-            links[instruction] = kernel_link(node)
-            schedule.finish([node], node.outputs, node.packed)
+        schedule.finish(link.nodes, list(filter(None, link.outputs)), packed=bool(delegate) or link.nodes[0].packed)
+        shared = {node.handle for node in link.nodes if len(schedule.by_handle[node.handle]) > 1}
+        if not link.certain:
+            doubted |= shared
+        links[instruction] = replace(link, certain=False) if doubted & shared else link
     return links
+
+
+def _next_kernel(schedule: Schedule, candidates: tuple[Node, ...]) -> Node | None:
+    # A lone candidate may run twice: a partitioner can copy a node.
+    waiting = [node for node in candidates if node not in schedule.done or len(candidates) == 1]
+    return min([node for node in waiting if schedule.is_ready(node)] or waiting, key=schedule.turn, default=None)
 
 
 def _output_misfit(graph: Graph, outputs: list[Logged]) -> Misfit | None:

@@ -36,7 +36,7 @@ class Schedule:
         kernels = Counter(self.candidates.values())
         self.reserved = {node for nodes, count in kernels.items() if count >= len(nodes) for node in nodes}
         self._last_chance = self._last_chances(method)
-        self.deadline = self._deadlines()
+        self.due = self._due_dates()
         self._breadth_first = bool(method.delegates)
         self._arrivals = {placeholder.name: (0, index) for index, placeholder in enumerate(graph.placeholders)}
 
@@ -101,6 +101,9 @@ class Schedule:
         nodes = [node for node in self.by_handle.get(handle, ()) if fits(step, node, self.graph)]
         if step.call == KERNEL_CALL and step.kernel is None and not step.values:
             nodes = [node for node in nodes if node.outputs[0] not in self.graph.specs] or nodes  # a primitive
+        elif step.kernel is None:  # instructions were not timed; a view is a kernel only if it is returned
+            kernels = [node for node in nodes if node.family != "view_copy" or node.outputs[0] in self.graph.returned]
+            nodes = kernels or nodes
         return tuple(nodes)
 
     def _last_chances(self, method: Method) -> dict[Node, int]:
@@ -114,11 +117,23 @@ class Schedule:
             last.update(dict.fromkeys(nodes, instruction))
         return last
 
-    def _deadlines(self) -> dict[Node, float]:
-        """The last instruction by which each node must have run, for its own sake or its users'."""
-        deadline: dict[Node, float] = {}
+    def _due_dates(self) -> dict[Node, float]:
+        """The instruction by which each node should have run, for its own sake or its users'."""
+        height: dict[Node, int] = {}
         for node in reversed(self.graph.nodes):
-            users = (user for name in node.outputs for user in self.graph.consumers.get(name, ()))
-            own = math.inf if self.can_vanish(node) else self._last_chance[node]
-            deadline[node] = min([own, *(deadline.get(user, math.inf) for user in users)])
-        return deadline
+            height[node] = 1 + max((height.get(user, 0) for user in self.graph.users(node)), default=0)
+        instructions: dict[tuple[Node, ...], list[int]] = defaultdict(list)
+        for instruction, nodes in sorted(self.candidates.items()):
+            instructions[nodes].append(instruction)
+        # Look-alike kernels, as in the time steps of an LSTM, are taken to run in order of how much waits on them.
+        expected = self._last_chance | {
+            node: instruction
+            for nodes, turns in instructions.items()
+            if len(turns) == len(nodes)
+            for node, instruction in zip(sorted(nodes, key=lambda node: -height[node]), turns, strict=True)
+        }
+        due: dict[Node, float] = {}
+        for node in reversed(self.graph.nodes):
+            own = math.inf if self.can_vanish(node) else expected[node]
+            due[node] = min([own, *(due.get(user, math.inf) for user in self.graph.users(node))])
+        return due

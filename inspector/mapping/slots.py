@@ -32,7 +32,7 @@ def logged_inputs(plan: Plan, steps: list[Step]) -> dict[str, TensorRef]:
     """What delegates logged as their arguments: the only trace of a model's inputs."""
     found: dict[str, TensorRef] = {}
     for step in steps:
-        if link := plan.links.get(step.instruction):
+        if (link := plan.links.get(step.instruction)) and link.certain:
             for name, value in zip(link.inputs, flatten(step.values), strict=False):
                 if isinstance(value, TensorRef):
                     found.setdefault(name, value)
@@ -47,9 +47,11 @@ def _slots(plan: Plan, step: Step) -> list[Slot]:
         return [Slot(step, link, None, index, None, tensor) for index, tensor in enumerate(tensors)]
     logged = [*[None] * len(link.outputs), *flatten(step.values)][-len(link.outputs) :]
     slots = []
-    for name, value in zip(link.outputs, logged, strict=True):
+    for index, (name, value) in enumerate(zip(link.outputs, logged, strict=True)):
+        tensor = value if isinstance(value, TensorRef) else None
         if name in plan.graph.specs:
             node = plan.graph.producers[name]
-            tensor = value if isinstance(value, TensorRef) else None
             slots.append(Slot(step, link, node, node.outputs.index(name), name, tensor))
+        elif tensor:
+            slots.append(Slot(step, link, None, index, None, tensor))
     return slots

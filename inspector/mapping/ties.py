@@ -2,6 +2,7 @@
 
 Each is recomputed from the device's own inputs, so a fault upstream cannot mislead it, and is moved only to a
 tensor that it matches almost exactly. A faulty output matches none, and stays where structure put it.
+Where structure could only guess, an output that its value does not confirm is left unpaired.
 """
 
 from collections import defaultdict
@@ -49,14 +50,16 @@ class _Ties:
             if slot.node and slot.tensor and (slot.is_delegate or slot.output == 0):
                 kin = slot.step.instruction if slot.is_delegate else (slot.node.op, len(slot.node.outputs))
                 groups[slot.node.handle, kin, slot.tensor.dtype, slot.tensor.shape].append(name)
-        self._rivals = {name: names for names in groups.values() if len(names) > 1 for name in names}
+        self._guessed = {name for name, slot in self._places.items() if slot.link and not slot.link.certain}
+        self._rivals = {name: [name] for name in self._guessed}
+        self._rivals |= {name: names for names in groups.values() if len(names) > 1 for name in names}
         self._confirmed: set[str] = set()
         self._moved = False
 
     def settle(self, given: Values) -> bool:
         graph = self._plan.graph
         self._moved = False
-        needed = graph.upstream(self._rivals.keys() - self._confirmed, stop=self._places)
+        needed = graph.upstream(self._rivals.keys() - self._confirmed, stop=set(filter(self._is_trusted, self._places)))
         top_level = set(graph.nodes)
         replay(graph, given, self._visit, [node for node in needed if node in top_level])
         return self._moved
@@ -73,10 +76,17 @@ class _Ties:
                 links[instruction] = kernel_link(self._plan.graph.producers[next(iter(names.values()))])
             else:
                 links[instruction] = replace(link, outputs=tuple(names.get(name, name) for name in link.outputs))
+        for instruction, link in self._plan.links.items():
+            if not link.certain:
+                outputs = tuple(name if self._is_trusted(name) else None for name in links[instruction].outputs)
+                links[instruction] = replace(links[instruction], outputs=outputs, certain=False)
         return replace(self._plan, links=links)
 
+    def _is_trusted(self, name: str | None) -> bool:
+        return name in self._places and (name in self._confirmed or name not in self._guessed)
+
     def _visit(self, node: Node, _: int, values: Values) -> list[Any]:
-        logged = {name: self._read(name) for name in node.inputs if name in self._places}
+        logged = {name: self._read(name) for name in node.inputs if self._is_trusted(name)}
         results = self._evaluate(node, {name: values.get(name) for name in node.inputs} | logged)
         for name, result in zip(node.outputs, results, strict=True):
             if name in self._rivals and name not in self._confirmed and torch.is_tensor(result):

@@ -111,7 +111,8 @@ class _Walk:
             return self._call(then if condition else otherwise, operands)
         if node.op == MAP:
             arguments.insert(1, [])
-        body, carried, sequences, extra = [*arguments, []][:4]
+        body, carried, sequences = arguments[:3]
+        extra = arguments[3] if len(arguments) > 3 else []
         passes = []
         for slices in zip(*sequences, strict=True):
             results = self._call(body, [*carried, *slices, *extra])

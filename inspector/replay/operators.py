@@ -81,7 +81,7 @@ def _built_in(op: str) -> Implementation | None:
     found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
     if torch.Tag.nondeterministic_seeded in found.tags and not any(word in name for word in _RANDOM_IN_TRAINING_ONLY):
         return None
-    return _without_side_effects(found) if found._schema.is_mutable else found  # type: ignore[no-any-return]
+    return _without_side_effects(found) if found._schema.is_mutable else found
 
 
 @cache
@@ -103,5 +103,8 @@ def _without_side_effects(overload: Any) -> Implementation:
     """Weights and the device's tensors are shared between replays, so an in-place operator gets copies."""
     written = {argument.name for argument in overload._schema.arguments if argument.is_write}
     return lambda **named: overload(
-        **{name: value.clone() if name in written and torch.is_tensor(value) else value for name, value in named.items()}
+        **{
+            name: value.clone() if name in written and torch.is_tensor(value) else value
+            for name, value in named.items()
+        }
     )

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUNTIME := $(CURDIR)/.venv-runtime/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-runtime test-install bindings bench
+
+demo: .venv/installed
+	$(BIN)/inspector demo
+
+test: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n auto
+
+# Fresh captures on the real runtime. ExecuTorch looks for its flatc on the PATH.
+test-runtime: .venv-runtime/installed
+	PATH="$(RUNTIME):$$PATH" pytest -q tests/runtime
+
+test-install:
+	PYTHON=$(PYTHON) bash tests/install.sh
+
+bindings: .venv-runtime/installed
+	$(RUNTIME)/flatc --python --gen-onefile --gen-all --gen-object-api -o tests/bindings schema/etdump.fbs
+
+bench: .venv-runtime/installed-bench
+	PATH="$(RUNTIME):$$PATH" python benchmarks/speed.py
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv-runtime/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-runtime
+	$(RUNTIME)/python $(INSTALL) --editable . executorch==1.5.1 pytest
+	touch $@
+
+.venv-runtime/installed-bench: .venv-runtime/installed
+	$(RUNTIME)/python $(INSTALL) transformers
+	touch $@

@@ -1,0 +1,16 @@
+"""The large captures, made on first use and kept in build/cases."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "build" / "cases"
+
+
+def case(name: str) -> Path:
+    if (small := ROOT / "tests" / "corpus" / name).exists():
+        return small
+    if not (FOLDER / name / "truth.json").exists():
+        subprocess.run([sys.executable, ROOT / "tests" / "capturing" / "make_corpus.py", FOLDER, name], check=True)
+    return FOLDER / name

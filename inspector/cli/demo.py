@@ -1,0 +1,32 @@
+"""Look into a small real dump with a planted fault."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from inspector.cli import options
+from inspector.loading import load
+from inspector.views.summaries import errors_text, paragraph, profile_text
+
+FOLDER = Path(__file__).parents[1] / "demo_capture"
+
+_STORY = (
+    "A small CNN ran on the ExecuTorch runtime with a planted fault: one output channel of the convolution "
+    "blocks.0.conv2 has its weights negated. The record describes the sound model."
+)
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--path", action="store_true", help="only print the demo's folder, for trying other verbs")
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.path:
+        print(FOLDER)
+        return options.OK
+    dump = load(FOLDER)
+    print(paragraph(_STORY))
+    print('\n$ inspector profile "$(inspector demo --path)" --top 5\n')
+    print(profile_text(dump.profile(), dump.runs(), top=5))
+    print('\n$ inspector errors "$(inspector demo --path)" --sort instruction --top 12\n')
+    print(errors_text(dump.errors(), "instruction", top=12))
+    return options.OK

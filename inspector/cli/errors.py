@@ -1,0 +1,36 @@
+"""Compare each operator's output on the device with the graph replayed on torch."""
+
+from argparse import ArgumentParser, Namespace
+
+from inspector.cli import options
+from inspector.views.exports import export
+from inspector.views.summaries import errors_text, outputs_text
+
+_ORDERS = (
+    *("rel_l2", "max_abs", "mean_abs", "max_rel", "mse", "snr_db", "cosine", "pcc", "mismatches", "nonfinite"),
+    "instruction",
+)
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_files(parser)
+    options.add_run(parser)
+    parser.add_argument(
+        "--sort", choices=_ORDERS, default="rel_l2", metavar="COLUMN", help=f"of the table: {', '.join(_ORDERS)}"
+    )
+    parser.add_argument(
+        "--outputs", action="store_true", help="compare the model's outputs, with the bundled test case if there is one"
+    )
+    options.add_table(parser)
+
+
+def run(arguments: Namespace) -> int:
+    dump = options.open_dump(arguments)
+    frame = dump.output_errors(arguments.run) if arguments.outputs else dump.errors(arguments.run)
+    if arguments.format != "table":
+        print(export(frame, arguments.format))
+    elif arguments.outputs:
+        print(outputs_text(frame, arguments.top))
+    else:
+        print(errors_text(frame, arguments.sort, arguments.top))
+    return options.OK if (frame["status"] == "compared").any() else options.INCONCLUSIVE

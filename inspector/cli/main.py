@@ -1,0 +1,50 @@
+"""Parses the command line, runs one verb, and turns expected failures into exit statuses."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from inspector.cli import demo, errors, info, plot, profile
+from inspector.cli.options import BAD_INPUT
+from inspector.exceptions import InspectorError, InspectorWarning
+from inspector.views.text import printable
+
+_VERBS = {"info": info, "profile": profile, "errors": errors, "plot": plot, "demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", InspectorWarning)
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            status: int = _VERBS[arguments.verb].run(arguments)
+        sys.stdout.flush()
+    except InspectorError as error:
+        _tell(str(error))
+        return BAD_INPUT
+    except BrokenPipeError:  # the reader, such as head, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _tell(message: str) -> None:
+    print(f"inspector: {printable(message)}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="inspector", description="Find the operator that makes a model wrong or slow on a device."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('dump-inspector')}")
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for name, verb in _VERBS.items():
+        # Without abbreviations, a flag added later cannot change what a script means.
+        verb.configure(verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__, allow_abbrev=False))
+    return parser

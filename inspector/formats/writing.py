@@ -1,0 +1,21 @@
+"""Writes output files so that they appear whole or not at all, and never replace an input."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from inspector.exceptions import InspectorError
+
+
+def write_whole(path: Path, content: bytes, spare: Iterable[str | None] = ()) -> None:
+    if path.exists() and any(name and os.path.exists(name) and path.samefile(name) for name in spare):
+        raise InspectorError(f"{path}: is one of the files being read; choose another name")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InspectorError(f"{path}: cannot be written ({error.strerror}); choose another place") from None

@@ -1,0 +1,59 @@
+"""Whole frames for other programs, with every column and unrounded numbers."""
+
+import json
+import math
+import re
+from typing import Any
+
+import pandas as pd
+from tabulate import tabulate
+
+from inspector.views.text import printable
+
+FORMATS = ("csv", "tsv", "json", "markdown")
+
+
+def export(frame: pd.DataFrame, form: str) -> str:
+    if form == "json":
+        return json.dumps([json_ready(row) for row in frame.to_dict("records")], indent=1, allow_nan=False)
+    if form == "markdown":
+        rows = [[_markdown_cell(value) for value in row.values()] for row in frame.to_dict("records")]
+        return tabulate(rows, headers=list(frame.columns), tablefmt="github", disable_numparse=True)
+    texts = {
+        str(name): frame[name].map(_spreadsheet_cell)
+        for name in frame
+        if not pd.api.types.is_numeric_dtype(frame[name])
+    }
+    return (
+        frame.assign(**texts).to_csv(sep="," if form == "csv" else "\t", index=False, lineterminator="\n").rstrip("\n")
+    )
+
+
+def json_ready(value: Any) -> Any:
+    """JSON has no NaN or infinity. What is missing is null, and infinities are the strings that float() reads."""
+    if isinstance(value, dict):
+        return {key: json_ready(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_ready(item) for item in value]
+    if pd.isna(value):
+        return None
+    if isinstance(value, float) and math.isinf(value):
+        return "Infinity" if value > 0 else "-Infinity"
+    return value
+
+
+def _text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | tuple) else value
+
+
+def _spreadsheet_cell(value: Any) -> Any:
+    if not isinstance(value := _text(value), str):
+        return value
+    text = printable(value)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text  # else it would run as a formula
+
+
+def _markdown_cell(value: Any) -> str:
+    if not isinstance(value := _text(value), str):
+        return "" if pd.isna(value) else str(value)
+    return re.sub(r"[\\`*\[\]<>|&~]|\b_|_\b", r"\\\g<0>", printable(value))

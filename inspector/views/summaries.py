@@ -1,0 +1,108 @@
+"""What the command prints for people: the rows that matter most first, and a line on what is left out."""
+
+import textwrap
+
+import pandas as pd
+
+from inspector.views.text import WIDTH, counted, module_name, number, percent, printable, short_op, short_source, table
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )
+
+
+def readable(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame with its labels in their short forms."""
+    forms = {"op": short_op, "source": short_source, "module": module_name, "share": percent}
+    return frame.assign(**{name: frame[name].map(form) for name, form in forms.items() if name in frame})
+
+
+def top_rows(frame: pd.DataFrame, top: int, right: tuple[str, ...] = ("share",)) -> str:
+    """`top` 0 shows every row."""
+    shown = frame.head(top or len(frame))
+    hidden = len(frame) - len(shown)
+    return table(readable(shown), right=right) + (f"\n… and {hidden:,} more; --top 0 shows all" if hidden else "")
+
+
+def info_text(files: dict[str, str | None], runs: pd.DataFrame, top: int) -> str:
+    lines = [f"{role:<7} {printable(name) if name else '(none)'}" for role, name in files.items()]
+    if runs.empty:
+        return "\n".join([*lines, "", "No runs: no method was executed."])
+    unit = runs["unit"].iloc[0]
+    columns = ["run", "method", "duration", "load_time", "instructions", "tensors"]
+    columns += ["complete"] * (not runs["complete"].all()) + ["bundled_input"] * bool(
+        runs["bundled_input"].notna().any()
+    )
+    return "\n".join([*lines, "", f"{counted(len(runs), 'run')}, times in {unit}", top_rows(runs[columns], top)])
+
+
+def profile_text(profile: pd.DataFrame, runs: pd.DataFrame, top: int) -> str:
+    sections = []
+    for method, rows in profile.groupby("method", dropna=False, sort=False):
+        own = runs[runs["method"].isna() if pd.isna(method) else runs["method"] == method]
+        durations, unit = own["duration"].dropna(), runs["unit"].iloc[0]
+        title = f"{f'{method}: ' if isinstance(method, str) else ''}{counted(len(durations) or len(own), 'run')}"
+        if len(durations):
+            title += f", {number(durations.mean())} {unit} a run"
+        if len(durations) > 1:
+            title += f" ({number(durations.min())} to {number(durations.max())})"
+        rows = rows.sort_values("self_time", ascending=False, kind="stable")
+        sections.append(f"{paragraph(f'{title}. Times in {unit}.')}\n\n{top_rows(_profile_columns(rows), top)}")
+    return "\n\n".join(sections)
+
+
+def _profile_columns(rows: pd.DataFrame) -> pd.DataFrame:
+    times = rows[["share", "self_time", "p50", "p90"]].rename(columns={"self_time": "self"})
+    if "name" not in rows:
+        return pd.concat([rows.iloc[:, 1], times, rows["count"]], axis=1)
+    op = rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"])
+    op = op.mask(rows["unit"] == "raw", op + " (raw)")
+    labels = pd.DataFrame({"instr": rows["instruction"], "op": op, "module": rows["module"], "source": rows["source"]})
+    return pd.concat([labels.dropna(axis=1, how="all"), times], axis=1)
+
+
+def errors_text(errors: pd.DataFrame, sort: str, top: int) -> str:
+    compared = errors[errors["status"] == "compared"]
+    lines = [f"Run {errors['run'].iloc[0]}: {len(compared):,} of {counted(len(errors), 'operator output')} compared."]
+    for status, count in errors["status"][errors["status"] != "compared"].value_counts().items():
+        remedy = "; give the inputs that the device ran with --inputs" if status == "input unknown" else ""
+        lines.append(paragraph(f"{count:,} not compared: {status}{remedy}"))
+    if nonfinite := int((compared["nonfinite"] > 0).sum()):
+        lines.append(f"{counted(nonfinite, 'output')} with NaN or Inf; metrics cover the finite pairs.")
+    is_empty = compared["shape"].map(lambda shape: 0 in shape).astype(bool)
+    if is_empty.any():
+        lines[0] += f" The {is_empty.sum():,} with no elements are not listed."
+    compared = compared[~is_empty]
+    if compared.empty:
+        return "\n".join(lines)
+    order = "in the order they ran" if sort == "instruction" else f"worst {sort} first"
+    rows = worst_first(compared, sort)
+    metrics = list(dict.fromkeys(["rel_l2", "snr_db" if sort in ("instruction", "rel_l2") else sort, "max_abs"]))
+    metrics += ["nonfinite"] if nonfinite and sort != "nonfinite" else []
+    op = rows["op"].map(short_op) + rows["output"].map(lambda index: f"[{index}]" if index else "")
+    shown = pd.concat(
+        [rows["instruction"].rename("instr"), op.rename("op"), rows[["module", "source", *metrics]]], axis=1
+    )
+    return "\n".join([*lines, "", f"Device against reference, {order}:", top_rows(shown, top)])
+
+
+def outputs_text(outputs: pd.DataFrame, top: int) -> str:
+    against = "the bundled test case" if outputs["reference"].iloc[0] == "bundled" else "the reference"
+    columns = ["output", "shape", "rel_l2", "snr_db", "max_abs", "mismatches", "nonfinite"]
+    columns += ["status"] * bool((outputs["status"] != "compared").any())
+    return f"The model's outputs against {against}:\n{top_rows(outputs[columns], top)}"
+
+
+# For these, lower is worse.
+LIKENESSES = ("snr_db", "cosine", "pcc")
+
+
+def worst_first(errors: pd.DataFrame, metric: str) -> pd.DataFrame:
+    if metric == "instruction":
+        return errors
+    # A NaN or Inf on one side leaves no trace in the metrics, and is worse than any number.
+    broken = (errors["nonfinite"] > 0) & (errors["mismatches"] > 0)
+    ranked = errors.assign(broken=broken).sort_values(["broken", metric], ascending=[False, metric in LIKENESSES])
+    return ranked.drop(columns="broken")

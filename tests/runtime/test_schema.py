@@ -1,0 +1,23 @@
+import subprocess
+
+import written as w
+from documents import ROOT
+from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+
+def test_the_committed_bindings_are_current(tmp_path):
+    flags = ["--python", "--gen-onefile", "--gen-all", "--gen-object-api"]
+    subprocess.run(["flatc", *flags, "-o", tmp_path, ROOT / "schema" / "etdump.fbs"], check=True)
+    name = "etdump_generated.py"
+    assert (tmp_path / name).read_text() == (ROOT / "tests" / "bindings" / name).read_text(), "run make bindings"
+
+
+def test_executorch_reads_what_our_schema_writes():
+    logged = w.value("Tensor", 3, tensor=w.tensor(4, [2, 5], [5, 1], offset=64))
+    data = w.dump(w.block(w.span("x", 7, 9, 3), logged, w.allocation(1, 99), bundledInputIndex=2, allocators=[]))
+    (block,) = deserialize_from_etdump_flatcc(data).run_data
+    span, value, allocation = block.events
+    assert (block.name, block.bundled_input_index) == ("Execute", 2)
+    assert (span.profile_event.instruction_id, span.profile_event.end_time) == (3, 9)
+    assert (value.debug_event.debug_entry.tensor.sizes, value.debug_event.debug_entry.tensor.offset) == ([2, 5], 64)
+    assert allocation.allocation_event.allocation_size == 99

@@ -1,0 +1,51 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from cases import load
+from matplotlib.figure import Figure
+
+import inspector
+
+
+def drawn(figure):
+    figure.savefig(io.BytesIO(), format="png")
+    return figure.axes[0]
+
+
+def test_bars_name_operators_and_reach_their_values():
+    errors = load("fault_channel").errors()
+    ax = drawn(inspector.plot.bars(errors, "rel_l2"))
+    assert "blocks.0.conv2  convolution  #5" in [label.get_text() for label in ax.get_yticklabels()]
+    assert ax.get_xscale() == "log"
+    ends = [path.vertices[:, 0].max() for path in ax.collections[-1].get_paths()]
+    assert ends == errors["rel_l2"][errors["rel_l2"] > 0].tolist()
+
+
+def test_infinite_and_missing_values_are_marked_not_dropped():
+    ax = drawn(inspector.plot.bars(load("nan").errors(), "snr_db"))
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["infinite", "no value"]
+    assert np.isfinite(ax.get_xlim()).all()
+    assert len(ax.get_yticklabels()) == 5
+
+
+def test_a_thousand_rows_fit_a_screen_and_name_the_worst_without_overlap():
+    frame = pd.DataFrame({"module": [f"$layer^{n}^$" for n in range(1000)], "snr_db": np.linspace(10, 120, 1000)})
+    figure = inspector.plot.bars(frame, "snr_db")
+    notes = drawn(figure).texts
+    assert figure.get_figheight() < 8
+    assert "layer^0^" in notes[0].get_text()
+    assert np.diff([note.get_position()[1] for note in notes]).max() < -0.05
+
+
+def test_bars_draw_into_given_axes():
+    figure = Figure()
+    ax = figure.add_subplot()
+    assert inspector.plot.bars(load("cnn").profile(by="module"), "self_time", ax=ax) is figure
+    assert ax.get_xlabel() == "self_time (ms)"
+
+
+def test_an_unknown_column_lists_the_choices():
+    with pytest.raises(inspector.InspectorError, match=r"no numeric column 'snr'.*snr_db"):
+        inspector.plot.bars(load("nan").errors(), "snr")
