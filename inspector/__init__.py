@@ -11,11 +11,18 @@ if TYPE_CHECKING:
     from inspector.dump import Dump
     from inspector.exceptions import InspectorError, InspectorWarning
     from inspector.loading import load
+    from inspector.results.diagnosis import Diagnosis
 
-__all__ = ["Dump", "InspectorError", "InspectorWarning", "extend", "load", "plot"]
+__all__ = ["Diagnosis", "Dump", "InspectorError", "InspectorWarning", "extend", "load", "plot"]
 
 # Imported on first use: torch and matplotlib cost seconds, and timings need neither.
-_HOMES = {"Dump": "dump", "InspectorError": "exceptions", "InspectorWarning": "exceptions", "load": "loading"}
+_HOMES = {
+    "Diagnosis": "results.diagnosis",
+    "Dump": "dump",
+    "InspectorError": "exceptions",
+    "InspectorWarning": "exceptions",
+    "load": "loading",
+}
 
 
 def __getattr__(name: str) -> Any:

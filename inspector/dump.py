@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from inspector.analysis.listings import list_events, list_nodes, list_runs
-from inspector.analysis.lookup import value_named
+from inspector.analysis.lookup import logged_output, value_named
 from inspector.analysis.profile import profile
 from inspector.analysis.units import conversion
 from inspector.exceptions import InspectorError
@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     import torch
 
     from inspector.analysis.evidence import Collector, Evidence
+    from inspector.analysis.judging.judge import Judge
+    from inspector.analysis.judging.policy import Allowed, Policy, Precision
     from inspector.analysis.reference import Reference
     from inspector.formats.buffer import DebugBuffer
+    from inspector.results.diagnosis import Diagnosis
 
 
 class Dump:
@@ -42,6 +45,7 @@ class Dump:
     ) -> None:
         self._events, self._record, self._buffer_source, self._inputs = events, record, buffer, inputs
         self._tick_unit = tick_unit
+        self._replays: dict[Policy, tuple[Judge, Reference]] = {}
         self._runs = find_runs(events)
         self._mapper = Mapper(events, self._runs, record, method)
 
@@ -65,8 +69,14 @@ class Dump:
         """Time by "op", "op_type", "module" or "backend", over all runs of each method."""
         return profile(self._events, self._runs, self._mapper.identities, by, *conversion(self._tick_unit, unit))
 
-    def errors(self, run: int = 0) -> pd.DataFrame:
-        """One row for each operator output: the device's tensor against the graph replayed on torch."""
+    def errors(self, run: int = 0, *, allowed: Allowed = None, precision: Precision = None) -> pd.DataFrame:
+        """One row for each operator output: the device's tensor against the graph replayed on torch.
+
+        Args:
+            allowed: the relative L2 error that an operator may add, in place of the derived bound: one number, or
+                a mapping from operator types, modules or backends to numbers.
+            precision: "float16" or "bfloat16" if delegates compute in that behind float32 edges, or such a mapping.
+        """
         from inspector.analysis.errors import error_table
 
         evidence = self._evidence(run)
@@ -75,14 +85,22 @@ class Dump:
                 f"{self._events.name}: run {run} logged only the model's outputs; compare those with "
                 "output_errors() or --outputs, or capture again with intermediate outputs"
             )
-        return error_table(evidence, self._reference)
+        judge, reference = self._replayers(allowed, precision)
+        return error_table(evidence, judge.judge(evidence), reference)
+
+    def diagnose(self, *, allowed: Allowed = None, precision: Precision = None) -> Diagnosis:
+        """Names the operators at fault, over all runs. The options are those of `errors`."""
+        from inspector.analysis.diagnosis.findings import examine
+        from inspector.results.diagnosis import Diagnosis
+
+        return Diagnosis(examine(self._collector, *self._replayers(allowed, precision)))
 
     def output_errors(self, run: int = 0, *, case: int | None = None) -> pd.DataFrame:
         """The model's outputs against the run's bundled test case, or `case`, or else against the replay."""
         from inspector.analysis.outputs import output_table
 
         outputs = self.outputs(run)
-        return output_table(self._collector, self._reference, self._run(run), outputs, case)
+        return output_table(self._collector, self._replayers()[1], self._run(run), outputs, case)
 
     def values(self, instruction: int, run: int = 0, *, iteration: int = 0) -> list[Any]:
         """What an instruction logged: a kernel's results, or a delegate's arguments and then its results."""
@@ -106,18 +124,14 @@ class Dump:
     def tensor(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
         """A node's output on the device."""
         evidence = self._evidence(run)
-        tensor = evidence.device(value_named(evidence.graph, node, output), iteration)
-        if tensor is None:
-            raise InspectorError(
-                f"run {run} did not log output {output} of {node} in iteration {iteration}; errors() lists what it "
-                "did. Views and the insides of delegates are never logged"
-            )
+        tensor = evidence.device(*logged_output(evidence, str(node), output, iteration))
+        assert tensor is not None
         return tensor
 
     def reference(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
         """A node's output in the replay."""
         evidence = self._evidence(run)
-        return self._reference.tensor(evidence, value_named(evidence.graph, node, output), iteration)
+        return self._replayers()[1].tensor(evidence, value_named(evidence.graph, node, output), iteration)
 
     @property
     def _files(self) -> dict[str, str | None]:
@@ -168,8 +182,14 @@ class Dump:
 
         return Collector(self._events, self._runs, self._required_record(), self._mapper, self._buffer, self._inputs)
 
-    @cached_property
-    def _reference(self) -> Reference:
+    def _replayers(self, allowed: Allowed = None, precision: Precision = None) -> tuple[Judge, Reference]:
+        """They are kept, since each holds the state that it has carried from run to run."""
+        from inspector.analysis.judging.judge import Judge
+        from inspector.analysis.judging.policy import Policy
         from inspector.analysis.reference import Reference
 
-        return Reference(self._collector)
+        policy = Policy.stated(allowed, precision)
+        if policy not in self._replays:
+            judge = Judge(self._collector, policy)
+            self._replays[policy] = judge, Reference(self._collector, judge)
+        return self._replays[policy]

@@ -140,7 +140,7 @@ def test_timings_alone_expose_another_models_record():
 def test_one_operator_that_differs_is_announced_and_left_unlabelled(copy_of):
     folder = copy_of("cnn")
     edit_nodes(folder, lambda nodes: nodes["aten_relu_default"].update(target="torch.ops.aten.tanh.default"))
-    with pytest.warns(InspectorWarning, match=r"no place for instruction 4 \(relu.out\)"):
+    with pytest.warns(InspectorWarning, match=r"not account for instruction 4 \(relu.out\)"):
         row = inspector.load(folder).errors().set_index("instruction").loc[4]
     assert row["status"] == "no node in the graph"
     assert row[["node", "module", "rel_l2"]].isna().all()

@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from inspector.analysis.evidence import Evidence
+from inspector.analysis.evidence import Evidence, Key
+from inspector.analysis.judging.judge import Judgement, Ruling
 from inspector.analysis.reference import Reference
 from inspector.formats.buffer import can_inflate
 from inspector.formats.graph import Origin
@@ -21,24 +22,43 @@ _LABELS = (
     *("run", "instruction", "iteration", "debug_handle", "node", "output", "op", "kind"),
     *("module", "modules", "source", "backend", "shape", "dtype"),
 )
+_JUDGED = {"introduced": "float64", "allowed": "float64", "faulty": "boolean"}
 METRIC_TYPES = {name: "Int64" if name in ("mismatches", "nonfinite") else "float64" for name in METRICS}
 
 
-def error_table(evidence: Evidence, reference: Reference) -> pd.DataFrame:
-    outcomes: dict[tuple[str, int], dict[str, Any]] = {}
+def error_table(evidence: Evidence, judgement: Judgement, reference: Reference) -> pd.DataFrame:
+    comparer = Comparer(evidence)
+    reference.replay(evidence, comparer.observe)
+    return as_table([comparer.row(slot, judgement) for slot in evidence.slots])
 
-    def observe(name: str, iteration: int, expected: Any) -> None:
-        if (name, iteration) in evidence.logged:
-            outcomes[name, iteration] = outcome(evidence.device(name, iteration), expected)
 
-    reference.replay(evidence, observe)
-    rows = []
-    for slot in evidence.slots:
-        key = slot.value or "", slot.step.iteration
-        found = outcomes.get(key) if evidence.logged.get(key) is slot else None
-        rows.append(labels(evidence, slot) | (found or {"status": _why_not(evidence, slot)}))
-    table = pd.DataFrame(rows, columns=[*_LABELS, "status", *METRICS])
-    return table.astype({"debug_handle": "Int64", **METRIC_TYPES})
+def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=[*_LABELS, "status", *METRICS, *_JUDGED])
+    return table.astype({"debug_handle": "Int64", **METRIC_TYPES, **_JUDGED})
+
+
+class Comparer:
+    """Watches a replay of the reference, and compares what the device logged as it goes by."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._outcomes: dict[Key, dict[str, Any]] = {}
+
+    def observe(self, name: str, iteration: int, expected: Any) -> None:
+        if (name, iteration) in self._evidence.logged:
+            self._outcomes[name, iteration] = outcome(self._evidence.device(name, iteration), expected)
+
+    def row(self, slot: Slot, judgement: Judgement) -> dict[str, Any]:
+        key = self._evidence.key(slot)
+        found = self._outcomes.get(key) if key else None
+        ruling = ruling_of(self._evidence, slot, judgement)
+        judged = {name: getattr(ruling, name) for name in _JUDGED}
+        return labels(self._evidence, slot) | (found or {"status": _why_not(self._evidence, slot)}) | judged
+
+
+def ruling_of(evidence: Evidence, slot: Slot, judgement: Judgement) -> Ruling:
+    key = evidence.key(slot)
+    return judgement.rulings[key] if key in judgement.rulings else Ruling(reason=_why_not(evidence, slot))
 
 
 def outcome(actual: Any, expected: Any) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from inspector.analysis.inputs import GivenInputs, bind
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.buffer import DebugBuffer, can_inflate
 from inspector.formats.etrecord import Record
-from inspector.formats.events import Events
+from inspector.formats.events import Events, Logged
 from inspector.formats.graph import Graph, Node
-from inspector.formats.runs import Run, Step, run_steps
-from inspector.mapping.links import Plan
+from inspector.formats.runs import Run, Step, run_outputs, run_steps
+from inspector.mapping.links import XNNPACK, Plan
 from inspector.mapping.methods import Mapper
 from inspector.mapping.slots import Slot, logged_inputs, output_slots
 from inspector.mapping.ties import break_ties
@@ -25,15 +25,18 @@ from inspector.replay.operators import Implementation
 
 INPUT_UNKNOWN = Unknown("input unknown")
 
+Key = tuple[str, int]  # a value and its iteration
+
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
     run: Run
     plan: Plan
     steps: list[Step]
+    outputs: list[Logged]
     buffer: DebugBuffer
     given: Values  # weights and inputs; mutable buffers as the record has them
-    assumed: frozenset[str]  # inputs that come from the record, and may not be what the device ran
+    assumed: frozenset[str]  # inputs and state that come from the record, and may not be what the device had
 
     @property
     def graph(self) -> Graph:
@@ -44,13 +47,17 @@ class Evidence:
         return output_slots(self.plan, self.steps)
 
     @cached_property
-    def logged(self) -> dict[tuple[str, int], Slot]:
+    def logged(self) -> dict[Key, Slot]:
         """The slots that can be read, by value and iteration."""
         return {
             (slot.value, slot.step.iteration): slot
             for slot in self.slots
             if slot.value and slot.tensor and can_inflate(slot.tensor)
         }
+
+    def key(self, slot: Slot) -> Key | None:
+        key = slot.value or "", slot.step.iteration
+        return key if self.logged.get(key) is slot else None
 
     def device(self, value: str, iteration: int) -> torch.Tensor | None:
         """The device's tensor, in the graph's terms where the two name one thing differently."""
@@ -67,7 +74,7 @@ class Evidence:
 
     @cached_property
     def backend_implementations(self) -> dict[Node, Implementation]:
-        links = (link for link in self.plan.links.values() if link.backend == xnnpack.BACKEND)
+        links = (link for link in self.plan.links.values() if link.backend == XNNPACK)
         return xnnpack.implementations(self.graph, (node for link in links for node in link.nodes))
 
 
@@ -85,10 +92,20 @@ class Collector:
         plan, steps = self.mapper.plan(run), run_steps(self.events, run)
         self.buffer.check([tensor for step in steps for tensor in step.tensors])
         inputs, assumed = self._run_inputs(run, plan, steps)
-        evidence = Evidence(run, plan, steps, self.buffer, self._weights(plan) | inputs, assumed)
+        if run.number == 0 and not run.after_load:
+            assumed |= set(plan.graph.state)  # the dump starts part-way through the method's life
+        evidence = Evidence(
+            run, plan, steps, run_outputs(self.events, run), self.buffer, self._weights(plan) | inputs, assumed
+        )
         if plan not in self._settled:
             self._settled[plan] = break_ties(plan, steps, self.buffer, evidence.given, evidence.evaluate)
         return replace(evidence, plan=self._settled[plan])
+
+    def previous(self, evidence: Evidence) -> Evidence | None:
+        """The same method's run before this one."""
+        identities, number = self.mapper.identities, evidence.run.number
+        same = [run for run in self.runs[:number] if identities[run.number].method == identities[number].method]
+        return self.evidence(same[-1]) if same else None
 
     def recorded_inputs(self, plan: Plan) -> Values | None:
         for sample in self.record.sample_inputs(plan.method):

@@ -36,22 +36,38 @@ def bind(graph: Graph, arguments: Any) -> Values:
     """Raises ValueError unless `arguments` are, in number, type and shape, what the graph takes."""
     names = graph.inputs
     if isinstance(arguments, Mapping) and set(names) <= set(arguments):
-        values = [arguments[name] for name in names]
-    else:
-        values = leaves(arguments)
+        arguments = {name: arguments[name] for name in names}
+    keyed = _keyed_leaves(arguments, "")
     every = [placeholder for placeholder in graph.placeholders if placeholder.kind in ("input", "literal")]
-    if len(values) == len(every):  # arguments that export froze may be given or left out
-        values = [value for value, placeholder in zip(values, every, strict=True) if placeholder.kind == "input"]
-    if len(values) != len(names):
-        raise ValueError(f"has {len(values)} inputs where the model takes {len(names)} ({', '.join(names)})")
-    return {name: _checked(graph, name, value) for name, value in zip(names, values, strict=True)}
+    # Arguments that export froze may be given or left out.
+    places = [placeholder.name for placeholder in every] if len(keyed) == len(every) else names
+    if len(keyed) != len(places):
+        raise ValueError(f"has {len(keyed)} inputs where the model takes {len(names)} ({', '.join(names)})")
+    # Export names an input after its keyword, or after its argument and its key.
+    bound, unnamed = {}, []
+    for key, value in keyed:
+        fitting = [key] if key in names else [name for name in names if key and name.endswith(f"_{key}")]
+        if len(fitting) == 1 and fitting[0] not in bound:
+            bound[fitting[0]] = value
+        else:
+            unnamed.append(value)
+    bound.update(zip([name for name in places if name not in bound], unnamed, strict=True))
+    return {name: _checked(graph, name, bound[name]) for name in names}
 
 
 def leaves(tree: Any) -> list[Any]:
     """The values in nested containers, in the order that export flattens them."""
+    return [value for _, value in _keyed_leaves(tree, "")]
+
+
+def _keyed_leaves(tree: Any, key: str) -> list[tuple[str, Any]]:
     if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    return [leaf for branch in tree for leaf in leaves(branch)] if isinstance(tree, list | tuple) else [tree]
+        branches = [(f"{key}_{name}".removeprefix("_").lower(), branch) for name, branch in tree.items()]
+    elif isinstance(tree, list | tuple):
+        branches = [(key and f"{key}_{index}", branch) for index, branch in enumerate(tree)]
+    else:
+        return [(key, tree)]
+    return [leaf for name, branch in branches for leaf in _keyed_leaves(branch, name)]
 
 
 def _checked(graph: Graph, name: str, value: Any) -> Any:
@@ -61,6 +77,8 @@ def _checked(graph: Graph, name: str, value: Any) -> Any:
         value = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
     if not isinstance(value, torch.Tensor):
         raise ValueError(f"has a {type(value).__name__} for {name}, which is {graph.specs[name]}")
+    if value.is_meta or value.layout != torch.strided:
+        raise ValueError(f"has a meta or sparse tensor for {name}")
     dtype = str(value.dtype).removeprefix("torch.")
     if not graph.specs[name].admits(dtype, tuple(value.shape)):
         raise ValueError(f"has {dtype}{list(value.shape)} for {name}, which is {graph.specs[name]}")

@@ -1,9 +1,34 @@
 """Finds the output that a user names."""
 
+from __future__ import annotations
+
 import difflib
+from typing import TYPE_CHECKING
 
 from inspector.exceptions import InspectorError
 from inspector.formats.graph import Graph
+
+if TYPE_CHECKING:
+    from inspector.analysis.evidence import Evidence, Key
+
+
+def logged_output(evidence: Evidence, node: str, output: int, iteration: int) -> Key:
+    """`node` may be an instruction's number, and `output` then counts that instruction's outputs."""
+    run = evidence.run.number
+    if node.isdecimal():
+        keys = [
+            key for key, slot in evidence.logged.items() if (slot.step.instruction, key[1]) == (int(node), iteration)
+        ]
+        if output >= len(keys):
+            raise InspectorError(f"run {run} has no output {output} of instruction {node}; errors lists those it has")
+        return keys[output]
+    key = value_named(evidence.graph, node, output), iteration
+    if key not in evidence.logged:
+        raise InspectorError(
+            f"run {run} did not log output {output} of {node}{f' in iteration {iteration}' if iteration else ''}; "
+            "errors lists what it did. Views and the insides of delegates are never logged"
+        )
+    return key
 
 
 def value_named(graph: Graph, node: str, output: int) -> str:

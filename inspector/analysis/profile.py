@@ -28,12 +28,11 @@ def profile(
     if by not in GROUPINGS:
         raise InspectorError(f"a profile cannot be grouped by {by!r}; choose from {', '.join(GROUPINGS)}")
     frames = []
-    # Runs that are of no known method each keep to their own kind.
-    for key in dict.fromkeys(identity.group for identity in identities):
-        chosen = _whole_runs(events, [run for run in runs if identities[run.number].group == key])
+    for method in dict.fromkeys(identity.method for identity in identities):
+        chosen = _whole_runs(events, [run for run in runs if identities[run.number].method == method])
         links = merged_links(identities[run.number].plan for run in chosen)
         frame = _method_profile(events, chosen, links, GROUPINGS[by])
-        frames.append(frame.assign(method=identities[chosen[0].number].method))
+        frames.append(frame.assign(method=method))
     if not any(len(frame) for frame in frames):
         raise InspectorError(f"{events.name}: has no timed run; execute the method before writing the dump")
     table = pd.concat([frame for frame in frames if len(frame)], ignore_index=True)

@@ -48,6 +48,9 @@ def time_runs(events: Events, runs: list[Run]) -> Timings:
     first = rows[np.unique(item[rows], return_index=True)[1]]
 
     total = elapsed(spans.start, spans.end)
+    longest = np.full(runs[-1].number + 1, np.nan)
+    longest[[run.number for run in runs]] = [run.ticks for run in runs]
+    total[calls[total[calls] > longest[run_of[calls]]]] = np.nan  # a step back that only looks like a wrap
     begin = elapsed(spans.start[parent], spans.start[inner])
     # Backends may write another clock, or counts that are no time at all. Those do not fall inside their parent.
     counted = np.ones(len(first), bool)

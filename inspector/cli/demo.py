@@ -5,7 +5,8 @@ from pathlib import Path
 
 from inspector.cli import options
 from inspector.loading import load
-from inspector.views.summaries import errors_text, paragraph, profile_text
+from inspector.views.summaries import errors_text, profile_text
+from inspector.views.text import paragraph
 
 FOLDER = Path(__file__).parents[1] / "demo_capture"
 
@@ -27,6 +28,8 @@ def run(arguments: Namespace) -> int:
     print(paragraph(_STORY))
     print('\n$ inspector profile "$(inspector demo --path)" --top 5\n')
     print(profile_text(dump.profile(), dump.runs(), top=5))
-    print('\n$ inspector errors "$(inspector demo --path)" --sort instruction --top 12\n')
-    print(errors_text(dump.errors(), "instruction", top=12))
+    print('\n$ inspector errors "$(inspector demo --path)" --sort instruction --top 10\n')
+    print(errors_text(dump.errors(), "instruction", top=10))
+    print('\n$ inspector diagnose "$(inspector demo --path)"\n')
+    print(dump.diagnose())
     return options.OK

@@ -6,10 +6,7 @@ from inspector.cli import options
 from inspector.views.exports import export
 from inspector.views.summaries import errors_text, outputs_text
 
-_ORDERS = (
-    *("rel_l2", "max_abs", "mean_abs", "max_rel", "mse", "snr_db", "cosine", "pcc", "mismatches", "nonfinite"),
-    "instruction",
-)
+_ORDERS = (*options.ERROR_COLUMNS, "instruction")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -21,12 +18,16 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--outputs", action="store_true", help="compare the model's outputs, with the bundled test case if there is one"
     )
+    options.add_policy(parser)
     options.add_table(parser)
 
 
 def run(arguments: Namespace) -> int:
     dump = options.open_dump(arguments)
-    frame = dump.output_errors(arguments.run) if arguments.outputs else dump.errors(arguments.run)
+    if arguments.outputs:
+        frame = dump.output_errors(arguments.run)
+    else:
+        frame = dump.errors(arguments.run, **options.policy(arguments))
     if arguments.format != "table":
         print(export(frame, arguments.format))
     elif arguments.outputs:

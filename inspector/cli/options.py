@@ -1,15 +1,28 @@
 """The options that verbs share, and what is done with them."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from __future__ import annotations
 
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import TYPE_CHECKING, Any
+
+from inspector.analysis.lookup import logged_output
 from inspector.analysis.profile import GROUPINGS
 from inspector.analysis.units import UNITS
 from inspector.dump import Dump
+from inspector.exceptions import InspectorError
 from inspector.loading import load
 from inspector.views.exports import FORMATS
 
+if TYPE_CHECKING:
+    from inspector.analysis.evidence import Evidence, Key
+
 OK, FINDING, BAD_INPUT = 0, 1, 2
 INCONCLUSIVE = BAD_INPUT
+
+ERROR_COLUMNS = (
+    *("rel_l2", "introduced", "allowed", "max_abs", "mean_abs", "max_rel", "mse", "snr_db", "cosine", "pcc"),
+    *("mismatches", "nonfinite"),
+)
 
 
 def add_files(parser: ArgumentParser) -> None:
@@ -18,15 +31,17 @@ def add_files(parser: ArgumentParser) -> None:
     files.add_argument("--record", metavar="FILE", help="the ETRecord")
     files.add_argument("--buffer", metavar="FILE", help="the debug buffer")
     files.add_argument("--inputs", metavar="FILE", help="the inputs that the device ran: .pt, .npz or .safetensors")
-    files.add_argument("--method", help="the method to choose where a run could be of several")
+    files.add_argument("--method", type=methods, help="the method to choose where several fit, or one a run: a,b,a")
     files.add_argument("--tick-unit", metavar="UNIT", help=f"what the clock counts: {', '.join(UNITS)} (default: ns)")
 
 
-def add_table(parser: ArgumentParser) -> None:
+def add_table(parser: ArgumentParser, top: int = 20) -> None:
     parser.add_argument(
         "--format", choices=("table", *FORMATS), default="table", type=str.lower, help="all but table have every row"
     )
-    parser.add_argument("--top", metavar="N", type=count, default=20, help="rows in a table; 0 for all (default: 20)")
+    parser.add_argument(
+        "--top", metavar="N", type=count, default=top, help=f"how many to show; 0 for all (default: {top})"
+    )
 
 
 def add_run(parser: ArgumentParser) -> None:
@@ -39,6 +54,45 @@ def add_unit(parser: ArgumentParser) -> None:
 
 def add_grouping(parser: ArgumentParser) -> None:
     parser.add_argument("--by", choices=GROUPINGS, default="op", help="what a row of the profile is (default: op)")
+
+
+def add_policy(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "what is allowed", "NAME is an operator type, a module or a backend. Both repeat."
+    )
+    group.add_argument(
+        "--allowed", metavar="[NAME=]ERROR", action="append", help="the relative L2 error that operators may add"
+    )
+    group.add_argument(
+        "--precision", metavar="[NAME=]TYPE", action="append", help="float16 or bfloat16, if delegates compute in that"
+    )
+
+
+def add_output_choice(parser: ArgumentParser) -> None:
+    parser.add_argument("node", metavar="NODE", help="a node's name, or an instruction's number")
+    add_run(parser)
+    parser.add_argument("--output", metavar="N", type=count, default=0, help="which of its outputs (default: 0)")
+    parser.add_argument("--iteration", metavar="N", type=count, default=0, help="which pass of a loop (default: 0)")
+
+
+def policy(arguments: Namespace) -> dict[str, Any]:
+    allowed, precision = (
+        {name or default: value for name, _, value in (text.rpartition("=") for text in texts or ())}
+        for texts, default in ((arguments.allowed, "*"), (arguments.precision, "delegate"))
+    )
+    try:
+        return {"allowed": {name: float(value) for name, value in allowed.items()}, "precision": precision}
+    except ValueError as error:
+        raise InspectorError(f"--allowed: {error}; give a number such as 1e-3, or gelu=1e-3") from None
+
+
+def chosen_output(dump: Dump, arguments: Namespace) -> tuple[Evidence, Key]:
+    evidence = dump._evidence(arguments.run)
+    return evidence, logged_output(evidence, arguments.node, arguments.output, arguments.iteration)
+
+
+def methods(text: str) -> str | list[str]:
+    return [name.strip() for name in text.split(",")] if "," in text else text
 
 
 def count(text: str) -> int:

@@ -40,7 +40,7 @@ def read_dump(source: Source) -> Events:
     except MalformedError as error:
         raise InspectorError(
             f"{source.name}: damaged or cut short ({error}); copy it from the device again. The runtime also writes "
-            "such a file when it logs a float16 or bfloat16 tensor: capture that model without a debug buffer"
+            "such a file when it logs a float16, bfloat16 or complex tensor: capture that model without a debug buffer"
         ) from None
 
 

@@ -23,8 +23,8 @@ class Folder:
     def find(self, role: str) -> Path | None:
         """The folder's "dump", "record", "buffer" or "inputs", if it has one."""
         files = self._found.get(role, [])
-        if role == "buffer":  # raw inputs and outputs are .bin files too
-            files = [file for file in files if "debug" in file.name.lower() or "buffer" in file.name.lower()] or files
+        if role == "buffer" and len(files) > 1:  # with no name to go by, none is found; timings need none
+            files = [file for file in files if "debug" in file.name.lower() or "buffer" in file.name.lower()]
         if len(files) > 1:
             names = " and ".join(file.name for file in files)
             raise InspectorError(f"{self._path}: {names} could each be the {role}; give the path of the one you mean")
@@ -48,4 +48,4 @@ def _role(file: Path) -> str | None:
         return "record"
     if suffix in SUFFIXES and file.stem.lower() == "inputs":
         return "inputs"
-    return "buffer" if suffix == ".bin" else None
+    return "buffer" if suffix == ".bin" and not file.name.lower().startswith(("input", "output")) else None

@@ -77,6 +77,7 @@ class _Parser:
         self.specs: dict[str, TensorSpec] = {}
         self.sizes: dict[str, str] = {}
         self.op_counts: dict[str, int] = {}
+        self.module: str | None = None
 
     def graph(self, graph: Json, scope: str) -> Graph:
         for name, meta in graph["tensor_values"].items():
@@ -98,13 +99,18 @@ class _Parser:
         outputs = tuple(references(results))
         packed = len(results) > 1 or any(isinstance(result, list) for result in results)
         handle = node["metadata"].get("debug_handle")
+        outer, origin = self.module, read_origin(node["metadata"])
+        # The nodes of a branch or loop have no module of their own.
+        self.module = outer if origin.module is None else origin.module
+        arguments = tuple((given["name"], self.argument(given["arg"], scope)) for given in node["inputs"])
+        origin, self.module = replace(origin, module=self.module), outer
         return Node(
             name=scope + node["name"] if node.get("name") else self.invented_name(op, outputs, packed, scope),
             op=op,
-            arguments=tuple((given["name"], self.argument(given["arg"], scope)) for given in node["inputs"]),
+            arguments=arguments,
             outputs=outputs,
             handle=None if handle in (None, "None") else int(handle),
-            origin=read_origin(node["metadata"]),
+            origin=origin,
             packed=packed,
         )
 

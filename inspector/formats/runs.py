@@ -36,6 +36,7 @@ class Step:
     call: str | None = None  # None if the runtime did not time instructions
     kernel: str | None = None  # None for primitives such as size arithmetic
     values: list[Logged] = field(default_factory=list)
+    inside: list[str] = field(default_factory=list)  # the identifiers of its backend's events
 
     @property
     def tensors(self) -> list[TensorRef]:
@@ -97,6 +98,8 @@ def run_steps(events: Events, run: Run) -> list[Step]:
         step = steps[-1]
         if is_value:
             step.values.append(events.value(row))
+        elif (code := spans.delegate_text[row]) != MISSING:
+            step.inside.append(events.strings[code])
         elif (code := spans.name[row]) != MISSING:
             if (name := events.strings[code]) in CALLS:
                 step.call = name
@@ -114,7 +117,8 @@ def run_outputs(events: Events, run: Run) -> list[Logged]:
 def fingerprint(events: Events, run: Run) -> tuple[bytes, ...]:
     """Equal for runs that executed the same instructions on the same shapes."""
     spans = events.spans
-    columns = (spans.instruction[run.spans], spans.name[run.spans], events.values.instruction[run.values])
+    columns = [column[run.spans] for column in (spans.instruction, spans.name, spans.delegate_text)]
+    columns.append(events.values.instruction[run.values])
     return (*(column.tobytes() for column in columns), events.tensor_layouts(run.values))
 
 

@@ -19,3 +19,17 @@ def write_whole(path: Path, content: bytes, spare: Iterable[str | None] = ()) ->
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InspectorError(f"{path}: cannot be written ({error.strerror}); choose another place") from None
+
+
+def write_new(folder: Path, files: dict[str, bytes]) -> list[Path]:
+    """For files that their reader goes on to edit, and that must therefore not be replaced."""
+    paths = [folder / name for name in files]
+    if taken := [path for path in paths if os.path.lexists(path)]:
+        raise InspectorError(f"{taken[0]}: exists already; remove it, or choose another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InspectorError(f"{folder}: cannot be made ({error.strerror}); choose another place") from None
+    for path, content in zip(paths, files.values(), strict=True):
+        write_whole(path, content)
+    return paths

@@ -10,6 +10,7 @@ from inspector.formats.origins import common_module, is_quantizer
 from inspector.formats.runs import Step
 
 CPU = "cpu"  # the backend of a kernel
+XNNPACK = "XnnpackBackend"
 
 _SAME_KERNEL = {"_to_dim_order_copy": "_to_copy", "_clone_dim_order": "clone", "_empty_dim_order": "empty"}
 

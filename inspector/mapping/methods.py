@@ -1,15 +1,17 @@
 """Works out which method each run executed. A dump does not say, so each of the record's is tried."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.etrecord import Method, Record
-from inspector.formats.events import Events
+from inspector.formats.events import MISSING, Events
 from inspector.formats.runs import JUMP_CALL, Run, Step, fingerprint, run_outputs, run_steps
 from inspector.mapping.links import Plan
-from inspector.mapping.plans import Misfit, describe_steps, make_plan, outline_misfit, strangers
+from inspector.mapping.plans import Misfit, describe_steps, doubtful, make_plan, outline_misfit
+
+CONSTANT = "(constant)"  # a method with no instructions. Records do not list those.
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,11 +22,6 @@ class Identity:
     plan: Plan | None = None
     problem: str = ""
     is_foreign: bool = False
-
-    @property
-    def group(self) -> object:
-        """Equal for runs whose timings belong together."""
-        return self.method or self
 
 
 class Mapper:
@@ -51,9 +48,13 @@ class Mapper:
             found = self._without_record(list(firsts.values()))
             return [found[number] for number in models]
         found = {run.number: self._identify(self._record, run) for run in firsts.values()}
-        if found and all(identity.is_foreign for identity in found.values()):
-            raise InspectorError(found[0].problem)
-        for problem in dict.fromkeys(identity.problem for identity in found.values() if identity.problem):
+        if len(found) > 1:
+            nameless = [number for number, identity in found.items() if identity.method is None]
+            found |= {number: replace(found[number], method=f"unnamed {n}") for n, number in enumerate(nameless, 1)}
+        doubts = [identity for identity in found.values() if identity.problem and identity.method != CONSTANT]
+        if doubts and all(identity.is_foreign or identity.method == CONSTANT for identity in found.values()):
+            raise InspectorError(doubts[0].problem)
+        for problem in dict.fromkeys(identity.problem for identity in doubts):
             warn(problem)
         return [found[number] for number in models]
 
@@ -65,6 +66,9 @@ class Mapper:
 
     def _identify(self, record: Record, run: Run) -> Identity:
         steps, wanted = run_steps(self._events, run), self._wanted[run.number]
+        if run.complete and not steps and (self._events.spans.instruction != MISSING).any():
+            problem = f"{self._events.name}: the run is of a method that only returns constants; choose another run"
+            return Identity(CONSTANT, problem=problem)
         methods = [method for method in record.methods.values() if not self._stated or method.name == wanted]
         tried = {method.name: self._try(record, method, run, steps) for method in methods}
         fitting = {name: result for name, result in tried.items() if not isinstance(result, Misfit)}
@@ -78,7 +82,7 @@ class Mapper:
                 "give the record saved by the export that made the program on the device",
                 is_foreign=True,
             )
-        doubts = {name: strangers(plan, steps) if plan else [] for name, plan in fitting.items()}
+        doubts = {name: doubtful(plan, steps) if plan else [] for name, plan in fitting.items()}
         best = [name for name in fitting if len(doubts[name]) == min(map(len, doubts.values()))]
         if wanted not in best and len(best) > 1:
             problem = (
@@ -90,7 +94,7 @@ class Mapper:
             return Identity(name, problem=record.graphless(name))
         if doubts[name]:
             warn(
-                f"{record.name}: the graph has no place for {describe_steps(doubts[name])} of {self._events.name}. "
+                f"{record.name}: the graph does not account for {describe_steps(doubts[name])} of {self._events.name}. "
                 "Either a compiler pass changed the graph after it was recorded, or this is another model's record"
             )
         return Identity(name, fitting[name])

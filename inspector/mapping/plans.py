@@ -10,6 +10,7 @@ from inspector.mapping.delegates import link_delegate
 from inspector.mapping.links import Link, Plan, kernel_link, kernel_op, names_fit
 from inspector.mapping.schedule import Schedule
 from inspector.mapping.unmapped import link_unmapped
+from inspector.mapping.xnnpack import contradicts
 
 # Compiler passes may replace a few operators after the graph was recorded. Beyond this share, it is another model.
 _MAX_STRANGERS = 0.2
@@ -69,6 +70,12 @@ def strangers(plan: Plan, steps: list[Step]) -> list[Step]:
         if (link := plan.links.get(step.instruction)) is None or (link.certain and not link.outputs)
         if not (has_bodies and link is None and step.call in (None, DELEGATE_CALL))
     ]
+
+
+def doubtful(plan: Plan, steps: list[Step]) -> list[Step]:
+    """The strangers, and the delegates whose kernels are not those of their nodes."""
+    linked = (step for step in steps if step.iteration == 0 and step.instruction in plan.links)
+    return strangers(plan, steps) + [step for step in linked if contradicts(step, plan.links[step.instruction])]
 
 
 def describe_steps(steps: list[Step]) -> str:

@@ -59,6 +59,13 @@ def measure(actual: torch.Tensor, expected: torch.Tensor) -> Metrics:
     return sums.metrics()
 
 
+def mismatched(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The elements that `mismatches` counts."""
+    if not actual.is_floating_point():
+        return actual != expected
+    return ~torch.isclose(actual.double(), expected.double(), *_CLOSE.get(actual.dtype, (0.0, 0.0)), equal_nan=True)
+
+
 def identical(first: Any, second: Any) -> bool:
     """Whether two tensors or numbers are the same in every element, NaN being the same as NaN."""
     first, second = torch.as_tensor(first), torch.as_tensor(second)

@@ -1,7 +1,7 @@
 """Walks a graph, node by node, and lets go of each value after its last use."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,14 +59,19 @@ def resolve(argument: Any, values: Values) -> Any:
 
 
 def replay(
-    graph: Graph, given: Values, visit: Visit, nodes: Sequence[Node] | None = None, label: str | None = None
+    graph: Graph,
+    given: Values,
+    visit: Visit,
+    nodes: Sequence[Node] | None = None,
+    keep: Collection[str] = (),
+    label: str | None = None,
 ) -> Values:
     """Runs `nodes`, or the whole graph, from the `given` values. A `label` asks for a progress bar.
 
-    Returns the given values and those that the graph returns.
+    Returns the given values, those to `keep` and those that the graph returns.
     """
     with torch.no_grad():
-        return _Walk(visit).run(graph, given, graph.nodes if nodes is None else nodes, label)
+        return _Walk(visit, keep).run(graph, given, graph.nodes if nodes is None else nodes, label)
 
 
 def _first_unknown(node: Node, values: Values) -> Unknown | None:
@@ -77,15 +82,15 @@ def _first_unknown(node: Node, values: Values) -> Unknown | None:
 
 
 class _Walk:
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
+    def __init__(self, visit: Visit, keep: Collection[str]) -> None:
+        self._visit, self._keep = visit, keep
         self._passes: Counter[Node] = Counter()
 
     def run(self, graph: Graph, given: Values, nodes: Sequence[Node], label: str | None = None) -> Values:
         values = dict(given)
         last_use = {name: node for node in nodes for name in (*node.outputs, *node.inputs)}
         # What control flow returns is never logged, so it cannot be read again from the buffer.
-        kept = {*given, *graph.returned, *(name for node in nodes if node.bodies for name in node.outputs)}
+        kept = {*given, *self._keep, *(name for node in nodes if node.bodies for name in node.outputs)}
         for node in progress(nodes, label, "op") if label else nodes:
             if not node.outputs:
                 continue  # an assertion
@@ -96,7 +101,7 @@ class _Walk:
                 self._passes[node] += 1
             values.update(zip(node.outputs, results, strict=True))
             for name in (*node.inputs, *node.outputs):
-                if last_use[name] is node and name not in kept:
+                if last_use[name] is node and name not in kept and name not in graph.returned:
                     values.pop(name, None)
         return values
 

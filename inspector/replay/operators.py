@@ -21,7 +21,7 @@ _UNDEFINED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_emp
 _RANDOM_IN_TRAINING_ONLY = ("attention", "dropout", "lstm", "gru", "rnn", "rrelu")
 
 
-def _copy(**arguments: Any) -> torch.Tensor:
+def copy_as(**arguments: Any) -> torch.Tensor:
     """A change of memory order alone does not change a value."""
     tensor: torch.Tensor = arguments["self"]
     return tensor.to(arguments.get("dtype") or tensor.dtype)
@@ -50,8 +50,8 @@ _SCALAR: dict[str, Implementation] = {
 }
 
 _OWN: dict[str, Implementation] = {
-    "dim_order_ops._to_dim_order_copy.default": _copy,
-    "dim_order_ops._clone_dim_order.default": _copy,
+    "dim_order_ops._to_dim_order_copy.default": copy_as,
+    "dim_order_ops._clone_dim_order.default": copy_as,
 }
 
 _registered: dict[str, Implementation] = {}
@@ -63,6 +63,17 @@ def register(op: str, implementation: Implementation) -> None:
 
 def find(op: str) -> Implementation | None:
     return _registered.get(op) or _registered.get(op.rpartition(".")[0]) or _built_in(op)
+
+
+def spelling(op: str) -> str | None:
+    """How code that imports torch, math and operator calls it. Our own functions go by their names."""
+    if find(op) is None or find(op) is not _built_in(op):
+        return None
+    return _OWN[op].__name__ if op in _OWN else op.removeprefix("_") if op in _SCALAR else f"torch.ops.{op}"
+
+
+def is_pointwise(op: str) -> bool:
+    return op in _OWN or torch.Tag.pointwise in getattr(_built_in(op), "tags", ())
 
 
 @cache

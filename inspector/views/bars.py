@@ -33,7 +33,9 @@ def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool 
     if frame.empty:
         raise InspectorError("the table has no rows to plot")
     values = frame[metric].to_numpy(np.float64, na_value=np.nan)
-    names = [_name(row) for row in frame.to_dict("records")]
+    several = {key for key in ("method", "run", "iteration") if key in frame and frame[key].nunique() > 1}
+    names = [_name(row, several) for row in frame.to_dict("records")]
+    flagged = _flagged(frame)
     named = len(values) <= _MOST_NAMED
     figure, ax = style.axes_for(ax, 10, 1.3 + 0.21 * len(values) if named else 6.5)
     log = _spans_decades(values) and "unit" not in frame and metric not in LIKENESSES if log is None else log
@@ -41,7 +43,7 @@ def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool 
     ax.set_xscale("log" if log else "linear")
     ax.set(xlim=(low, high), ylim=(len(values) - 0.4, -0.6), xlabel=_axis_label(frame, metric))
     ax.grid(axis="x", color="0.9")
-    _draw(ax, values, base=low if log else 0, height=0.75 if named else 1)
+    _draw(ax, values, flagged, base=low if log else 0, height=0.75 if named else 1)
     if named:
         ax.set_yticks(range(len(values)), names, fontsize=8)
         ax.tick_params(axis="y", length=0)
@@ -50,13 +52,23 @@ def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool 
         right.tick_params(length=0)
         right.spines["right"].set_visible(False)
     else:
-        _name_worst(ax, values, names, lower_is_worse=metric in LIKENESSES)
+        _name_worst(ax, values, flagged, names, lower_is_worse=metric in LIKENESSES)
     if ax.get_legend_handles_labels()[0]:
         ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=8, borderaxespad=0.2)
     return figure
 
 
-def _name(row: dict[Any, Any]) -> str:
+def _flagged(frame: pd.DataFrame) -> NDArray[np.bool_]:
+    """Faults, and NaN or Inf on one side only, which leaves no trace in the other metrics."""
+    flags = pd.Series(False, frame.index)
+    if "faulty" in frame:
+        flags |= frame["faulty"].fillna(False)
+    elif {"nonfinite", "mismatches"} <= set(frame):
+        flags |= ((frame["nonfinite"] > 0) & (frame["mismatches"] > 0)).fillna(False)
+    return flags.to_numpy(bool)
+
+
+def _name(row: dict[Any, Any], several: set[str]) -> str:
     text = {key: value for key, value in row.items() if isinstance(value, str)}
     op = text.get("name") if row.get("kind") in ("backend", "framework") else short_op(text.get("op"))
     if op and row.get("output"):
@@ -65,8 +77,11 @@ def _name(row: dict[Any, Any]) -> str:
         [module_name(text.get("module")), op] if op or "module" in text else [text.get("node") or text.get("backend")]
     )
     name = "  ".join(part for part in parts if part)
-    place = next((f"{row[key]}" for key in ("instruction", "output", "run") if not pd.isna(row.get(key))), "")
-    return style.label(f"{name}  #{place}" if place else name)
+    place = next((f"{row[key]}" for key in ("instruction", "output") if not pd.isna(row.get(key))), "")
+    which = [
+        f"{word}{row[key]}" for key, word in (("method", ""), ("run", "run "), ("iteration", "pass ")) if key in several
+    ]
+    return style.label("  ".join(filter(None, [name, place and f"#{place}", *which])), 56)
 
 
 def _axis_label(frame: pd.DataFrame, metric: str) -> str:
@@ -90,13 +105,14 @@ def _limits(values: Floats, log: bool) -> tuple[float, float]:
     return low - span * below * (low < 0 or -np.inf in values), high + span * above
 
 
-def _draw(ax: Axes, values: Floats, base: float, height: float) -> None:
+def _draw(ax: Axes, values: Floats, flagged: NDArray[np.bool_], base: float, height: float) -> None:
     rows, (low, high) = np.arange(len(values)), ax.get_xlim()
     finite = np.isfinite(values) & ((values > base) | (base == 0))
     for chosen, ends, colour, legend in (
         (np.isposinf(values), np.full(len(values), high), "#BFE0F2", "infinite"),
         (np.isneginf(values), np.full(len(values), low), style.ORANGE, "minus infinite"),
-        (finite, values, style.BLUE, None),
+        (finite & ~flagged, values, style.BLUE, None),
+        (finite & flagged, values, style.VERMILION, None),
     ):
         if chosen.any():
             top, bottom, end = rows[chosen] - height / 2, rows[chosen] + height / 2, ends[chosen]
@@ -104,21 +120,24 @@ def _draw(ax: Axes, values: Floats, base: float, height: float) -> None:
             corners = np.stack([[start, top], [end, top], [end, bottom], [start, bottom]]).transpose(2, 0, 1)
             # The outline keeps a bar visible when it is thinner than a pixel.
             ax.add_collection(PolyCollection(list(corners), color=colour, linewidth=0.5, label=legend), autolim=False)
+    if flagged.any():
+        edge = [high] * flagged.sum()
+        ax.plot(edge, rows[flagged], "<", color=style.VERMILION, clip_on=False, label="faulty, or NaN on one side")
     for chosen, marker, legend in ((np.isnan(values), "x", "no value"), (values == 0, "o", "exactly 0")):
         if chosen.any():
             size = 4 if len(values) <= _MOST_NAMED else 2
             ax.plot([base] * chosen.sum(), rows[chosen], marker, color=style.GREY, ms=size, clip_on=False, label=legend)
 
 
-def _name_worst(ax: Axes, values: Floats, names: list[str], lower_is_worse: bool) -> None:
+def _name_worst(ax: Axes, values: Floats, flagged: NDArray[np.bool_], names: list[str], lower_is_worse: bool) -> None:
     """Lists the worst rows beside the plot, evenly spaced, each with a line to its bar."""
     ax.set_ylabel(f"{len(values):,} rows in order; the worst are named")
-    ranked = np.argsort(values if lower_is_worse else -values, kind="stable")
-    worst = sorted(row for row in ranked[:_WORST_NAMED] if not np.isnan(values[row]))
+    ranked = np.lexsort((values if lower_is_worse else -values, ~flagged))
+    worst = sorted(row for row in ranked[:_WORST_NAMED] if flagged[row] or not np.isnan(values[row]))
     low, high = ax.get_xlim()
     for slot, row in enumerate(worst):
-        tip = float(np.clip(values[row], low, high))
-        ax.plot(tip, row, "o", color=style.VERMILION, ms=3.5, clip_on=False)
+        tip = float(np.clip(np.nan_to_num(values[row], nan=high), low, high))
+        ax.plot(tip, row, "o", color="0.2", ms=3.5, clip_on=False)
         ax.annotate(
             f"{names[row]}: {number(values[row])}",
             (tip, row),
@@ -126,5 +145,5 @@ def _name_worst(ax: Axes, values: Floats, names: list[str], lower_is_worse: bool
             textcoords="axes fraction",
             fontsize=8,
             va="center",
-            arrowprops={"arrowstyle": "-", "color": style.VERMILION, "linewidth": 0.6, "relpos": (0, 0.5)},
+            arrowprops={"arrowstyle": "-", "color": "0.4", "linewidth": 0.6, "relpos": (0, 0.5)},
         )

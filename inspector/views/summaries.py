@@ -1,16 +1,18 @@
 """What the command prints for people: the rows that matter most first, and a line on what is left out."""
 
-import textwrap
-
 import pandas as pd
 
-from inspector.views.text import WIDTH, counted, module_name, number, percent, printable, short_op, short_source, table
-
-
-def paragraph(text: str, indent: str = "") -> str:
-    return textwrap.fill(
-        printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
-    )
+from inspector.views.text import (
+    counted,
+    module_name,
+    number,
+    paragraph,
+    percent,
+    printable,
+    short_op,
+    short_source,
+    table,
+)
 
 
 def readable(frame: pd.DataFrame) -> pd.DataFrame:
@@ -71,19 +73,35 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int) -> str:
         lines.append(paragraph(f"{count:,} not compared: {status}{remedy}"))
     if nonfinite := int((compared["nonfinite"] > 0).sum()):
         lines.append(f"{counted(nonfinite, 'output')} with NaN or Inf; metrics cover the finite pairs.")
+    if faulty := int(errors["faulty"].sum()):
+        lines.append(f"{counted(faulty, 'output')}, marked !, added more error than allowed; diagnose explains.")
     is_empty = compared["shape"].map(lambda shape: 0 in shape).astype(bool)
     if is_empty.any():
         lines[0] += f" The {is_empty.sum():,} with no elements are not listed."
     compared = compared[~is_empty]
     if compared.empty:
         return "\n".join(lines)
-    order = "in the order they ran" if sort == "instruction" else f"worst {sort} first"
+    order = (
+        "in the order they ran"
+        if sort == "instruction"
+        else f"{'faults, then ' if faulty and sort in _OVERALL else ''}worst {sort} first"
+    )
     rows = worst_first(compared, sort)
-    metrics = list(dict.fromkeys(["rel_l2", "snr_db" if sort in ("instruction", "rel_l2") else sort, "max_abs"]))
+    metrics = list(
+        dict.fromkeys(["introduced", "rel_l2", "snr_db" if sort in ("instruction", "rel_l2", "introduced") else sort])
+    )
     metrics += ["nonfinite"] if nonfinite and sort != "nonfinite" else []
-    op = rows["op"].map(short_op) + rows["output"].map(lambda index: f"[{index}]" if index else "")
+    if rows["iteration"].any():
+        metrics.insert(0, "iteration")
+    marks = rows["faulty"].fillna(False).map({True: "! ", False: ""})
+    op = marks + rows["op"].map(short_op) + rows["output"].map(lambda index: f"[{index}]" if index else "")
     shown = pd.concat(
-        [rows["instruction"].rename("instr"), op.rename("op"), rows[["module", "source", *metrics]]], axis=1
+        [
+            rows["instruction"].rename("instr"),
+            op.rename("op"),
+            rows[["module", "source", *metrics]].rename(columns={"iteration": "pass"}),
+        ],
+        axis=1,
     )
     return "\n".join([*lines, "", f"Device against reference, {order}:", top_rows(shown, top)])
 
@@ -95,6 +113,8 @@ def outputs_text(outputs: pd.DataFrame, top: int) -> str:
     return f"The model's outputs against {against}:\n{top_rows(outputs[columns], top)}"
 
 
+_OVERALL = ("rel_l2", "introduced")
+
 # For these, lower is worse.
 LIKENESSES = ("snr_db", "cosine", "pcc")
 
@@ -103,6 +123,8 @@ def worst_first(errors: pd.DataFrame, metric: str) -> pd.DataFrame:
     if metric == "instruction":
         return errors
     # A NaN or Inf on one side leaves no trace in the metrics, and is worse than any number.
-    broken = (errors["nonfinite"] > 0) & (errors["mismatches"] > 0)
-    ranked = errors.assign(broken=broken).sort_values(["broken", metric], ascending=[False, metric in LIKENESSES])
-    return ranked.drop(columns="broken")
+    urgency = ((errors["nonfinite"] > 0) & (errors["mismatches"] > 0)).fillna(False).astype(int)
+    if metric in _OVERALL:
+        urgency += 2 * errors["faulty"].fillna(False).astype(int)
+    ranked = errors.assign(urgency=urgency).sort_values(["urgency", metric], ascending=[False, metric in LIKENESSES])
+    return ranked.drop(columns="urgency")

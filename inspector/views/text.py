@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Collection
 from typing import Any
 
@@ -16,6 +17,12 @@ _PATHS = ("module", "node", "source")
 
 def printable(text: object) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def paragraph(text: str, lead: str = "") -> str:
+    """Wrapped to `WIDTH`, hanging from `lead`."""
+    hanging = " " * len(lead)
+    return textwrap.fill(printable(text), WIDTH, initial_indent=lead, subsequent_indent=hanging, break_on_hyphens=False)
 
 
 def number(value: float) -> str:

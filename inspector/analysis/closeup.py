@@ -1,0 +1,97 @@
+"""One output up close: both tensors, the wrong elements, and the operator's inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from inspector.analysis.diagnosis.causes import likely_cause
+from inspector.analysis.diagnosis.patterns import Cause
+from inspector.analysis.errors import Comparer, as_table
+from inspector.analysis.evidence import Evidence, Key
+from inspector.analysis.judging.judge import Judge, Judgement
+from inspector.analysis.judging.scene import Scene
+from inspector.analysis.judging.verdict import Verdict, errors_of
+from inspector.analysis.reference import Reference
+from inspector.exceptions import InspectorError
+from inspector.formats.graph import Node
+from inspector.numerics.metrics import Metrics, measure, mismatched, numeric
+from inspector.replay.operators import is_pointwise
+
+_MOST_INPUTS = 3
+
+
+@dataclass(frozen=True)
+class Closeup:
+    """`expected` is computed from the device's inputs or, if `accumulated`, from the model's."""
+
+    row: "pd.Series[Any]"
+    accumulated: bool
+    actual: torch.Tensor
+    expected: torch.Tensor
+    wrong: torch.Tensor
+    metrics: Metrics
+    cause: Cause | None
+    inputs: dict[str, torch.Tensor]  # those that line up with the output, element for element
+
+    def worst(self, count: int) -> pd.DataFrame:
+        """The elements with the largest errors; 0 asks for all that differ."""
+        errors = errors_of(self.actual, self.expected).flatten()
+        differing = int((errors > 0).sum())
+        chosen = errors.topk(min(count or differing, differing)).indices
+        sides = {"device": self.actual, "reference": self.expected, "error": errors, "wrong": self.wrong, **self.inputs}
+        indices = torch.stack(torch.unravel_index(chosen, self.actual.shape or (1,)), -1).tolist()
+        columns = {name: numeric(side).flatten()[chosen].tolist() for name, side in sides.items()}
+        return pd.DataFrame({"index": indices, **columns})
+
+
+def hear(evidence: Evidence, judge: Judge, key: Key) -> tuple[Judgement, tuple[Scene, Verdict] | None]:
+    """Judges the run, and keeps one output's scene."""
+    kept = []
+
+    def watch(scene: Scene, verdict: Verdict) -> None:
+        if (scene.value, scene.slot.step.iteration) == key:
+            kept.append((scene, verdict))
+
+    return judge.judge(evidence, watch), kept[0] if kept else None
+
+
+def close_up(
+    evidence: Evidence, judge: Judge, reference: Reference, key: Key, accumulated: bool, previous: Evidence | None
+) -> Closeup:
+    judgement, heard = hear(evidence, judge, key)
+    comparer, replayed = Comparer(evidence), {}
+
+    def observe(name: str, iteration: int, expected: Any) -> None:
+        if (name, iteration) == key:
+            comparer.observe(name, iteration, expected)
+            replayed[key] = expected
+
+    reference.replay(evidence, observe)
+    row = as_table([comparer.row(evidence.logged[key], judgement)]).iloc[0]
+    actual = evidence.device(*key)
+    if actual is None or (row["status"] != "compared" if accumulated else heard is None):
+        reason = row["status"] if accumulated or key not in judgement.rulings else judgement.rulings[key].reason
+        raise InspectorError(f"{row['node']} has no reference in run {row['run']}: {reason}; diagnose says what helps")
+    if accumulated or heard is None:
+        expected = replayed[key]
+        return Closeup(row, True, actual, expected, mismatched(actual, expected), measure(actual, expected), None, {})
+    scene, verdict = heard
+    wrong = errors_of(actual, scene.expected) > verdict.limit()
+    cause = likely_cause(scene, verdict, previous) if verdict.faulty else None
+    return Closeup(row, False, actual, scene.expected, wrong, measure(actual, scene.expected), cause, _lined_up(scene))
+
+
+def _is_elementwise(node: Node) -> bool:
+    # torch tags few activations as pointwise, and no quantizer.
+    activations = ("gelu", "hardtanh", "leaky_relu", "elu", "hardswish", "hardsigmoid", "softplus", "_to_copy")
+    return is_pointwise(node.op) or node.family in activations or node.op.endswith("quantize_per_tensor.default")
+
+
+def _lined_up(scene: Scene) -> dict[str, torch.Tensor]:
+    """The inputs of an element-wise operator, broadcast as it broadcasts them. Inside a delegate they are replayed."""
+    if not _is_elementwise(scene.node):
+        return {}
+    inputs = {name: scene.recompute(value=name) for name in scene.node.inputs[:_MOST_INPUTS]}
+    return {name: value.broadcast_to(scene.actual.shape) for name, value in inputs.items() if torch.is_tensor(value)}

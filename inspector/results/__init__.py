@@ -1,0 +1,1 @@
+"""Answers that are more than one frame, and display themselves."""

@@ -1,0 +1,48 @@
+"""What `Dump.diagnose` returns."""
+
+from typing import Any
+
+import pandas as pd
+
+from inspector.analysis.diagnosis.findings import Findings
+from inspector.views.diagnosis import diagnosis_text
+
+
+class Diagnosis:
+    """Whether a device computes what its model says, and if not, where. It prints as a short report."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+
+    def __repr__(self) -> str:
+        return diagnosis_text(self._findings)
+
+    @property
+    def verdict(self) -> str:
+        """One of "healthy", "faulty" and "inconclusive"."""
+        return self._findings.verdict
+
+    @property
+    def culprits(self) -> pd.DataFrame:
+        """The faulty rows of `errors` over all runs, with `cause`, `evidence`, `impact`, `layers` and `code`."""
+        return self._findings.culprits
+
+    @property
+    def first_nonfinite(self) -> "pd.Series[Any] | None":
+        """The row of `errors`, faulty or not, where a NaN or Inf that reaches an output starts."""
+        return self._findings.first_nonfinite
+
+    @property
+    def unstable(self) -> pd.DataFrame:
+        """Each run that differs from an earlier one with the same inputs and state, at the output where they part."""
+        return self._findings.unstable
+
+    @property
+    def unchecked(self) -> pd.DataFrame:
+        """The outputs and runs that could not be judged, with the `reason`."""
+        return self._findings.unchecked
+
+    @property
+    def notes(self) -> list[str]:
+        """Doubts about the files, to be settled before the operators are blamed."""
+        return self._findings.notes

@@ -1,0 +1,48 @@
+"""One output up close, as text."""
+
+from dataclasses import asdict
+
+import pandas as pd
+
+from inspector.analysis.closeup import Closeup
+from inspector.views.diagnosis import place
+from inspector.views.error_map import error_map
+from inspector.views.text import cell, number, paragraph, table
+
+
+def closeup_text(closeup: Closeup, top: int) -> str:
+    row = closeup.row
+    lines = [paragraph(f"{row['node']}: {place(row)}, run {row['run']}")]
+    lines.append(
+        paragraph(
+            f"{row['dtype']} {cell(row['shape'])}"
+            + (f", from {row['source']}" if isinstance(row["source"], str) else "")
+        )
+    )
+    if not pd.isna(row["faulty"]):
+        judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
+        lines.append(f"{'FAULTY' if row['faulty'] else 'Sound'}: it {judged}.")
+    if closeup.cause:
+        lines.append(paragraph(f"Cause: {closeup.cause.name}: {closeup.cause.evidence}."))
+    if not closeup.accumulated and row["status"] == "compared":
+        lines.append(f"With the errors before it, it is off by {number(row['rel_l2'])}; --accumulated shows those.")
+    origin = "the model's inputs" if closeup.accumulated else "the device's own inputs to it"
+    metrics = table(pd.DataFrame([asdict(closeup.metrics)]))
+    sections = ["\n".join(lines), f"Against the reference, computed from {origin}:\n{metrics}"]
+    if len(worst := closeup.worst(top)):
+        sections.append(f"The worst elements:\n{_worst_table(worst)}")
+    sections.append(error_map(closeup.actual, closeup.expected, closeup.wrong).lstrip("\n"))
+    return "\n\n".join(sections)
+
+
+def _worst_table(worst: pd.DataFrame) -> str:
+    """Values get the digits that tell two float32 numbers apart. Inputs are numbered, since their names are long."""
+    inputs = {name: f"input {index}" for index, name in enumerate(worst.columns[5:])}
+    values = ["device", "reference", *inputs]
+    digits = {
+        name: worst[name].map(lambda value: f"{value:.8g}" if isinstance(value, float) else str(value))
+        for name in values
+    }
+    shown = worst.assign(**digits, index=worst["index"].map(str)).rename(columns=inputs)
+    key = paragraph("; ".join(f"{label} is {name}" for name, label in inputs.items()))
+    return "\n".join(filter(None, [table(shown, right=["device", "reference", *inputs.values()]), key]))

@@ -1,0 +1,124 @@
+"""A diagnosis in plain lines."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from inspector.analysis.diagnosis.findings import FAULTY, HEALTHY, Findings
+from inspector.views.text import WIDTH, counted, module_name, number, paragraph, short_op, shortened
+
+_MOST_CULPRITS = 8
+_MOST_LAYERS = 12
+_REMEDIES = {
+    "input unknown": "give the inputs that the device ran with --inputs",
+    "it logged no tensors": "capture with a debug buffer",
+    "no reference for": "inspector.extend.register_operator supplies one",
+}
+
+
+def diagnosis_text(findings: Findings, top: int = _MOST_CULPRITS) -> str:
+    """`top` 0 describes every culprit."""
+    groups = [rows for _, rows in findings.culprits.groupby(["instruction", "node", "output"], sort=False)]
+    sections = [paragraph(text) for text in (_headline(findings), *findings.notes)]
+    sections += [_culprit(index, rows, findings.runs) for index, rows in enumerate(groups[: top or None], 1)]
+    if top and len(groups) > top:
+        sections.append(f"… and {len(groups) - top:,} more; --top 0 describes all")
+    if findings.first_nonfinite is not None:
+        sections.append(_nonfinite(findings.first_nonfinite))
+    sections += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
+    if len(findings.unchecked):
+        sections.append(_unchecked(findings.unchecked))
+    return "\n\n".join(sections)
+
+
+def _headline(findings: Findings) -> str:
+    scope = f"{counted(findings.checked, 'output')} checked in {counted(findings.runs, 'run')}"
+    if findings.verdict == FAULTY:
+        count = len(findings.culprits.drop_duplicates(["instruction", "node", "output"]))
+        return f"FAULTY: {counted(count, 'culprit')}; {scope}."
+    if findings.verdict == HEALTHY:
+        rest = " Others were not checked." if len(findings.unchecked) else ""
+        return f"HEALTHY: the device agrees with the reference; {scope}.{rest}"
+    return "INCONCLUSIVE: nothing could be checked."
+
+
+def place(row: Any) -> str:
+    """An operator, its module and its instruction, in words."""
+    what = f"{row['backend'] or 'a'} delegate, ending in" if row.get("kind") == "delegate" else ""
+    module = f"in {module_name(row['module'])}" if isinstance(row["module"], str) else ""
+    output = f", output {row['output']}" if row["output"] else ""
+    return " ".join(filter(None, [what, short_op(row["op"]), module, f"(instruction {row['instruction']}{output})"]))
+
+
+def _wrapped(text: str, label: str = "") -> str:
+    return paragraph(text, f"   {label:<7} " if label else "")
+
+
+def _runs(numbers: "pd.Series[int]") -> str:
+    runs = list(dict.fromkeys(numbers))
+    listed = ", ".join(map(str, runs[:6])) + (f" and {len(runs) - 6:,} more" if len(runs) > 6 else "")
+    return f"run{'s' * (len(runs) > 1)} {listed}"
+
+
+def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> str:
+    row = rows.iloc[int(rows["introduced"].fillna(math.inf).argmax())]
+    lines = [_wrapped(f"{index}. {place(row)}")]
+    if isinstance(row["source"], str):
+        lines.append(_wrapped(row["source"], "source"))
+    if isinstance(row["code"], str):
+        lines.append(_wrapped(shortened(row["code"], WIDTH - 11, keep_end=False), " "))
+    if row["kind"] == "delegate" or len(row["layers"]) > 1:
+        names = [module_name(module) for module in row["layers"]]
+        more = f", and {len(names) - _MOST_LAYERS} before them" if len(names) > _MOST_LAYERS else ""
+        lines.append(_wrapped(f"{', '.join(names[-_MOST_LAYERS:])}{more}", "layers"))
+    error = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
+    if not row["introduced"] > row["allowed"]:
+        error = "some elements are wrong" + ("" if pd.isna(row["introduced"]) else f", though overall it only {error}")
+    lines.append(_wrapped(error + (f", in {_runs(rows['run'])}" if run_count > 1 else ""), "error"))
+    lines.append(_wrapped(f"{row['cause']}: {row['evidence']}", "cause"))
+    share = row["impact"]
+    if pd.isna(share):
+        impact = "not measured"
+    else:
+        amount = "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+        impact = f"alone, it makes {amount} of the error in the model's outputs"
+    return "\n".join([*lines, _wrapped(impact, "impact"), _wrapped(row["node"], "node")])
+
+
+def _nonfinite(row: "pd.Series[Any]") -> str:
+    kind = row["nonfinite_kind"]
+    lines = [_wrapped(f"NaN or Inf reaches an output of run {row['run']}. It starts as {kind} at {place(row)}.")]
+    if row["comes_from"]:
+        lines.append(_wrapped(f"{row['comes_from']}, which the operator reads, has it already", "from"))
+    elif row["first_node"] != row["node"]:
+        inside = f" in {module_name(row['first_module'])}" if isinstance(row["first_module"], str) else ""
+        lines.append(_wrapped(f"replayed, it is first made by {row['first_node']}{inside}", "inside"))
+    if isinstance(row["first_source"], str):
+        lines.append(_wrapped(row["first_source"], "source"))
+    blame = {
+        True: "the reference has it too, so look at the model and its inputs, not at the device",
+        False: "the reference does not have it",
+        None: "whether the reference has it too is not known",
+    }
+    return "\n".join([*lines, _wrapped(blame[row["in_reference"]], "blame"), _wrapped(row["node"], "node")])
+
+
+def _unstable(rows: pd.DataFrame) -> str:
+    row = rows.iloc[0]
+    return _wrapped(
+        f"Not repeatable: {_runs(rows['run'])} had the inputs and state of run {row['same_as']}, and gave other "
+        f"values. They first part at {place(row)}, by up to {number(rows['max_abs'].max())}."
+    )
+
+
+def _unchecked(unchecked: pd.DataFrame) -> str:
+    lines = ["Not checked:"]
+    for reason, rows in unchecked.groupby("reason", sort=False):
+        remedy = next((f"; {text}" for start, text in _REMEDIES.items() if str(reason).startswith(start)), "")
+        if rows["instruction"].isna().all():
+            what = _runs(rows["run"])
+        else:
+            what = f"{counted(len(rows), 'output')}, first {place(rows.iloc[0])} of run {rows['run'].iloc[0]}"
+        lines.append(paragraph(f"{what}: {reason}{remedy}", "   - "))
+    return "\n".join(lines)

@@ -1,0 +1,140 @@
+"""A scene as a pytest case that needs only torch. Text from the record enters the code only through repr()."""
+
+import inspect
+import io
+import keyword
+import math
+import re
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from inspector.analysis.judging.scene import Scene
+from inspector.analysis.judging.verdict import Verdict
+from inspector.exceptions import InspectorError
+from inspector.formats.graph import Node, Ref, TorchName
+from inspector.replay import operators
+
+_CASE = '''\
+"""One output that a device computed, with its inputs, for the author of the kernel.
+
+Make `kernel` call your implementation. Until then it returns what the device did.
+"""
+
+{imports}
+
+ABOUT = {about}
+
+# inputs: the operator's inputs and weights. expected, device: the two outputs.
+# limit: how far each element may be off. allowed: the relative L2 error that all may have together.
+CASE = torch.load(Path(__file__).with_name({data!r}), weights_only=True)
+
+
+def kernel(inputs):
+    return CASE["device"]
+
+
+def reference(inputs):
+    v = dict(inputs)
+{body}
+    return v[{value!r}]
+{helpers}
+
+def check(output):
+    assert (output.shape, output.dtype) == (CASE["expected"].shape, CASE["expected"].dtype)
+    actual, expected = output.double(), CASE["expected"].double()
+    alike = (actual == expected) | (actual.isnan() & expected.isnan())
+    error = (actual - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(alike, 0)
+    wrong = error > CASE["limit"]
+    first = tuple(wrong.nonzero()[0].tolist()) if wrong.any() else None
+    assert first is None, (
+        f"{{int(wrong.sum())}} of {{wrong.numel()}} elements are wrong; "
+        f"at {{first}}, {{actual[first].item()}} should be {{expected[first].item()}}"
+    )
+    finite = error.isfinite() & expected.isfinite()
+    relative = (error[finite].norm() / expected[finite].norm()).item()
+    assert not relative > CASE["allowed"], f"relative error {{relative:.3g}}, allowed {{CASE['allowed']:.3g}}"
+
+
+def test_reference():
+    check(reference(CASE["inputs"]))
+
+
+def test_kernel():
+    check(kernel(CASE["inputs"]))
+'''
+
+
+def repro_files(scene: Scene, verdict: Verdict) -> dict[str, bytes]:
+    """The test and its data, by file name."""
+    stem = re.sub(r"\W", "_", scene.node.name, flags=re.ASCII)[:80]
+    helpers: dict[str, None] = {}
+    body = "\n".join(f"    {_statement(scene, node, helpers)}" for node in scene.nodes)
+    imports = ["import math", *["import operator"] * ("operator." in body), "from pathlib import Path"]
+    imports += [*["from typing import Any"] * bool(helpers), "", "import torch"]
+    imports += ["import torch.ao.quantization.fx._decomposed"] * ("torch.ops.quantized_decomposed." in body)
+    origin, step = scene.node.origin, scene.slot.step
+    about = {"run": scene.evidence.run.number, "instruction": step.instruction, "node": scene.node.name}
+    about |= {"op": scene.node.op, "module": origin.module, "source": origin.source}
+    code = _CASE.format(
+        imports="\n".join(imports),
+        about="{\n" + "".join(f"    {key!r}: {value!r},\n" for key, value in about.items()) + "}",
+        data=f"{stem}.pt",
+        body=body,
+        value=scene.value,
+        helpers="".join(f"\n\n{source}" for source in helpers),
+    )
+    case = {
+        # Copies, because a view would bring the whole of its storage along.
+        "inputs": {name: value.clone() if torch.is_tensor(value) else value for name, value in scene.given().items()},
+        "expected": scene.expected.clone(),
+        "device": scene.actual,
+        "limit": verdict.limit(),
+        "allowed": math.inf if verdict.by_choice else verdict.allowed,
+    }
+    torch.save(case, data := io.BytesIO())
+    return {f"{stem}.pt": data.getvalue(), f"test_{stem}.py": code.encode()}
+
+
+def _statement(scene: Scene, node: Node, helpers: dict[str, None]) -> str:
+    targets = ", ".join(f"v[{name!r}]" for name in node.outputs)
+    if node.implicit:
+        return f"{targets} = v[{node.inputs[0]!r}]"
+    arguments = list(node.arguments)
+    if replacement := scene.evidence.backend_implementations.get(node):
+        if isinstance(replacement, partial):
+            arguments, replacement = [*arguments, *replacement.keywords.items()], replacement.func
+        helpers[inspect.getsource(replacement)] = None
+        function = replacement.__name__
+    elif (spelling := operators.spelling(node.op)) is None:
+        raise InspectorError(f"{node.op} is not one of torch's, so a test that needs only torch cannot compute it")
+    else:
+        function = spelling
+        if isinstance(own := operators.find(node.op), FunctionType) and own.__name__ == spelling:
+            helpers[inspect.getsource(own)] = None
+        elif not spelling.startswith("torch.ops."):
+            arguments = [("", value) for _, value in arguments]
+    listed = ", ".join(_argument(name, value) for name, value in arguments)
+    return f"{targets}{', *_' * node.packed} = {function}({listed})"
+
+
+def _argument(name: str, value: Any) -> str:
+    if not name:
+        return _literal(value)
+    plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    return f"{name}={_literal(value)}" if plain else f"**{{{name!r}: {_literal(value)}}}"
+
+
+def _literal(value: Any) -> str:
+    match value:
+        case Ref(name):
+            return f"v[{name!r}]"
+        case TorchName(name):
+            return f"torch.{name}"
+        case list():
+            return f"[{', '.join(map(_literal, value))}]"
+        case float() if not math.isfinite(value):
+            return f"float({str(value)!r})"
+    return repr(value)
