@@ -74,8 +74,11 @@ class Evidence:
 
     @cached_property
     def backend_implementations(self) -> dict[Node, Implementation]:
-        links = (link for link in self.plan.links.values() if link.backend == XNNPACK)
-        return xnnpack.implementations(self.graph, (node for link in links for node in link.nodes))
+        replaced: dict[Node, Implementation] = {}
+        for step in self.steps:
+            if (link := self.plan.links.get(step.instruction)) and link.backend == XNNPACK:
+                replaced |= xnnpack.implementations(self.graph, link.nodes, step.inside)
+        return replaced
 
 
 class Collector:

@@ -16,22 +16,33 @@ from inspector.formats.graph import Graph, Node
 from inspector.replay.operators import Implementation
 
 
-def implementations(graph: Graph, nodes: Iterable[Node]) -> dict[Node, Implementation]:
-    """Replacements for some of one delegate's `nodes`."""
-    replaced: dict[Node, Implementation] = {}
+def implementations(graph: Graph, nodes: Iterable[Node], kernels: list[str]) -> dict[Node, Implementation]:
+    """Replacements for some of one delegate's `nodes`. `kernels` names what it ran, if that was logged."""
+    choosers = {}
     for node in nodes:
-        if node.op != "quantized_decomposed.choose_qparams.tensor":
-            continue
-        users = graph.consumers.get(node.outputs[0], [])
-        layers = [layer for user in users for layer in graph.consumers.get(user.outputs[0], [])]
-        replaced[node] = partial(choose_by_row, per_item=any(layer.family == "convolution" for layer in layers))
-        for user in users:
+        if node.op == "quantized_decomposed.choose_qparams.tensor":
+            layers = [layer for user in graph.users(node) for layer in graph.users(user)]
+            choosers[node] = [layer for layer in layers if layer.family == "convolution"]
+    ran_as_convolutions = sum(name.startswith("Convolution") and "QD8" in name for name in kernels)
+    none_rewritten = ran_as_convolutions == sum(map(len, choosers.values()))
+    replaced: dict[Node, Implementation] = {}
+    for node, convolutions in choosers.items():
+        by_pixel = not none_rewritten and all(_is_fully_connected(graph, layer) for layer in convolutions)
+        replaced[node] = partial(choose_by_row, row="last" if not convolutions else "pixel" if by_pixel else "item")
+        for user in graph.users(node):
             replaced[user] = quantize_by_row if user.family.startswith("quantize") else dequantize_by_row
     return replaced
 
 
-def choose_by_row(input: torch.Tensor, per_item: bool, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    dims = tuple(range(1, input.ndim)) if per_item else -1
+def _is_fully_connected(graph: Graph, convolution: Node) -> bool:
+    """XNNPACK runs a plain 1x1 convolution as a fully connected layer, whose rows are pixels."""
+    window = graph.specs[convolution.argument("weight").name].shape[2:]
+    steps = {*window, *convolution.argument("stride"), convolution.argument("groups")}
+    return steps == {1} and not any(convolution.argument("padding"))
+
+
+def choose_by_row(input: torch.Tensor, row: str, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    dims = {"last": (-1,), "pixel": (1,), "item": tuple(range(1, input.ndim))}[row]
     low, high = input.amin(dims, keepdim=True).clamp(max=0), input.amax(dims, keepdim=True).clamp(min=0)
     steps_per_unit = torch.where(low == high, 1.0, torch.full_like(low, 255) / (high - low))
     low, high = low * steps_per_unit, high * steps_per_unit

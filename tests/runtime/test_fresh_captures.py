@@ -18,7 +18,7 @@ from executorch.runtime import Runtime
 
 import inspector
 
-CHECKS = ("open", "errors", "profile")
+CHECKS = ("open", "errors", "profile", "diagnose")
 
 
 @pytest.mark.parametrize("name", ["llama", "llama_xnnpack", "unet_xnnpack", "lstm_xnnpack", "encoder_xnnpack"])

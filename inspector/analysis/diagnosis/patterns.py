@@ -103,7 +103,8 @@ def confined(pair: Pair) -> Cause | None:
         return None
     found = [place for place in (_channels(pair), _border(pair), _batch_item(pair)) if place]
     # Each place is its share of the tensor, and the log of how many such places there are.
-    chances = [ways + count * math.log(share) for share, ways, _ in found]
+    total = pair.wrong.numel()
+    chances = [ways + _log_ways(round(share * total), count) - _log_ways(total, count) for share, ways, _ in found]
     if not found or min(chances) > math.log(_CHANCE):
         return None
     cause = found[chances.index(min(chances))][2]
@@ -159,6 +160,10 @@ def _signed(offset: float) -> str:
 Place = tuple[float, float, Cause]
 
 
+def _log_ways(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
+
+
 def _hit(wrong: torch.Tensor, dim: int) -> list[int]:
     return wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1).nonzero().flatten().tolist()
 
@@ -169,7 +174,7 @@ def _channels(pair: Pair) -> Place | None:
         return None
     listed = ", ".join(map(str, hit[:8])) + (f" and {len(hit) - 8} more" if len(hit) > 8 else "")
     evidence = f"every wrong element is in channel{'s' * (len(hit) > 1)} {listed} of {total}"
-    return len(hit) / total, math.log(math.comb(total, len(hit))), Cause("few channels", evidence)
+    return len(hit) / total, _log_ways(total, len(hit)), Cause("few channels", evidence)
 
 
 def _batch_item(pair: Pair) -> Place | None:

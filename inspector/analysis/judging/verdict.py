@@ -94,7 +94,7 @@ def _judge(
     quantized = bool(requantizers(scene))
     deviation, size = torch.zeros(()), 0.0
     for seed in range(_PROBES):
-        if not found.faulty and (seed or not quantized):
+        if not found.faulty and (size or not quantized):
             break
         if not isinstance(result := noisy(seed), torch.Tensor) or result.shape != expected.shape:
             break
