@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-runtime test-install bindings bench
+.PHONY: demo test test-runtime test-install bindings bench campaign
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -25,8 +25,13 @@ test-install:
 bindings: .venv-runtime/installed
 	$(RUNTIME)/flatc --python --gen-onefile --gen-all --gen-object-api -o tests/bindings schema/etdump.fbs
 
-bench: .venv-runtime/installed-bench
+bench: .venv-runtime/installed
 	PATH="$(RUNTIME):$$PATH" python benchmarks/speed.py
+	PATH="$(RUNTIME):$$PATH" python benchmarks/keep_float.py
+
+campaign: .venv-runtime/installed
+	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py capture
+	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py score
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -39,9 +44,5 @@ bench: .venv-runtime/installed-bench
 
 .venv-runtime/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-runtime
-	$(RUNTIME)/python $(INSTALL) --editable . executorch==1.5.1 pytest
-	touch $@
-
-.venv-runtime/installed-bench: .venv-runtime/installed
-	$(RUNTIME)/python $(INSTALL) transformers
+	$(RUNTIME)/python $(INSTALL) --editable . executorch==1.5.1 transformers pytest nbclient ipykernel
 	touch $@

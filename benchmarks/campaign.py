@@ -168,7 +168,8 @@ def score(root: Path) -> None:
     seen = sweep[sweep["found"] > 0].sort_values("size").groupby(["precision", "backend"]).first()
     table = table.astype(int).join(seen[["size", "introduced"]]).reset_index()
     headers = ["precision", "backend", "healthy", "faults", "found", "false alarms", "least offset seen", "its error"]
-    print(tabulate(table.values.tolist(), headers, tablefmt="github", floatfmt=".0e"))
+    rows = table.astype(object).where(table.notna(), None).values.tolist()
+    print(tabulate(rows, headers, tablefmt="github", floatfmt=".0e"))
     short = results[(results["found"] < results["planted"]) | (results["false"] > 0)]
     short = pd.concat(
         [short, results[results["healthy"] & (results["verdict"] != "healthy")], sweep[sweep["false"] > 0]]
@@ -181,7 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("capture", "score"))
     parser.add_argument("architectures", nargs="*", default=ARCHITECTURES)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     root = ROOT / "build" / "campaign" / str(arguments.seed)
     capture_all(root, arguments.seed, arguments.architectures) if arguments.step == "capture" else score(root)

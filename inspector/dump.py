@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from inspector.analysis.evidence import Collector, Evidence
     from inspector.analysis.judging.judge import Judge
     from inspector.analysis.judging.policy import Allowed, Policy, Precision
+    from inspector.analysis.quantization.workshop import FloatSource, Names, Workshop
     from inspector.analysis.reference import Reference
     from inspector.formats.buffer import DebugBuffer
     from inspector.results.diagnosis import Diagnosis
@@ -46,6 +47,7 @@ class Dump:
         self._events, self._record, self._buffer_source, self._inputs = events, record, buffer, inputs
         self._tick_unit = tick_unit
         self._replays: dict[Policy, tuple[Judge, Reference]] = {}
+        self._shop: tuple[object, Workshop] | None = None
         self._runs = find_runs(events)
         self._mapper = Mapper(events, self._runs, record, method)
 
@@ -69,24 +71,38 @@ class Dump:
         """Time by "op", "op_type", "module" or "backend", over all runs of each method."""
         return profile(self._events, self._runs, self._mapper.identities, by, *conversion(self._tick_unit, unit))
 
-    def errors(self, run: int = 0, *, allowed: Allowed = None, precision: Precision = None) -> pd.DataFrame:
+    def errors(
+        self,
+        run: int = 0,
+        *,
+        reference: str = "replay",
+        float_model: FloatSource = None,
+        allowed: Allowed = None,
+        precision: Precision = None,
+    ) -> pd.DataFrame:
         """One row for each operator output: the device's tensor against the graph replayed on torch.
 
         Args:
+            reference: "replay" for the record's graph, or "float" for the model as it was before quantization.
+            float_model: for "float", where the record lacks the float weights: a state dict, a module, a file
+                with a state dict, or the label of a float graph stored in the record.
             allowed: the relative L2 error that an operator may add, in place of the derived bound: one number, or
                 a mapping from operator types, modules or backends to numbers.
             precision: "float16" or "bfloat16" if delegates compute in that behind float32 edges, or such a mapping.
         """
         from inspector.analysis.errors import error_table
 
+        against_float = _is_float(reference, float_model)
         evidence = self._evidence(run)
         if not any(slot.tensor for slot in evidence.slots):
             raise InspectorError(
                 f"{self._events.name}: run {run} logged only the model's outputs; compare those with "
                 "output_errors() or --outputs, or capture again with intermediate outputs"
             )
-        judge, reference = self._replayers(allowed, precision)
-        return error_table(evidence, judge.judge(evidence), reference)
+        judge, replayed = self._replayers(allowed, precision)
+        if against_float:
+            return self._workshop(float_model).errors(evidence, judge.judge(evidence))
+        return error_table(evidence, judge.judge(evidence), replayed)
 
     def diagnose(self, *, allowed: Allowed = None, precision: Precision = None) -> Diagnosis:
         """Names the operators at fault, over all runs. The options are those of `errors`."""
@@ -95,12 +111,63 @@ class Dump:
 
         return Diagnosis(examine(self._collector, *self._replayers(allowed, precision)))
 
-    def output_errors(self, run: int = 0, *, case: int | None = None) -> pd.DataFrame:
-        """The model's outputs against the run's bundled test case, or `case`, or else against the replay."""
+    def output_errors(
+        self,
+        run: int = 0,
+        *,
+        case: int | None = None,
+        reference: str = "replay",
+        float_model: FloatSource = None,
+        keep_float: Names = None,
+    ) -> pd.DataFrame:
+        """The model's outputs against the run's bundled test case, or `case`, or else against the replay.
+
+        With reference="float", against the unquantized model. With `keep_float`, the outputs are not the device's,
+        but those predicted with these modules left in float.
+        """
         from inspector.analysis.outputs import output_table
 
+        if keep_float is not None:
+            evidence = self._collector.evidence(self._run(run), tensors=False)
+            return self._workshop(float_model).output_errors(evidence, None, keep_float)
         outputs = self.outputs(run)
+        if _is_float(reference, float_model):
+            return self._workshop(float_model).output_errors(self._evidence(run), outputs, None)
         return output_table(self._collector, self._replayers()[1], self._run(run), outputs, case)
+
+    def quantization(
+        self, *, by: str = "quantizer", keep_float: Names = None, float_model: FloatSource = None, inputs: Any = None
+    ) -> pd.DataFrame:
+        """Every quantizer, ranked by the error that it alone causes in the model's outputs.
+
+        Args:
+            by: "quantizer", or "layer" or "module" to group them.
+            keep_float: modules or nodes to leave in float. The column `output_error` is then the prediction.
+            float_model: as for `errors`.
+            inputs: tuples of arguments to average over, in place of those of the dump's runs.
+        """
+        from inspector.analysis.quantization.table import quantizer_table
+
+        workshop = self._workshop(float_model, inputs)
+        return quantizer_table(workshop.studies(), workshop.kept(keep_float), by)
+
+    def suggest_float(
+        self,
+        *,
+        target: float | None = None,
+        layers: int | None = None,
+        float_model: FloatSource = None,
+        inputs: Any = None,
+    ) -> pd.DataFrame:
+        """Layers to keep in float: as few as bring the outputs' relative L2 error to `target`, and at most `layers`.
+
+        With neither, the best six. Each row has the error predicted with it and all above it in float.
+        """
+        from inspector.analysis.quantization.suggestion import suggest
+
+        most, profile = 6 if target is None and layers is None else layers, self.profile()
+        studies = self._workshop(float_model, inputs).studies()
+        return pd.concat([suggest(study, target, most, profile) for study in studies], ignore_index=True)
 
     def values(self, instruction: int, run: int = 0, *, iteration: int = 0) -> list[Any]:
         """What an instruction logged: a kernel's results, or a delegate's arguments and then its results."""
@@ -193,3 +260,19 @@ class Dump:
             judge = Judge(self._collector, policy)
             self._replays[policy] = judge, Reference(self._collector, judge)
         return self._replays[policy]
+
+    def _workshop(self, float_model: FloatSource = None, inputs: Any = None) -> Workshop:
+        """The latest is kept. A module or a container could change between calls, so those start afresh."""
+        from inspector.analysis.quantization.workshop import Workshop
+
+        stable = all(given is None or isinstance(given, str) for given in (float_model, inputs))
+        if self._shop is None or not stable or self._shop[0] != (float_model, inputs):
+            workshop = Workshop(self._collector, self._replayers()[0], float_model, inputs)
+            self._shop = (float_model, inputs) if stable else None, workshop
+        return self._shop[1]
+
+
+def _is_float(reference: str, float_model: FloatSource) -> bool:
+    if reference not in ("replay", "float"):
+        raise InspectorError(f"{reference!r} is not a reference; choose replay or float")
+    return reference == "float" or float_model is not None

@@ -4,7 +4,7 @@ import pytest
 import score
 from cases import CASES, load
 
-CHECKS = ("open", "errors", "profile", "diagnose")
+CHECKS = ("open", "errors", "profile", "diagnose", "quantization", "kernels")
 
 
 @pytest.mark.parametrize(

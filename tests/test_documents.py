@@ -2,20 +2,15 @@
 
 import doctest
 
-import nbclient
-import nbformat
 import pytest
-from documents import ROOT, blocks
+from documents import ROOT, blocks, kinds_of_output, notebooks
 
 PAGES = [page.relative_to(ROOT) for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook_runs_and_draws(path):
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=path.parent, timeout=300)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert {"text/html", "image/png"} <= {kind for output in outputs for kind in output.get("data", {})}
+@pytest.mark.parametrize("name", notebooks(with_executorch=False))
+def test_notebook_runs_and_draws(name):
+    assert {"text/html", "image/png"} <= kinds_of_output(name)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "pycon")], ids=str)

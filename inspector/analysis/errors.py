@@ -46,7 +46,10 @@ class Comparer:
 
     def observe(self, name: str, iteration: int, expected: Any) -> None:
         if (name, iteration) in self._evidence.logged:
-            self._outcomes[name, iteration] = outcome(self._evidence.device(name, iteration), expected)
+            self.compare((name, iteration), self._evidence.device(name, iteration), expected)
+
+    def compare(self, key: Key, actual: Any, expected: Any) -> None:
+        self._outcomes[key] = outcome(actual, expected)
 
     def row(self, slot: Slot, judgement: Judgement) -> dict[str, Any]:
         key = self._evidence.key(slot)
@@ -63,8 +66,8 @@ def ruling_of(evidence: Evidence, slot: Slot, judgement: Judgement) -> Ruling:
 
 def outcome(actual: Any, expected: Any) -> dict[str, Any]:
     """The status of one comparison and, if it could be made, its metrics."""
-    if isinstance(expected, Unknown):
-        return {"status": expected.reason}
+    if unknown := next((side for side in (expected, actual) if isinstance(side, Unknown)), None):
+        return {"status": unknown.reason}
     if not all(isinstance(side, torch.Tensor | int | float) for side in (actual, expected)):
         return {"status": "not a tensor or a number"}
     actual, expected = (

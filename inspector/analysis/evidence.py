@@ -70,11 +70,12 @@ class Evidence:
         return tensor.view(torch.uint16) if tensor.dtype == torch.bits16 else tensor
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
-        return evaluate(node, values, self.backend_implementations.get(node))
+        return evaluate(node, values, self.backend_implementations.get(node.name))
 
     @cached_property
-    def backend_implementations(self) -> dict[Node, Implementation]:
-        replaced: dict[Node, Implementation] = {}
+    def backend_implementations(self) -> dict[str, Implementation]:
+        """By the names of their nodes."""
+        replaced: dict[str, Implementation] = {}
         for step in self.steps:
             if (link := self.plan.links.get(step.instruction)) and link.backend == XNNPACK:
                 replaced |= xnnpack.implementations(self.graph, link.nodes, step.inside)
@@ -91,15 +92,18 @@ class Collector:
         self._inputs = None if inputs is None else GivenInputs(inputs, len(runs))
         self._settled: dict[Plan, Plan] = {}
 
-    def evidence(self, run: Run) -> Evidence:
+    def evidence(self, run: Run, tensors: bool = True) -> Evidence:
+        """Without `tensors`, as if none had been logged, so that no buffer is needed."""
         plan, steps = self.mapper.plan(run), run_steps(self.events, run)
+        steps = steps if tensors else [replace(step, values=[]) for step in steps]
+        weights = weights_of(self.record, plan.method.program or "", plan.graph)
         self.buffer.check([tensor for step in steps for tensor in step.tensors])
         inputs, assumed = self._run_inputs(run, plan, steps)
         if run.number == 0 and not run.after_load:
             assumed |= set(plan.graph.state)  # the dump starts part-way through the method's life
-        evidence = Evidence(
-            run, plan, steps, run_outputs(self.events, run), self.buffer, self._weights(plan) | inputs, assumed
-        )
+        evidence = Evidence(run, plan, steps, run_outputs(self.events, run), self.buffer, weights | inputs, assumed)
+        if not tensors:
+            return evidence
         if plan not in self._settled:
             self._settled[plan] = break_ties(plan, steps, self.buffer, evidence.given, evidence.evaluate)
         return replace(evidence, plan=self._settled[plan])
@@ -115,20 +119,6 @@ class Collector:
             with suppress(ValueError):  # they may be another method's
                 return bind(plan.graph, sample)
         return None
-
-    def _weights(self, plan: Plan) -> Values:
-        weights = self.record.weights(plan.method)
-        found: Values = {}
-        for placeholder in plan.graph.placeholders:
-            if placeholder.kind == "weight":
-                if not torch.is_tensor(weight := weights.get(placeholder.key or "")):
-                    raise InspectorError(
-                        f"{self.record.name}: lacks the weight {placeholder.key!r}; save the record again, whole"
-                    )
-                found[placeholder.name] = weight.detach()
-            elif placeholder.kind == "opaque":
-                found[placeholder.name] = Unknown(f"no reference for the object {placeholder.name}")
-        return found
 
     def _run_inputs(self, run: Run, plan: Plan, steps: list[Step]) -> tuple[Values, frozenset[str]]:
         graph = plan.graph
@@ -152,3 +142,18 @@ class Collector:
                 "delegate's log shows; the device's is used"
             )
         return given | strange, frozenset()
+
+
+def weights_of(record: Record, program: str, graph: Graph) -> Values:
+    weights = record.weights(program)
+    found: Values = {}
+    for placeholder in graph.placeholders:
+        if placeholder.kind == "weight":
+            if not torch.is_tensor(weight := weights.get(placeholder.key or "")):
+                raise InspectorError(
+                    f"{record.name}: lacks the weight {placeholder.key!r}; save the record again, whole"
+                )
+            found[placeholder.name] = weight.detach()
+        elif placeholder.kind == "opaque":
+            found[placeholder.name] = Unknown(f"no reference for the object {placeholder.name}")
+    return found

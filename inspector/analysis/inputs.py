@@ -1,5 +1,6 @@
 """Fits what a user or a record offers as inputs to a graph's placeholders."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,14 +17,21 @@ from inspector.replay.interpreter import Values
 class GivenInputs:
     """A list has one entry a run. Anything else serves every run."""
 
-    def __init__(self, inputs: Any, run_count: int) -> None:
+    def __init__(self, inputs: Any, run_count: int | None) -> None:
+        inputs = Source.at(inputs, "inputs") if isinstance(inputs, str | os.PathLike) else inputs
         self.name = inputs.name if isinstance(inputs, Source) else "inputs"
         self._inputs = read_tensor_file(inputs) if isinstance(inputs, Source) else inputs
-        if isinstance(self._inputs, list) and len(self._inputs) != run_count:
+        if isinstance(self._inputs, list) and run_count not in (None, len(self._inputs)):
             raise InspectorError(
                 f"{self.name}: lists the inputs of {len(self._inputs)} runs, and the dump has {run_count}; "
                 "give a list with one tuple of arguments a run, or one tuple for all"
             )
+
+    def bind_all(self, graph: Graph) -> list[Values]:
+        count = len(self._inputs) if isinstance(self._inputs, list) else 1
+        if not count:
+            raise InspectorError(f"{self.name}: the list is empty; give at least one tuple of arguments")
+        return [self.bind(graph, run) for run in range(count)]
 
     def bind(self, graph: Graph, run: int) -> Values:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from inspector.exceptions import InspectorError
@@ -31,12 +32,15 @@ def logged_output(evidence: Evidence, node: str, output: int, iteration: int) ->
     return key
 
 
+def nearest(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, known, n=3, cutoff=0.45)
+    return f"the nearest are {', '.join(near)}" if near else "nodes() lists them"
+
+
 def value_named(graph: Graph, node: str, output: int) -> str:
     nodes = {candidate.name: candidate for candidate in graph.walk()}
     if node not in nodes:
-        near = difflib.get_close_matches(str(node), nodes, n=3, cutoff=0.5)
-        hint = f"the nearest are {', '.join(near)}" if near else "nodes() lists them"
-        raise InspectorError(f"the graph has no node {node!r}; {hint}")
+        raise InspectorError(f"the graph has no node {node!r}; {nearest(str(node), nodes)}")
     outputs = nodes[node].outputs
     if not 0 <= output < len(outputs):
         raise InspectorError(f"{node} has {len(outputs)} outputs, and none numbered {output}; they count from 0")

@@ -42,6 +42,12 @@ def output_table(
         # Mutated inputs come first among a run's outputs, and a test case has only the model's own.
         bundled = leaves(cases[case])
         expected = [None] * (len(outputs) - len(bundled)) + bundled
+    return output_rows(collector, run, outputs, expected, "replay" if case is None else "bundled")
+
+
+def output_rows(
+    collector: Collector, run: Run, outputs: list[Any], expected: list[Any], reference: str
+) -> pd.DataFrame:
     if len(expected) != len(outputs):
         raise InspectorError(
             f"{collector.record.name}: expects {len(expected)} outputs, and run {run.number} logged {len(outputs)}; "
@@ -51,7 +57,7 @@ def output_table(
         {
             "run": run.number,
             "output": index,
-            "reference": "replay" if case is None else "bundled",
+            "reference": reference,
             "shape": tuple(actual.shape) if torch.is_tensor(actual) else (),
             "dtype": str(actual.dtype).removeprefix("torch.") if torch.is_tensor(actual) else type(actual).__name__,
             **({"status": "not in the test case"} if wanted is None else outcome(actual, wanted)),

@@ -9,16 +9,17 @@ import pandas as pd
 from inspector.analysis.timings import time_runs
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.events import MISSING, Events
-from inspector.formats.graph import Origin
+from inspector.formats.graph import Node, Origin
 from inspector.formats.runs import KERNEL_CALL, Run
-from inspector.mapping.links import CPU, Link, kernel_op, merged_links
+from inspector.mapping.links import CPU, XNNPACK, Link, kernel_op, merged_links
 from inspector.mapping.methods import Identity
+from inspector.mapping.xnnpack import tie_kernels
 
 GROUPINGS = {"op": None, "op_type": "op", "module": "module", "backend": "backend"}
 FRAMEWORK, UNKNOWN = "(framework)", "(unknown)"
 RAW = "raw"  # the unit of an event that is not on the run's clock
 
-_LABELS = ["instruction", "name", "kind", "op", "module", "source", "backend"]
+_LABELS = ["instruction", "name", "kind", "op", "module", "source", "backend", "node", "inferred"]
 TIMES = ["p10", "p50", "p90", "mean", "min", "max", "self_time"]
 
 
@@ -55,8 +56,9 @@ def _method_profile(events: Events, runs: list[Run], links: dict[int, Link], col
     items, samples = timings.items, timings.samples
     if items.empty:
         return items
+    tied = _tied_kernels(items, links)
     labels = [
-        _labels(kind, name, links.get(instruction), grouped=column is not None)
+        _labels(kind, name, links.get(instruction), tied.get((instruction, name)), grouped=column is not None)
         for kind, name, instruction in zip(items["kind"], items["name"], items["instruction"], strict=True)
     ]
     items = pd.concat([items, pd.DataFrame(labels)], axis=1)
@@ -73,22 +75,35 @@ def _method_profile(events: Events, runs: list[Run], links: dict[int, Link], col
     return table
 
 
-def _labels(kind: str, name: str, link: Link | None, grouped: bool) -> dict[str, Any]:
-    origin = link.origin if link else Origin()
+def _tied_kernels(items: pd.DataFrame, links: dict[int, Link]) -> dict[tuple[int, str], Node]:
+    inside = items[items["kind"] == "backend"].groupby("instruction")["name"].agg(list).to_dict()
+    return {
+        (instruction, name): node
+        for instruction, link in links.items()
+        if link.backend == XNNPACK and link.certain
+        for name, node in (tie_kernels(inside.get(instruction, []), link) or {}).items()
+    }
+
+
+def _labels(kind: str, name: str, link: Link | None, tied: Node | None, grouped: bool) -> dict[str, Any]:
+    """`tied` is the node that a backend's event was inferred to be."""
     if kind == "framework":
-        return dict.fromkeys(("op", "module", "source", "backend"), FRAMEWORK if grouped else None)
+        return dict.fromkeys(("op", "module", "source", "backend", "node"), FRAMEWORK if grouped else None) | {
+            "inferred": False
+        }
     backend = CPU if kind == "kernel" else link.backend if link else None
+    node = link.nodes[0] if link and kind == "kernel" else tied
+    # An untied event is known to be inside its delegate, but not which of the layers there it belongs to.
+    origin = node.origin if node else link.origin if link and (grouped or kind == "delegate") else Origin()
     if kind == "kernel":
-        op = link.nodes[0].op if link else "(primitive)" if name == KERNEL_CALL else kernel_op(name)
-    elif kind == "delegate":
-        op = f"{backend or 'delegate'} call"
+        op = node.op if node else "(primitive)" if name == KERNEL_CALL else kernel_op(name)
     else:
-        # Which of its delegate's layers an event belongs to is not known; that it is inside the delegate is.
-        op, origin = re.sub(r" #\d+$", "", name), origin if grouped else Origin()
+        op = f"{backend or 'delegate'} call" if kind == "delegate" else re.sub(r" #\d+$", "", name)
     if grouped:
         module = UNKNOWN if origin.module is None else origin.module
         return {"op": op, "module": module, "backend": backend or "(delegate)"}
-    return {"op": op, "module": origin.module, "source": origin.source, "backend": backend}
+    place = {"module": origin.module, "source": origin.source, "backend": backend}
+    return {"op": op, **place, "node": node and node.name, "inferred": tied is not None}
 
 
 def _grouped(items: pd.DataFrame, samples: pd.DataFrame, column: str) -> tuple[pd.DataFrame, pd.DataFrame]:

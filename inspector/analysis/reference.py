@@ -17,9 +17,14 @@ Observer = Callable[[str, int, Any], Any]
 
 
 class Reference:
-    def __init__(self, collector: Collector, judge: Judge) -> None:
+    def __init__(
+        self, collector: Collector, judge: Judge, as_variant: Callable[[Evidence], Evidence] | None = None
+    ) -> None:
+        """`as_variant` gives a run's evidence the graph to replay, if that is not the record's."""
         self._judge = judge
-        self._state = StateChain(collector, self.replay)
+        self._state = StateChain(
+            collector, lambda evidence: self.replay(as_variant(evidence) if as_variant else evidence)
+        )
 
     def start(self, evidence: Evidence) -> Values:
         """The weights, state and inputs that a run's replay starts from."""

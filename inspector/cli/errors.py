@@ -18,6 +18,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--outputs", action="store_true", help="compare the model's outputs, with the bundled test case if there is one"
     )
+    options.add_reference(parser)
     options.add_policy(parser)
     options.add_table(parser)
 
@@ -25,13 +26,14 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     dump = options.open_dump(arguments)
     if arguments.outputs:
-        frame = dump.output_errors(arguments.run)
+        frame = dump.output_errors(arguments.run, **options.reference(arguments))
     else:
-        frame = dump.errors(arguments.run, **options.policy(arguments))
+        frame = dump.errors(arguments.run, **options.reference(arguments), **options.policy(arguments))
     if arguments.format != "table":
         print(export(frame, arguments.format))
     elif arguments.outputs:
         print(outputs_text(frame, arguments.top))
     else:
-        print(errors_text(frame, arguments.sort, arguments.top))
+        against = "the float model" if arguments.reference == "float" or arguments.float_model else "reference"
+        print(errors_text(frame, arguments.sort, arguments.top, against))
     return options.OK if (frame["status"] == "compared").any() else options.INCONCLUSIVE

@@ -7,12 +7,15 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from inspector.cli import demo, diagnose, errors, info, plot, profile, repro, show
+from inspector.cli import demo, diagnose, errors, info, plot, profile, quantization, repro, show
 from inspector.cli.options import BAD_INPUT
 from inspector.exceptions import InspectorError, InspectorWarning
 from inspector.views.text import printable
 
-_VERBS = {verb.__name__.rpartition(".")[2]: verb for verb in (info, diagnose, show, repro, errors, profile, plot, demo)}
+_VERBS = {
+    verb.__name__.rpartition(".")[2]: verb
+    for verb in (info, diagnose, show, repro, errors, quantization, profile, plot, demo)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

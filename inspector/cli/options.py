@@ -68,6 +68,28 @@ def add_policy(parser: ArgumentParser) -> None:
     )
 
 
+def add_float_model(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--float-model",
+        metavar="SOURCE",
+        help="a file with the float state dict, or a float graph's label in the record",
+    )
+
+
+def add_reference(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--reference",
+        choices=("replay", "float"),
+        default="replay",
+        help="the record's graph, or the unquantized model",
+    )
+    add_float_model(parser)
+
+
+def reference(arguments: Namespace) -> dict[str, Any]:
+    return {"reference": arguments.reference, "float_model": arguments.float_model}
+
+
 def add_output_choice(parser: ArgumentParser) -> None:
     parser.add_argument("node", metavar="NODE", help="a node's name, or an instruction's number")
     add_run(parser)

@@ -1,13 +1,18 @@
-"""Draw a column of the error table or of the profile as bars."""
+"""Draw errors, times or the impact of quantizers as bars, or one quantizer's histogram."""
 
 import io
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inspector.analysis.profile import TIMES
 from inspector.cli import options
+from inspector.dump import Dump
 from inspector.exceptions import InspectorError
 from inspector.formats.writing import write_whole
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _OF_PROFILE = (*TIMES, "share", "count")
 _PICTURES = (".png", ".svg", ".pdf")
@@ -15,11 +20,13 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 def configure(parser: ArgumentParser) -> None:
     options.add_files(parser)
-    parser.add_argument(
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--histogram", metavar="NODE", help="a quantizer's input against its range; or name its layer")
+    what.add_argument(
         "--metric",
-        choices=(*options.ERROR_COLUMNS, *_OF_PROFILE),
+        choices=(*options.ERROR_COLUMNS, *_OF_PROFILE, "impact"),
         metavar="COLUMN",
-        help="such as rel_l2, introduced, snr_db or self_time (default: rel_l2, or self_time without tensors)",
+        help="such as rel_l2, introduced, self_time or impact (default: rel_l2, or self_time without tensors)",
     )
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help=f"{', '.join(_PICTURES)} (default: METRIC.png)"
@@ -27,26 +34,40 @@ def configure(parser: ArgumentParser) -> None:
     options.add_run(parser)
     options.add_grouping(parser)
     options.add_unit(parser)
+    options.add_reference(parser)
     options.add_policy(parser)
     parser.set_defaults(run=None, by=None)
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.views.bars import bars
-
     dump = options.open_dump(arguments)
-    metric = arguments.metric or ("rel_l2" if dump._files["record"] and dump._files["buffer"] else "self_time")
+    default = "rel_l2" if dump._files["record"] and dump._files["buffer"] else "self_time"
+    metric = "histogram" if arguments.histogram else arguments.metric or default
     output = arguments.output or Path(f"{metric}.png")
     if output.suffix.lower() not in _PICTURES:
         raise InspectorError(f"{output}: not a kind of picture that we write; end its name in {', '.join(_PICTURES)}")
-    if metric in _OF_PROFILE:
-        stray, frame = arguments.run, dump.profile(by=arguments.by or "op", unit=arguments.unit)
-    else:
-        stray, frame = arguments.by or arguments.unit, dump.errors(arguments.run or 0, **options.policy(arguments))
-    if stray is not None:
-        raise InspectorError(f"an option does not apply to {metric}; --by and --unit are for times, --run for errors")
+    applying = ("by", "unit") if metric in _OF_PROFILE else ("run",) if metric in options.ERROR_COLUMNS else ()
+    for name in ("by", "unit", "run"):
+        if getattr(arguments, name) is not None and name not in applying:
+            raise InspectorError(
+                f"--{name} does not apply to {metric}; --by and --unit are for times, --run for errors"
+            )
     picture = io.BytesIO()
-    bars(frame, metric).savefig(picture, format=output.suffix[1:].lower())
+    _figure(dump, metric, arguments).savefig(picture, format=output.suffix[1:].lower())
     write_whole(output, picture.getvalue(), spare=dump._files.values())
     print(output)
     return options.OK
+
+
+def _figure(dump: Dump, metric: str, arguments: Namespace) -> "Figure":
+    from inspector import plot
+
+    if metric == "histogram":
+        return plot.histogram(dump, arguments.histogram, float_model=arguments.float_model)
+    if metric == "impact":
+        return plot.impact(dump.quantization(float_model=arguments.float_model))
+    if metric in _OF_PROFILE:
+        return plot.bars(dump.profile(by=arguments.by or "op", unit=arguments.unit), metric)
+    return plot.bars(
+        dump.errors(arguments.run or 0, **options.reference(arguments), **options.policy(arguments)), metric
+    )

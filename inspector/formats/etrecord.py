@@ -57,26 +57,34 @@ class Record:
     def graph(self, method: Method) -> Graph:
         if method.program is None:
             raise InspectorError(self.graphless(method.name))
-        if method.program not in self._graphs:
-            with self._parsing(f"the graph of {method.name!r}"):
-                graph = read_graph(self._json(method.program))
+        return self.program_graph(method.program)
+
+    def program_graph(self, program: str) -> Graph:
+        if program not in self._graphs:
+            with self._parsing(f"the graph in {program!r}"):
+                graph = read_graph(self._json(program))
             if any(node.op.endswith(("executorch_call_delegate", "memory.alloc")) for node in graph.nodes):
                 raise InspectorError(
                     f"{self.name}: its graph was saved after lowering, so its handles mean nothing; export with "
                     "generate_etrecord=True, or give generate_etrecord a deep copy of the edge program made beforehand"
                 )
-            self._graphs[method.program] = graph
-        return self._graphs[method.program]
+            self._graphs[program] = graph
+        return self._graphs[program]
+
+    def other_programs(self) -> list[str]:
+        """The program from before the edge dialect, and those that the user added."""
+        programs = (name.removesuffix("_state_dict") for name in self._members if name.endswith("_state_dict"))
+        return sorted(name for name in programs if not name.startswith((_EDGE, _TRANSFORMED)))
 
     def graphless(self, method: str) -> str:
         return f"{self.name}: has no graph of method {method!r}; ExecuTorch 1.2 and later record every method"
 
-    def weights(self, method: Method) -> dict[str, Any]:
+    def weights(self, program: str) -> dict[str, Any]:
         """Parameters, buffers and constants, by their keys in the graph's placeholders."""
-        if method.name not in self._weights:
-            state, constants = (self._tensors(f"{method.program}_{part}") for part in ("state_dict", "constants"))
-            self._weights[method.name] = {**(constants or {}), **(state or {})}
-        return self._weights[method.name]
+        if program not in self._weights:
+            state, constants = (self._tensors(f"{program}_{part}") for part in ("state_dict", "constants"))
+            self._weights[program] = {**(constants or {}), **(state or {})}
+        return self._weights[program]
 
     def sample_inputs(self, method: Method) -> Iterator[Any]:
         """The inputs that the record offers for a method, the likeliest first."""

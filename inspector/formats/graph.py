@@ -1,6 +1,8 @@
 """A method's graph, as plain data that needs no torch. Value names are unique across nested graphs."""
 
+import json
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -69,11 +71,22 @@ class Node:
     origin: Origin = Origin()
     packed: bool = False  # the operator returns a sequence, even if of one
     implicit: bool = False  # a copy that the runtime makes on its own; its value is its argument's
+    lineage: str = ""  # JSON: the nodes of earlier exports that it came from
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The values that the node reads, in order of first use."""
         return tuple(dict.fromkeys(references([value for _, value in self.arguments])))
+
+    @cached_property
+    def ancestor(self) -> str:
+        """The name that the node, or the one that it was decomposed from, had in the first export."""
+        name = self.name
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            earlier = json.loads(self.lineage)
+            while earlier:
+                name, earlier = str(earlier[0]["name"]), earlier[0]["from_node"]
+        return name
 
     @property
     def bodies(self) -> list["Graph"]:
@@ -116,6 +129,12 @@ class Graph:
     @cached_property
     def weights(self) -> frozenset[str]:
         return frozenset(placeholder.name for placeholder in self.placeholders if placeholder.kind == "weight")
+
+    @cached_property
+    def parent_modules(self) -> frozenset[str]:
+        """The modules that hold others."""
+        paths = {tuple((node.origin.module or "").split(".")) for node in self.walk()}
+        return frozenset(".".join(path[:depth]) for path in paths for depth in range(len(path)))
 
     def walk(self) -> Iterator[Node]:
         """All nodes, those of nested graphs too."""

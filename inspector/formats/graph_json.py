@@ -112,6 +112,7 @@ class _Parser:
             handle=None if handle in (None, "None") else int(handle),
             origin=origin,
             packed=packed,
+            lineage=node["metadata"].get("from_node") or "",
         )
 
     def invented_name(self, op: str, outputs: tuple[str, ...], packed: bool, scope: str) -> str:

@@ -1,13 +1,14 @@
 """What the names of XNNPACK's kernels say about a delegate. Of a wholly delegated model, a dump has little else."""
 
-import re
-
+from inspector.formats.graph import Node
 from inspector.formats.runs import Step
 from inspector.mapping.links import XNNPACK, Link
 
-# Each of these layers is one of these kernels. Other operators may be fused, split or dropped.
-_HEAVY_KERNEL = re.compile(r"Convolution|Deconvolution|(Dynamic )?Fully Connected|Batch Matrix Multiply")
-_HEAVY_LAYERS = ("convolution", "linear", "addmm", "mm", "bmm")
+# Each of these layers is one kernel, of one of these kinds. Other operators may be fused, split or dropped.
+_PRODUCT = ("Fully Connected", "Dynamic Fully Connected", "Batch Matrix Multiply")
+_KERNELS: dict[str, tuple[str, ...]] = {"convolution": ("Convolution", "Deconvolution", "Fully Connected")}
+_KERNELS |= dict.fromkeys(("linear", "addmm", "mm", "bmm"), _PRODUCT)
+_HEAVY = (*_KERNELS["convolution"], *_PRODUCT)
 
 # These kernels come from these operators alone.
 _TELLTALES = {"Sigmoid": ("sigmoid", "silu"), "TanH": ("tanh",), "Softmax": ("_softmax",), "GELU": ("gelu",)}
@@ -20,6 +21,14 @@ def contradicts(step: Step, link: Link) -> bool:
     kernels = {name.partition(" ")[0] for name in step.inside}
     if any(kernel in kernels and set(families).isdisjoint(sources) for kernel, sources in _TELLTALES.items()):
         return True
-    return sum(bool(_HEAVY_KERNEL.match(name)) for name in step.inside) != sum(
-        map(_HEAVY_LAYERS.__contains__, families)
-    )
+    return tie_kernels(step.inside, link) is None
+
+
+def tie_kernels(names: list[str], link: Link) -> dict[str, Node] | None:
+    """The layer behind each convolution and product, since they run in the delegate's order. None if they differ."""
+    kernels = [name for name in names if name.startswith(_HEAVY)]
+    layers = [node for node in link.nodes if node.family in _KERNELS]
+    if len(kernels) != len(layers):
+        return None
+    tied = dict(zip(kernels, layers, strict=True))
+    return tied if all(name.startswith(_KERNELS[node.family]) for name, node in tied.items()) else None

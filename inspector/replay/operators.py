@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 
+from inspector.replay import affine
+
 Implementation = Callable[..., Any]
 
 _NAMESPACES = ("aten", "quantized_decomposed")
@@ -52,6 +54,9 @@ _SCALAR: dict[str, Implementation] = {
 _OWN: dict[str, Implementation] = {
     "dim_order_ops._to_dim_order_copy.default": copy_as,
     "dim_order_ops._clone_dim_order.default": copy_as,
+    "torchao.choose_qparams_affine.default": affine.choose_affine,
+    "torchao.quantize_affine.default": affine.quantize_affine,
+    "torchao.dequantize_affine.default": affine.dequantize_affine,
 }
 
 _registered: dict[str, Implementation] = {}
@@ -73,7 +78,7 @@ def spelling(op: str) -> str | None:
 
 
 def is_pointwise(op: str) -> bool:
-    return op in _OWN or torch.Tag.pointwise in getattr(_built_in(op), "tags", ())
+    return _OWN.get(op) is copy_as or torch.Tag.pointwise in getattr(_built_in(op), "tags", ())
 
 
 @cache

@@ -3,10 +3,10 @@
 A dynamically quantized graph chooses one scale a tensor. XNNPACK chooses one a row (for a convolution,
 one a batch item), over the whole int8 range. A tolerance wide enough for that difference would hide faults.
 
-Generated tests embed the three functions' source, so they may use nothing but torch.
+Generated tests embed the replacements' source, so they may use nothing but torch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,8 @@ from inspector.formats.graph import Graph, Node
 from inspector.replay.operators import Implementation
 
 
-def implementations(graph: Graph, nodes: Iterable[Node], kernels: list[str]) -> dict[Node, Implementation]:
-    """Replacements for some of one delegate's `nodes`. `kernels` names what it ran, if that was logged."""
+def implementations(graph: Graph, nodes: Collection[Node], kernels: list[str]) -> dict[str, Implementation]:
+    """Replacements for some of one delegate's `nodes`, by name. `kernels` names what it ran, if that was logged."""
     choosers = {}
     for node in nodes:
         if node.op == "quantized_decomposed.choose_qparams.tensor":
@@ -25,13 +25,31 @@ def implementations(graph: Graph, nodes: Iterable[Node], kernels: list[str]) -> 
             choosers[node] = [layer for layer in layers if layer.family == "convolution"]
     ran_as_convolutions = sum(name.startswith("Convolution") and "QD8" in name for name in kernels)
     none_rewritten = ran_as_convolutions == sum(map(len, choosers.values()))
-    replaced: dict[Node, Implementation] = {}
+    replaced: dict[str, Implementation] = {}
     for node, convolutions in choosers.items():
         by_pixel = not none_rewritten and all(_is_fully_connected(graph, layer) for layer in convolutions)
-        replaced[node] = partial(choose_by_row, row="last" if not convolutions else "pixel" if by_pixel else "item")
+        replaced[node.name] = partial(
+            choose_by_row, row="last" if not convolutions else "pixel" if by_pixel else "item"
+        )
         for user in graph.users(node):
-            replaced[user] = quantize_by_row if user.family.startswith("quantize") else dequantize_by_row
+            replaced[user.name] = quantize_by_row if user.family.startswith("quantize") else dequantize_by_row
+    if not kernels or any("QB4W" in name for name in kernels):
+        replaced |= {node.name: dequantize_groups for node in nodes if _is_grouped_4_bit(graph, node)}
     return replaced
+
+
+def _is_grouped_4_bit(graph: Graph, node: Node) -> bool:
+    grouped = node.family in ("dequantize_affine", "dequantize_per_channel_group")
+    return grouped and node.inputs[0] in graph.weights and node.argument("quant_max") == 7
+
+
+def dequantize_groups(input: torch.Tensor, **given: Any) -> torch.Tensor:
+    """XNNPACK stores the scale of each group of weights as bfloat16."""
+    scale = given["scale"] if "scale" in given else given["scales"]
+    zero_point = given.get("zero_point", given.get("zero_points"))
+    groups = input.float().reshape(scale.numel(), -1) - (0 if zero_point is None else zero_point.reshape(-1, 1))
+    weights: torch.Tensor = (groups * scale.bfloat16().reshape(-1, 1)).reshape(input.shape)
+    return weights
 
 
 def _is_fully_connected(graph: Graph, convolution: Node) -> bool:

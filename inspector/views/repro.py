@@ -103,21 +103,28 @@ def _statement(scene: Scene, node: Node, helpers: dict[str, None]) -> str:
     if node.implicit:
         return f"{targets} = v[{node.inputs[0]!r}]"
     arguments = list(node.arguments)
-    if replacement := scene.evidence.backend_implementations.get(node):
+    if replacement := scene.evidence.backend_implementations.get(node.name):
         if isinstance(replacement, partial):
             arguments, replacement = [*arguments, *replacement.keywords.items()], replacement.func
-        helpers[inspect.getsource(replacement)] = None
+        helpers |= _sources(replacement)
         function = replacement.__name__
     elif (spelling := operators.spelling(node.op)) is None:
         raise InspectorError(f"{node.op} is not one of torch's, so a test that needs only torch cannot compute it")
     else:
         function = spelling
         if isinstance(own := operators.find(node.op), FunctionType) and own.__name__ == spelling:
-            helpers[inspect.getsource(own)] = None
+            helpers |= _sources(own)
         elif not spelling.startswith("torch.ops."):
             arguments = [("", value) for _, value in arguments]
     listed = ", ".join(_argument(name, value) for name, value in arguments)
     return f"{targets}{', *_' * node.packed} = {function}({listed})"
+
+
+def _sources(function: Any) -> dict[str, None]:
+    """Its source, after that of the functions of ours that it calls."""
+    called = (function.__globals__.get(name) for name in function.__code__.co_names)
+    inner = [source for other in called if isinstance(other, FunctionType) for source in _sources(other)]
+    return dict.fromkeys([*inner, inspect.getsource(function)])
 
 
 def _argument(name: str, value: Any) -> str:

@@ -65,7 +65,7 @@ def _profile_columns(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([labels.dropna(axis=1, how="all"), times], axis=1)
 
 
-def errors_text(errors: pd.DataFrame, sort: str, top: int) -> str:
+def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "reference") -> str:
     compared = errors[errors["status"] == "compared"]
     lines = [f"Run {errors['run'].iloc[0]}: {len(compared):,} of {counted(len(errors), 'operator output')} compared."]
     for status, count in errors["status"][errors["status"] != "compared"].value_counts().items():
@@ -103,11 +103,13 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int) -> str:
         ],
         axis=1,
     )
-    return "\n".join([*lines, "", f"Device against reference, {order}:", top_rows(shown, top)])
+    return "\n".join([*lines, "", f"Device against {against}, {order}:", top_rows(shown, top)])
 
 
 def outputs_text(outputs: pd.DataFrame, top: int) -> str:
-    against = "the bundled test case" if outputs["reference"].iloc[0] == "bundled" else "the reference"
+    against = {"bundled": "the bundled test case", "float": "the float model"}.get(
+        outputs["reference"][0], "the reference"
+    )
     columns = ["output", "shape", "rel_l2", "snr_db", "max_abs", "mismatches", "nonfinite"]
     columns += ["status"] * bool((outputs["status"] != "compared").any())
     return f"The model's outputs against {against}:\n{top_rows(outputs[columns], top)}"

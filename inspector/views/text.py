@@ -12,7 +12,7 @@ from tabulate import tabulate
 WIDTH = 100
 
 _NARROWEST = 8
-_PATHS = ("module", "node", "source")
+_PATHS = ("module", "layer", "node", "source")
 
 
 def printable(text: object) -> str:

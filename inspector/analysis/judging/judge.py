@@ -43,7 +43,7 @@ class Judge:
         plans = {identity.plan.graph: identity.plan.method for identity in collector.mapper.identities if identity.plan}
         backends = (delegate.backend for method in plans.values() for delegate in method.delegates.values())
         policy.check((node for graph in plans for node in graph.walk()), [CPU, *backends])
-        self._policy = policy
+        self._collector, self._policy = collector, policy
         self._state = StateChain(collector, self.judge)
         self._refuted: dict[int, set[str]] = {}
 
@@ -59,8 +59,8 @@ class Judge:
         return hearing.judgement
 
     def refuted(self, evidence: Evidence) -> set[str]:
-        if evidence.assumed and evidence.run.number not in self._refuted:
-            self.judge(evidence)
+        if evidence.assumed and evidence.logged and evidence.run.number not in self._refuted:
+            self.judge(self._collector.evidence(evidence.run))  # this evidence may have a variant of the graph
         return self._refuted.get(evidence.run.number, set())
 
 

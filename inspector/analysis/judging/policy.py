@@ -1,12 +1,12 @@
 """What the user says about allowed errors and precision, by operator type, module or backend."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
+from inspector.analysis.lookup import nearest
 from inspector.exceptions import InspectorError
 from inspector.formats.graph import Node
 from inspector.mapping.links import CPU
@@ -40,9 +40,7 @@ class Policy:
         if stated := {key for key, _ in (*self._allowed, *self._precision)} - {EVERYTHING, DELEGATES}:
             known = {*(name.casefold() for name in backends), *(name for node in nodes for name in _names(node, None))}
             for key in sorted(stated - known):
-                near = difflib.get_close_matches(key, known, n=3, cutoff=0.4)
-                hint = f"the nearest are {', '.join(near)}" if near else "nodes() lists them"
-                raise InspectorError(f"the model has no operator, module or backend {key!r}; {hint}")
+                raise InspectorError(f"the model has no operator, module or backend {key!r}; {nearest(key, known)}")
 
     def allowed(self, node: Node, backend: str | None) -> float | None:
         return _most_specific(dict(self._allowed), node, backend)
