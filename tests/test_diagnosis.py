@@ -39,6 +39,8 @@ def with_wrong_border(tensor):
         (torch.Tensor.bfloat16, "reduced precision", "every element is a bfloat16"),
         (torch.zeros_like, "all zeros", "all 2,048 elements"),
         (lambda x: (x * 6e4).half() / 6e4, "overflow", "and over are Inf"),
+        (lambda x: x * math.nan, "unknown", "2,048 of 2,048 elements are NaN"),
+        (lambda x: (2 * x).masked_fill(x > 0.5, math.nan), "unknown", "are NaN or Inf"),
         (noisy, "unknown", "no known pattern"),
         (at((0, 1, 2, 3), noisy), "unknown", "1 of 2,048 elements"),
         (lambda x: x + 2e-4 * x.sin(), "unknown", "no known pattern"),
@@ -72,7 +74,9 @@ def test_stale_data_of_the_run_before_or_of_an_earlier_operator(copy_of):
     assert (first["run"], first["cause"]) == (1, "stale data")
     assert first["evidence"].endswith("same output of run 0")
     first = plant(folder, node, lambda _: dump.tensor("aten_relu_default")).diagnose().culprits.iloc[0]
-    assert first["evidence"].endswith("earlier output of aten_relu_default")
+    assert first["evidence"].endswith("its own input, the output of aten_relu_default")
+    first = plant(folder, node, lambda _: dump.tensor("aten_convolution_default_1")).diagnose().culprits.iloc[0]
+    assert (first["cause"], "the earlier output of" in first["evidence"]) == ("stale data", True)
 
 
 def test_impact_tells_a_large_fault_from_a_small_one():

@@ -205,7 +205,7 @@ def test_the_suggestion_is_the_fewest_layers_that_reach_the_target():
     assert wide["time"] == dump.profile().set_index("name").loc["Convolution (NHWC, QS8) IGEMM #2", "self_time"]
     assert dump.suggest_float(target=1).empty
     with pytest.warns(InspectorWarning, match="target is not reached"):
-        assert len(dump.suggest_float(target=0.01, layers=1)) == 1
+        assert len(dump.suggest_float(target=0.01, layers=1)) <= 1
 
 
 @pytest.mark.parametrize(

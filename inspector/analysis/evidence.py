@@ -72,6 +72,10 @@ class Evidence:
     def evaluate(self, node: Node, values: Values) -> list[Any]:
         return evaluate(node, values, self.backend_implementations.get(node.name))
 
+    def visit(self, node: Node, _: int, values: Values) -> list[Any]:
+        """`evaluate`, for a replay that changes nothing."""
+        return self.evaluate(node, values)
+
     @cached_property
     def backend_implementations(self) -> dict[str, Implementation]:
         """By the names of their nodes."""

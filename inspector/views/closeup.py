@@ -21,10 +21,11 @@ def closeup_text(closeup: Closeup, top: int) -> str:
     )
     if not pd.isna(row["faulty"]):
         judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
+        judged = "has no finite element to measure" if pd.isna(row["introduced"]) else judged
         lines.append(f"{'FAULTY' if row['faulty'] else 'Sound'}: it {judged}.")
     if closeup.cause:
         lines.append(paragraph(f"Cause: {closeup.cause.name}: {closeup.cause.evidence}."))
-    if not closeup.accumulated and row["status"] == "compared":
+    if not closeup.accumulated and not pd.isna(row["rel_l2"]):
         lines.append(f"With the errors before it, it is off by {number(row['rel_l2'])}; --accumulated shows those.")
     origin = "the model's inputs" if closeup.accumulated else "the device's own inputs to it"
     metrics = table(pd.DataFrame([asdict(closeup.metrics)]))

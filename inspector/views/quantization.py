@@ -42,7 +42,7 @@ def _columns(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _suggestion_text(rows: pd.DataFrame) -> str:
     if rows.empty:
-        return "No layer needs to stay in float."
+        return "No layers to suggest: none is needed, or none within the limit helps."
     shown = rows[["layer", "output_error"]].assign(
         **{"1 - cosine": 1 - rows["cosine"], "added bytes": rows["added_bytes"].map("{:,}".format)},
         **{f"{rows['unit'].iloc[0]} now": rows["time"]},

@@ -97,3 +97,35 @@ class Attention(nn.Module):
 def test_a_nan_that_comes_of_a_mask_starts_where_it_is_made(tmp_path):
     mask = torch.ones(4, 4, dtype=torch.bool).triu()
     assert diagnosed(tmp_path, Attention(), (torch.randn(4, 4), mask)).first_nonfinite["module"] == "softmax"
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.first, self.last = function, nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+@pytest.mark.parametrize("xnnpack", [False, True])
+@pytest.mark.parametrize(
+    ("function", "maker"),
+    [
+        (lambda x: (x * 300).exp(), "aten_exp_default"),
+        (lambda x: torch.where(x > 0, x.log(), (x * 0) / (x * 0)), "aten_div_tensor"),
+    ],
+)
+def test_the_trail_passes_over_discarded_nans_and_into_delegates(function, maker, xnnpack, tmp_path):
+    torch.manual_seed(0)
+    start = diagnosed(tmp_path, Apply(function), (torch.randn(4, 8),), xnnpack=xnnpack).first_nonfinite
+    assert start["first_node"] == maker
+
+
+def test_a_nan_in_one_input_row_excuses_no_other_row(tmp_path):
+    x = torch.randn(4, 8)
+    x[0, 0] = torch.nan
+    diagnosis = diagnosed(
+        tmp_path, Apply(torch.sigmoid), (x,), xnnpack=True, fault=lambda m: m.last.bias.fill_(torch.nan)
+    )
+    assert diagnosis.verdict == "faulty"

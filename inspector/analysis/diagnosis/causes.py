@@ -46,17 +46,21 @@ def _candidates(scene: Scene, pair: Pair, previous: Evidence | None) -> Iterator
     """The most specific first."""
     yield _unset_state(scene, pair)
     yield patterns.all_zeros(pair)
-    yield _stale(scene, previous)
+    yield _stale(scene, previous, own_input=False)
     if scene.actual.is_floating_point():
         yield patterns.infinite_where_largest(pair) or _beyond_float16(scene, pair)
     else:
         yield patterns.wrapped_around(pair)
+    if (pair.actual.isfinite() != pair.expected.isfinite()).any():
+        yield patterns.confined(pair)  # no fit to the finite elements would explain the others
+        return
     yield patterns.saturation(pair)
     yield patterns.axes_permuted(pair)
     yield _reduced_precision(scene, pair)
     yield patterns.confined(pair)
     yield patterns.scale_or_offset(pair)
     yield patterns.shuffled(pair)
+    yield _stale(scene, None, own_input=True)
 
 
 def _unknown(pair: Pair) -> Cause:
@@ -69,18 +73,23 @@ def _unknown(pair: Pair) -> Cause:
     return Cause(UNKNOWN, f"{count:,} of {total:,} elements are wrong, by up to {largest:.3g}, in no known pattern")
 
 
-def _stale(scene: Scene, previous: Evidence | None) -> Cause | None:
+def _stale(scene: Scene, previous: Evidence | None, own_input: bool) -> Cause | None:
+    """An output that equals its `own_input` is more often a weight of 0 or 1, so that is considered last."""
     actual, step = scene.actual, scene.slot.step
     if distinct(numeric(actual).double()) < 4:
         return None  # too plain to be known again
     earlier = previous.device(scene.value, step.iteration) if previous else None
     if previous and earlier is not None and identical(earlier, actual):
         return Cause("stale data", f"it is, bit for bit, the same output of run {previous.run.number}")
+    inputs = outside_inputs(scene.nodes)
     for slot in reversed(scene.evidence.slots[: scene.evidence.slots.index(scene.slot)]):
+        if (slot.value in inputs) != own_input:
+            continue
         if slot.node and slot.value and slot.tensor and slot.tensor.numel == actual.numel():
             other = scene.evidence.device(slot.value, slot.step.iteration)
             if other is not None and other.dtype == actual.dtype and identical(other.flatten(), actual.flatten()):
-                return Cause("stale data", f"it is, bit for bit, the earlier output of {slot.node.name}")
+                what = "its own input, the output" if own_input else "the earlier output"
+                return Cause("stale data", f"it is, bit for bit, {what} of {slot.node.name}")
     return None
 
 
@@ -98,6 +107,8 @@ def _unset_state(scene: Scene, pair: Pair) -> Cause | None:
 
 def _beyond_float16(scene: Scene, pair: Pair) -> Cause | None:
     if not (pair.wrong & ~pair.actual.isfinite()).any() or not _fits(pair.actual, torch.float16):
+        return None
+    if distinct(pair.actual[pair.actual.isfinite()]) < 2:
         return None
     largest = 0.0
 

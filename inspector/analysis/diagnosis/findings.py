@@ -19,12 +19,11 @@ from inspector.analysis.judging.scene import Scene
 from inspector.analysis.judging.traits import is_exact
 from inspector.analysis.judging.verdict import Verdict
 from inspector.analysis.reference import Reference
-from inspector.formats.graph import Node
 from inspector.formats.runs import Run
 from inspector.mapping.links import layers
 from inspector.mapping.methods import CONSTANT
 from inspector.progress import progress
-from inspector.replay.interpreter import Unknown, Values
+from inspector.replay.interpreter import Unknown
 
 HEALTHY, FAULTY, INCONCLUSIVE = "healthy", "faulty", "inconclusive"
 
@@ -63,15 +62,11 @@ class _Watch:
     telling: set[Key] = field(default_factory=set)
     details: dict[Key, dict[str, Any]] = field(default_factory=dict)
     faults: dict[str, dict[Key, Fault]] = field(default_factory=dict)  # by value, so that a loop's passes are one
-    inner_starts: dict[Key, Node] = field(default_factory=dict)
-    follow_nonfinite: bool = False
 
     def __call__(self, scene: Scene, verdict: Verdict) -> None:
         key = scene.value, scene.slot.step.iteration
         if (scene.expected != 0).any():
             self.telling.add(key)
-        if self.follow_nonfinite and len(scene.nodes) > 1 and (kind := kind_in(scene.expected)):
-            self.inner_starts[key] = _first_with(scene, kind)
         if not verdict.faulty:
             return
         cause: Cause = likely_cause(scene, verdict, self.previous)
@@ -87,19 +82,6 @@ class _Watch:
         }
         if scene.value in self.faults or len(self.faults) < MOST_IMPACTS:
             self.faults.setdefault(scene.value, {})[key] = Fault(scene.actual, scene.expected)
-
-
-def _first_with(scene: Scene, kind: str) -> Node:
-    """The first of a scene's nodes to make a NaN, or an Inf, when it is replayed."""
-    found: list[Node] = []
-
-    def visit(node: Node, _: int, values: Values) -> list[Any]:
-        results = scene.evidence.evaluate(node, values)
-        found.extend(node for result in results if kind_in(result) == kind)
-        return results
-
-    scene.recompute(visit)
-    return found[0]
 
 
 class _Examination:
@@ -126,7 +108,7 @@ class _Examination:
         kinds = output_kinds(evidence)
         self._nan_in_output |= NAN in kinds
         watch = _Watch(self._latest.get(identity.plan.method.name))
-        watch.follow_nonfinite = any(kinds) and self._first_nonfinite is None
+        follow_nonfinite = any(kinds) and self._first_nonfinite is None
         self._latest[identity.plan.method.name] = evidence
         judgement = self._judge.judge(evidence, watch)
         unexplained = {key for key, details in watch.details.items() if details["cause"] == UNKNOWN}
@@ -136,8 +118,8 @@ class _Examination:
                 self._unchecked.append({"run": run.number, "reason": "its tensors seem to be another run's"})
                 return
         self._count(evidence, judgement)
-        start = find_start(evidence, judgement, kinds) if watch.follow_nonfinite else None
-        if watch.follow_nonfinite and start is None:
+        start = find_start(evidence, judgement, kinds) if follow_nonfinite else None
+        if follow_nonfinite and start is None:
             self._notes["An output has NaN or Inf, and no logged operator shows where it starts."] = None
         if watch.details or start:
             self._weigh(evidence, judgement, watch, start)
@@ -187,15 +169,14 @@ class _Examination:
             if (key := evidence.key(slot)) and key in watch.details:
                 share = impacts.get(key[0], math.nan)
                 self._culprits.append(comparer.row(slot, judgement) | watch.details[key] | {"impact": share})
-        if start and start.slot.node:
-            maker = watch.inner_starts.get(evidence.key(start.slot) or ("", 0), start.slot.node)
+        if start:
             extras = {
                 "nonfinite_kind": start.kind,
                 "in_reference": in_reference,
                 "comes_from": start.given,
-                "first_node": maker.name,
-                "first_module": maker.origin.module,
-                "first_source": maker.origin.source,
+                "first_node": start.node.name,
+                "first_module": start.node.origin.module,
+                "first_source": start.node.origin.source,
             }
             row = as_table([comparer.row(start.slot, judgement)]).iloc[0]
             self._first_nonfinite = pd.concat([row, pd.Series(extras, dtype=object)])

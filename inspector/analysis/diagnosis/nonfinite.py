@@ -1,7 +1,7 @@
 """Follows a NaN or Inf back from a run's outputs to where it starts. One that reaches no output is no finding."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,17 +10,19 @@ from inspector.analysis.evidence import Evidence
 from inspector.analysis.judging.judge import Judgement
 from inspector.analysis.judging.scene import outside_inputs
 from inspector.formats.events import TensorRef, flatten
-from inspector.formats.graph import references
+from inspector.formats.graph import Node, references
 from inspector.mapping.slots import Slot
+from inspector.replay.interpreter import Values, replay
 
 NAN, INF = "NaN", "Inf"
 
 
 @dataclass(frozen=True)
 class Start:
-    slot: Slot
+    slot: Slot  # the first logged output that has it
+    node: Node  # which makes it: that output's node, or one before it inside a delegate
     kind: str
-    given: str | None  # the input, weight or buffer that has it already
+    given: str | None = None  # the input, weight or buffer that has it already
 
 
 def kind_in(value: Any) -> str | None:
@@ -43,64 +45,96 @@ def find_start(evidence: Evidence, judgement: Judgement, kinds: list[str | None]
 
 
 class _Trail:
+    """Goes back node by node, on the device's tensors where they were logged and replayed from those where not."""
+
     def __init__(self, evidence: Evidence, judgement: Judgement) -> None:
         self._evidence, self._judgement, self._graph = evidence, judgement, evidence.graph
         self._given = evidence.given | judgement.state
         self._logged: dict[str, list[Slot]] = {}
         for (name, _), slot in evidence.logged.items():
             self._logged.setdefault(name, []).append(slot)
-        self._order = {slot: index for index, slot in enumerate(evidence.slots)}
+        self._replayed: Values = {}
+        # Control flow hands values on without logging them.
+        self._handed: dict[str, list[str]] = {}
+        for node in self._graph.walk():
+            for body in node.bodies:
+                self._handed.update({given.name: list(node.inputs) for given in body.placeholders})
+                for name in node.outputs:
+                    self._handed.setdefault(name, []).extend(references(list(body.results)))
 
     def follow(self, outputs: list[str]) -> Start | None:
-        start = self._worst(self._sources(outputs), before=len(self._order))
-        first_nan = None
-        while start is not None:
-            slot, kind = start
+        start: Start | None = None
+        first_nan = slot = None
+        candidates = self._behind(outputs)
+        passed: set[str] = set()
+        while name := self._worst([name for name in candidates if name not in passed]):
+            passed.add(name)
+            value, own_slot = self._look(name)
+            slot, kind = own_slot or slot, kind_in(value) or INF
+            if (node := self._graph.producers.get(name)) is None:
+                start = start and replace(start, given=name)
+                break
+            start = slot and Start(slot, node, kind)
             first_nan = start if kind == NAN else first_nan
-            sources = self._sources(list(slot.node.inputs)) if slot.node else []
-            ruling = self._judgement.rulings.get((slot.value or "", slot.step.iteration))
-            earlier = self._worst(sources, before=self._order[slot])
-            given = next((name for name in sources if kind_in(self._given.get(name))), None)
-            if (ruling and ruling.faulty) or earlier is None:
-                # An Inf that no input decides is a mask. If a NaN comes of it, the NaN's maker is the place to look.
-                if first_nan and kind == INF and self._is_mask(slot, given) and not (ruling and ruling.faulty):
-                    return Start(*first_nan, given=None)
-                return Start(slot, kind, None if ruling and ruling.faulty else given)
-            start = earlier
-        return None
+            ruling = self._judgement.rulings.get((name, own_slot.step.iteration)) if own_slot else None
+            if ruling and ruling.faulty:
+                return start
+            candidates = self._behind(self._contributors(node, name))
+        # An Inf that no input decides is a mask. If a NaN comes of it, the NaN's maker is the place to look.
+        if start and first_nan and start.kind == INF and self._is_mask(start):
+            return first_nan
+        return start
 
-    def _sources(self, values: list[str]) -> list[str]:
-        """The logged values and placeholders that are, or directly feed, `values`."""
+    def _look(self, name: str) -> tuple[Any, Slot | None]:
+        """A value; in a loop, that of the first pass that is not finite."""
+        for slot in self._logged.get(name, ()):
+            value = self._evidence.device(name, slot.step.iteration)
+            if kind_in(value) or slot is self._logged[name][-1]:
+                return value, slot
+        if name in self._graph.producers and name not in self._replayed and name not in self._handed:
+            nodes = self._graph.upstream([name], stop={*self._logged, *self._handed})
+            given = {source: self._look(source)[0] for source in outside_inputs(nodes)}
+            keep = [output for node in nodes for output in node.outputs]
+            self._replayed = replay(self._graph, given, self._evidence.visit, nodes, keep)
+        return self._given.get(name, self._replayed.get(name)), None
+
+    def _contributors(self, node: Node, output: str) -> list[str]:
+        """The inputs whose NaN or Inf gets through the node. `where` may discard one, for example."""
+        values = {name: self._look(name)[0] for name in node.inputs}
+        clean = {name: value.nan_to_num(1, 1, 1) for name, value in values.items() if kind_in(value)}
+
+        def count(dirty: str | None) -> float:
+            inputs = values | {name: value for name, value in clean.items() if name != dirty}
+            result = self._evidence.evaluate(node, inputs)[node.outputs.index(output)]
+            return int((~result.isfinite()).sum()) if torch.is_tensor(result) else math.nan
+
+        own = count(None)
+        through = [name for name in node.inputs if name in self._handed or (name in clean and not count(name) <= own)]
+        return through if through or own else list(clean)  # with neither, it takes two together, as in Inf * 0
+
+    def _behind(self, names: list[str]) -> list[str]:
         found: dict[str, None] = {}
-        pending = list(values)
+        pending = list(names)
         while pending:
             if (name := pending.pop()) not in found:
                 found[name] = None
-                node = self._graph.producers.get(name)
-                if name not in self._logged:
-                    pending += self._handed.get(name, ()) if node is None else node.inputs
-                    pending += references([list(body.results) for body in node.bodies] if node else [])
-        return [name for name in found if name in self._logged or name in self._given]
+                pending += self._handed.get(name, ())
+        return [name for name in found if name not in self._handed]
 
-    @cached_property
-    def _handed(self) -> dict[str, tuple[str, ...]]:
-        nodes = self._graph.walk()
-        return {given.name: node.inputs for node in nodes for body in node.bodies for given in body.placeholders}
-
-    def _worst(self, values: list[str], before: int) -> tuple[Slot, str] | None:
+    def _worst(self, names: list[str]) -> str | None:
         """A NaN before an Inf, one that the inputs decide before a constant, and then the earliest."""
-        found = [
-            (slot, kind)
-            for name in values
-            for slot in self._logged.get(name, ())
-            if self._order[slot] < before and (kind := kind_in(self._evidence.device(name, slot.step.iteration)))
-        ]
-        return min(found, key=lambda hit: (hit[1] != NAN, self._is_constant(hit[0]), self._order[hit[0]]), default=None)
 
-    def _is_constant(self, slot: Slot) -> bool:
-        read = outside_inputs(self._graph.upstream([slot.value or ""]))
-        return all(name in self._graph.weights and name not in self._graph.state for name in read)
+        def rank(name: str) -> tuple[bool, bool, int]:
+            node = self._graph.producers.get(name)
+            return kinds[name] != NAN, self._is_constant(name), self._graph.order[node] if node else -1
 
-    def _is_mask(self, slot: Slot, given: str | None) -> bool:
-        fills = slot.node is not None and slot.node.family in ("where", "masked_fill", "full", "full_like")
-        return fills or given in self._graph.weights or self._is_constant(slot)
+        kinds = {name: kind for name in names if (kind := kind_in(self._look(name)[0]))}
+        return min(kinds, key=rank, default=None)
+
+    def _is_constant(self, name: str) -> bool:
+        read = outside_inputs(self._graph.upstream([name])) if name in self._graph.producers else [name]
+        return all(source in self._graph.weights and source not in self._graph.state for source in read)
+
+    def _is_mask(self, start: Start) -> bool:
+        fills = start.node.family in ("where", "masked_fill", "full", "full_like") and start.given is None
+        return fills or self._is_constant(start.given or start.node.outputs[0])

@@ -131,7 +131,8 @@ def scale_or_offset(pair: Pair) -> Cause | None:
 
 
 def _line(actual: torch.Tensor, expected: torch.Tensor) -> Cause | None:
-    finite = actual.isfinite() & expected.isfinite()
+    if not torch.equal(finite := actual.isfinite(), expected.isfinite()):
+        return None
     actual, expected = actual[finite], expected[finite]
     if distinct(expected) < 4:
         return None

@@ -37,7 +37,7 @@ class Scene:
     def recompute(self, visit: Visit | None = None, given: Values | None = None, value: str | None = None) -> Any:
         """The scene's value, or another `value` of its nodes, computed again in some other way."""
         value = value or self.value
-        visit = visit or (lambda node, _, values: self.evidence.evaluate(node, values))
+        visit = visit or self.evidence.visit
         return replay(self.evidence.graph, given or self.given(), visit, self.nodes, keep=[value])[value]
 
 

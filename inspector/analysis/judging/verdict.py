@@ -131,7 +131,9 @@ def _excused(scene: Scene, actual: torch.Tensor, expected: torch.Tensor) -> torc
         return None
     given = [widened(value) for value in scene.given().values() if torch.is_tensor(value) and value.is_floating_point()]
     if any(value.isnan().any() for value in given):
-        return ~(a.isfinite() & e.isfinite()) if expected.is_floating_point() else torch.ones_like(e, dtype=torch.bool)
+        # Made an integer, a NaN leaves no trace of where it has gone.
+        is_lost = not expected.is_floating_point() or any(map(traits.quantizes, scene.nodes))
+        return torch.ones_like(e, dtype=torch.bool) if is_lost else ~e.isfinite()
     if any(value.isinf().any() for value in given):
         return e.isnan() | (~a.isfinite() & ~e.isfinite())
     return None

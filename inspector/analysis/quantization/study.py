@@ -14,7 +14,7 @@ from inspector.analysis.quantization.fit import Fit, measure_fit
 from inspector.analysis.quantization.float_model import FloatModel
 from inspector.analysis.quantization.grid import Grid, grid_of
 from inspector.analysis.quantization.quantizers import WEIGHT, Quantizer
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, warn
 from inspector.formats.graph import Graph, Node, references
 from inspector.numerics.metrics import measure
 from inspector.progress import progress
@@ -113,7 +113,7 @@ class Study:
         return measure(self._outputs(graph, self._replay(graph, values, nodes)), wanted).rel_l2
 
     def _replay(self, graph: Graph, given: Values, nodes: list[Node]) -> Values:
-        return replay(graph, given, lambda node, _, values: self._evidence.evaluate(node, values), nodes)
+        return replay(graph, given, self._evidence.visit, nodes)
 
     def _outputs(self, graph: Graph, final: Values) -> torch.Tensor:
         """End to end. Integer outputs, such as indices, count only if there are no others."""
@@ -125,6 +125,8 @@ class Study:
             )
         tensors = [result for result in results if torch.is_tensor(result)]
         chosen = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
+        if not chosen[0].is_floating_point():
+            warn(f"{self.method} has only integer outputs, so errors are over those; of class numbers they say little")
         return torch.cat([tensor.flatten().float() for tensor in chosen])
 
     def _channel_dim(self, quantizer: Quantizer, tensor: torch.Tensor) -> int:

@@ -21,15 +21,10 @@ def suggest(study: Study, target: float | None, most: int | None, profile: pd.Da
     if target is not None and not target >= 0:
         raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
     search = _Search(study)
-    chosen: list[str] = []
     limit = len(search.layers) if most is None else most
-    for _ in progress(range(limit), "choosing", "layer"):
-        if target is not None and search.error(chosen) <= target:
-            break
-        if not (moves := search.moves(chosen, limit - len(chosen))):
-            break
-        now = search.error(chosen) ** 2
-        chosen += max(moves, key=lambda move: (now - search.error([*chosen, *move]) ** 2) / len(move))
+    # Replays see how errors interact, but also chance: any change reshuffles the rounding after it. Try both ways.
+    tries = [search.choose(target, limit, short_list) for short_list in (1, _SHORT_LIST)]
+    chosen = min(tries, key=lambda layers: (max(search.error(layers), target or 0), len(layers), search.error(layers)))
     if target is not None and search.error(chosen) > target:
         warn(f"the target is not reached: these layers bring the error of {study.method} to {search.error(chosen):.3g}")
     elif target is not None:
@@ -61,6 +56,12 @@ class _Search:
                 share = (sum(impacts) / len(impacts)) ** 2 / len(quantizer.needs) * (quantizer.twin_of is None)
                 self._gains[layers] = self._gains.get(layers, 0) + share
         self.layers = frozenset().union(*self._gains)
+        # A module whose quantized layers all read one quantizer, as attention's three projections do, is one layer.
+        self._fused: dict[str, frozenset[str]] = {}
+        for quantizer in study.model.quantizers:
+            readers = frozenset(layer_name(graph, node) for needs in quantizer.needs.values() for node in needs)
+            if readers == {layer for layer in self.layers if layer.startswith(f"{quantizer.layer}.")}:
+                self._fused[quantizer.layer] = readers
 
     def nodes(self, layers: list[str]) -> frozenset[Node]:
         return nodes_named([self._study.model.graph], layers)
@@ -68,30 +69,49 @@ class _Search:
     def error(self, layers: list[str]) -> float:
         return self._study.predict(self.nodes(layers))[0]
 
-    def moves(self, chosen: list[str], room: int) -> list[list[str]]:
-        """The most promising layers to add. Where two layers need one quantizer, they go together."""
+    def choose(self, target: float | None, limit: int, short_list: int) -> list[str]:
+        chosen: list[str] = []
+        for _ in progress(range(limit), "choosing", "layer"):
+            now = self.error(chosen)
+            moves = self._moves(chosen, limit - len(chosen))[:short_list]
+            if not moves or (target is not None and now <= target):
+                break
+            chosen += max(moves, key=lambda move: (now**2 - self.error([*chosen, *move]) ** 2) / len(move))
+        while chosen and self.error(chosen) >= self.error(chosen[:-1]):
+            chosen.pop()
+        return chosen
+
+    def _moves(self, chosen: list[str], room: int) -> list[list[str]]:
+        """Layers to add, the most promising first. Where two layers need one quantizer, they go together."""
+        kept = self._members(chosen)
 
         def promise(move: list[str]) -> float:
-            kept = {*chosen, *move}
-            return sum(
-                gain for layers, gain in self._gains.items() if layers <= kept and not layers.isdisjoint(move)
-            ) / len(move)
+            after = kept | self._members(move)
+            return sum(gain for layers, gain in self._gains.items() if layers <= after and not layers <= kept) / len(
+                move
+            )
 
-        moves = dict.fromkeys(tuple(sorted(layers.difference(chosen))) for layers in self._gains)
-        return sorted((list(move) for move in moves if 0 < len(move) <= room), key=promise, reverse=True)[:_SHORT_LIST]
+        moves = dict.fromkeys(tuple(sorted(layers - kept)) for layers in self._gains)
+        moves |= {(name,): None for name, members in self._fused.items() if members.isdisjoint(kept)}
+        return sorted((list(move) for move in moves if 0 < len(move) <= room), key=promise, reverse=True)
+
+    def _members(self, names: list[str]) -> frozenset[str]:
+        return frozenset(member for name in names for member in self._fused.get(name, (name,)))
 
     def added_bytes(self, layer: str) -> int:
         """Float32 weights, less the packed integers. Scales are not counted."""
-        nodes, graph, total = self.nodes([layer]), self._study.model.graph, 0
+        nodes, graph = self.nodes([layer]), self._study.model.graph
+        added = {}  # by weight, since a layer that is called twice may dequantize it twice
         for quantizer in self._study.model.quantizers:
             readings = self._study.readings[quantizer]
             if quantizer.kind == WEIGHT and readings and any(needs <= nodes for needs in quantizer.needs.values()):
                 count = math.prod(map(int, graph.specs[quantizer.node.inputs[0]].shape))
-                total += count * (32 - readings[0].grid.bits) // 8
-        return total
+                added[quantizer.node.inputs[0]] = count * (32 - readings[0].grid.bits) // 8
+        return sum(added.values())
 
 
 def _time(profile: pd.DataFrame, study: Study, layer: str) -> tuple[float, str]:
     """What the layer takes now, quantized. NaN if no event is tied to it."""
-    rows = profile[(profile["method"] == study.method) & ((profile["module"] == layer) | (profile["node"] == layer))]
+    inside = (profile["module"].fillna("") + ".").str.startswith(f"{layer}.")
+    rows = profile[(profile["method"] == study.method) & (inside | (profile["node"] == layer))]
     return rows["self_time"].sum(min_count=1), next(iter(rows["unit"]), profile["unit"].iloc[-1])
