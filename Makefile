@@ -28,6 +28,7 @@ bindings: .venv-runtime/installed
 bench: .venv-runtime/installed
 	PATH="$(RUNTIME):$$PATH" python benchmarks/speed.py
 	PATH="$(RUNTIME):$$PATH" python benchmarks/keep_float.py
+	PATH="$(RUNTIME):$$PATH" python benchmarks/compare.py
 
 campaign: .venv-runtime/installed
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py capture

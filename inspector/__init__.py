@@ -7,21 +7,47 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from inspector import extend, plot
+    from inspector import extend, plot, testing
+    from inspector.comparing import assert_close, compare
     from inspector.dump import Dump
     from inspector.exceptions import InspectorError, InspectorWarning
     from inspector.loading import load
+    from inspector.numerics.tolerance import Tolerance
+    from inspector.results.comparison import Comparison
     from inspector.results.diagnosis import Diagnosis
+    from inspector.workflows.registry import Validations
+    from inspector.workflows.validation import validate
 
-__all__ = ["Diagnosis", "Dump", "InspectorError", "InspectorWarning", "extend", "load", "plot"]
+__all__ = [
+    "Comparison",
+    "Diagnosis",
+    "Dump",
+    "InspectorError",
+    "InspectorWarning",
+    "Tolerance",
+    "Validations",
+    "assert_close",
+    "compare",
+    "extend",
+    "load",
+    "plot",
+    "testing",
+    "validate",
+]
 
 # Imported on first use: torch and matplotlib cost seconds, and timings need neither.
 _HOMES = {
+    "Comparison": "results.comparison",
     "Diagnosis": "results.diagnosis",
     "Dump": "dump",
     "InspectorError": "exceptions",
     "InspectorWarning": "exceptions",
+    "Tolerance": "numerics.tolerance",
+    "Validations": "workflows.registry",
+    "assert_close": "comparing",
+    "compare": "comparing",
     "load": "loading",
+    "validate": "workflows.validation",
 }
 
 

@@ -13,8 +13,16 @@ if TYPE_CHECKING:
 
     from inspector.analysis.quantization.workshop import FloatSource
     from inspector.dump import Dump
+    from inspector.results.comparison import Comparison
 
-__all__ = ["bars", "histogram", "impact"]
+__all__ = ["bars", "error_map", "histogram", "impact"]
+
+
+def error_map(comparison: Comparison, *, ax: Axes | None = None) -> Figure:
+    """Where the mismatches lie, in the first tensor of a comparison that has any."""
+    from inspector.views.heat_map import heat_map
+
+    return heat_map(*comparison._mapped(), ax)
 
 
 def impact(quantizers: pd.DataFrame, *, top: int = 20, ax: Axes | None = None) -> Figure:

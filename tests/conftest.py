@@ -17,6 +17,7 @@ def command(capsys):
     """Runs `inspector`, and returns its exit status, stdout and stderr."""
 
     def run(*arguments):
+        capsys.readouterr()
         status = main([str(argument) for argument in arguments])
         return status, *capsys.readouterr()
 

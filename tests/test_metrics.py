@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inspector.numerics.metrics import BLOCK, measure
+from inspector.numerics.blocks import BLOCK
+from inspector.numerics.metrics import measure
 
 INF, NAN = math.inf, math.nan
 

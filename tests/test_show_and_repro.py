@@ -35,7 +35,7 @@ def test_show_fits_the_terminal_for_every_kind_of_output(name, command):
 
 def test_show_takes_an_instruction_and_maps_the_wrong_channel(command):
     out = command("show", CORPUS / "fault_channel", 5)[1]
-    assert "Channel 5 of 8, device - reference, in units of 1e-2" in out
+    assert "Channel 5 of 8, actual - expected, in units of 1e-2" in out
     assert "No element is wrong" in command("show", CORPUS / "fault_channel", 6)[1]
 
 
@@ -50,7 +50,7 @@ def test_the_map_collapses_clean_items_and_scales_differences():
     assert mapped(actual, expected) == [
         "1 of 3 batch items have errors: ·x·",
         "",
-        "Item 1, channel 0 of 2, device - reference, in units of 1e-2:",
+        "Item 1, channel 0 of 2, actual - expected, in units of 1e-2:",
         "           0   1   2",
         "     0 |   ·   ·   ·",
         "     1 |  25 -50 NaN",

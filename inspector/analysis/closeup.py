@@ -16,7 +16,9 @@ from inspector.analysis.judging.verdict import Verdict, errors_of
 from inspector.analysis.reference import Reference
 from inspector.exceptions import InspectorError
 from inspector.formats.graph import Node
-from inspector.numerics.metrics import Metrics, measure, mismatched, numeric
+from inspector.numerics.blocks import numeric
+from inspector.numerics.closeness import Closeness
+from inspector.numerics.metrics import Metrics, measure
 from inspector.replay.operators import is_pointwise
 
 _MOST_INPUTS = 3
@@ -76,7 +78,8 @@ def close_up(
         raise InspectorError(f"{row['node']} has no reference in run {row['run']}: {reason}; diagnose says what helps")
     if accumulated or heard is None:
         expected = replayed[key]
-        return Closeup(row, True, actual, expected, mismatched(actual, expected), measure(actual, expected), None, {})
+        wrong = Closeness.default(actual.dtype).mismatches(actual, expected)
+        return Closeup(row, True, actual, expected, wrong, measure(actual, expected), None, {})
     scene, verdict = heard
     wrong = errors_of(actual, scene.expected) > verdict.limit()
     cause = likely_cause(scene, verdict, previous) if verdict.faulty else None

@@ -13,7 +13,8 @@ from inspector.formats.buffer import can_inflate
 from inspector.formats.graph import Origin
 from inspector.mapping.links import CPU, kernel_op, modules_behind
 from inspector.mapping.slots import Slot
-from inspector.numerics.metrics import METRICS, measure
+from inspector.numerics.metrics import measure
+from inspector.numerics.names import METRICS
 from inspector.replay.interpreter import Unknown
 
 COMPARED = "compared"

@@ -11,7 +11,8 @@ from inspector.analysis.inputs import leaves
 from inspector.analysis.reference import Reference
 from inspector.exceptions import InspectorError
 from inspector.formats.runs import Run
-from inspector.numerics.metrics import METRICS, identical
+from inspector.numerics.metrics import identical
+from inspector.numerics.names import METRICS
 from inspector.replay.interpreter import resolve
 
 

@@ -11,6 +11,7 @@ from inspector.analysis.units import UNITS
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError
 from inspector.loading import load
+from inspector.numerics.names import METRICS
 from inspector.views.exports import FORMATS
 
 if TYPE_CHECKING:
@@ -19,10 +20,7 @@ if TYPE_CHECKING:
 OK, FINDING, BAD_INPUT = 0, 1, 2
 INCONCLUSIVE = BAD_INPUT
 
-ERROR_COLUMNS = (
-    *("rel_l2", "introduced", "allowed", "max_abs", "mean_abs", "max_rel", "mse", "snr_db", "cosine", "pcc"),
-    *("mismatches", "nonfinite"),
-)
+ERROR_COLUMNS = (*METRICS, "introduced", "allowed")
 
 
 def add_files(parser: ArgumentParser) -> None:

@@ -44,11 +44,7 @@ class DebugBuffer:
         self.check([ref])
         if not ref.numel or self._source is None:
             return torch.empty(ref.shape, dtype=dtype)
-        raw = torch.empty(ref.numel * dtype.itemsize, dtype=torch.uint8)
-        with self._source.open() as file:
-            file.seek(ref.offset)
-            file.readinto(raw.numpy())  # type: ignore[attr-defined]
-        return (raw != 0 if dtype == torch.bool else raw.view(dtype)).as_strided(ref.shape, ref.strides)
+        return read_raw(self._source, ref.offset, ref.numel, dtype).as_strided(ref.shape, ref.strides)
 
     def _dtype(self, ref: TensorRef) -> torch.dtype:
         if not can_inflate(ref):
@@ -59,3 +55,11 @@ class DebugBuffer:
 
 def can_inflate(ref: TensorRef) -> bool:
     return ref.dtype in DTYPES.values()
+
+
+def read_raw(source: Source, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+    raw = torch.empty(count * dtype.itemsize, dtype=torch.uint8)
+    with source.open() as file:
+        file.seek(offset)
+        file.readinto(raw.numpy())  # type: ignore[attr-defined]
+    return raw != 0 if dtype == torch.bool else raw.view(dtype)

@@ -1,17 +1,18 @@
-"""Reads the tensors that users save: .pt, .npz and .safetensors files."""
+"""Reads the tensors that users save: .pt, .npy, .npz and .safetensors files."""
 
 import zipfile
+import zlib
 from pathlib import PurePath
 from typing import Any
 
 from inspector.exceptions import InspectorError
 from inspector.formats.source import Source
 
-SUFFIXES = (".pt", ".pth", ".npz", ".safetensors")
+SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors")
 
 
 def read_tensor_file(source: Source) -> Any:
-    """What `torch.save` was given, or a dictionary of named arrays."""
+    """What `torch.save` was given, an array, or a dictionary of named arrays."""
     # These import torch, which opening a dump does without.
     import numpy as np
     import safetensors.torch
@@ -23,10 +24,19 @@ def read_tensor_file(source: Source) -> Any:
         raise InspectorError(f"{source.name}: not a kind of file that we read; save it as {', '.join(SUFFIXES)}")
     with source.open() as file:
         try:
+            if suffix == ".npy":
+                return np.lib.format.read_array(file, allow_pickle=False)
             if suffix == ".npz":
                 return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
             if suffix == ".safetensors":
                 return safetensors.torch.load(file.read())
-        except (ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        except (
+            ValueError,
+            EOFError,
+            MemoryError,
+            zlib.error,
+            zipfile.BadZipFile,
+            safetensors.SafetensorError,
+        ) as error:
             raise InspectorError(f"{source.name}: not a readable {suffix} file ({error}); save it again") from None
         return load_tensors(file.read(), f"{source.name}: the file")

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from inspector.exceptions import InspectorError
+from inspector.numerics.names import LIKENESSES
 from inspector.views import style
-from inspector.views.summaries import LIKENESSES
 from inspector.views.text import module_name, number, short_op
 
 Floats = NDArray[np.float64]

@@ -7,7 +7,7 @@ import pandas as pd
 from inspector.analysis.closeup import Closeup
 from inspector.views.diagnosis import place
 from inspector.views.error_map import error_map
-from inspector.views.text import cell, number, paragraph, table
+from inspector.views.text import cell, digits, number, paragraph, table
 
 
 def closeup_text(closeup: Closeup, top: int) -> str:
@@ -37,13 +37,10 @@ def closeup_text(closeup: Closeup, top: int) -> str:
 
 
 def _worst_table(worst: pd.DataFrame) -> str:
-    """Values get the digits that tell two float32 numbers apart. Inputs are numbered, since their names are long."""
+    """Inputs are numbered, since their names are long."""
     inputs = {name: f"input {index}" for index, name in enumerate(worst.columns[5:])}
     values = ["device", "reference", *inputs]
-    digits = {
-        name: worst[name].map(lambda value: f"{value:.8g}" if isinstance(value, float) else str(value))
-        for name in values
-    }
-    shown = worst.assign(**digits, index=worst["index"].map(str)).rename(columns=inputs)
+    shown = worst.assign(**{name: worst[name].map(digits) for name in values}, index=worst["index"].map(str))
+    shown = shown.rename(columns=inputs)
     key = paragraph("; ".join(f"{label} is {name}" for name, label in inputs.items()))
     return "\n".join(filter(None, [table(shown, right=["device", "reference", *inputs.values()]), key]))

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from inspector.numerics.names import LIKENESSES
 from inspector.views.text import (
     counted,
     module_name,
@@ -116,9 +117,6 @@ def outputs_text(outputs: pd.DataFrame, top: int) -> str:
 
 
 _OVERALL = ("rel_l2", "introduced")
-
-# For these, lower is worse.
-LIKENESSES = ("snr_db", "cosine", "pcc")
 
 
 def worst_first(errors: pd.DataFrame, metric: str) -> pd.DataFrame:

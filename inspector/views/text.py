@@ -12,7 +12,7 @@ from tabulate import tabulate
 WIDTH = 100
 
 _NARROWEST = 8
-_PATHS = ("module", "layer", "node", "source")
+_PATHS = ("module", "layer", "name", "caller", "node", "source")
 
 
 def printable(text: object) -> str:
@@ -31,6 +31,11 @@ def number(value: float) -> str:
     if math.isinf(value) or value == 0 or 1e-3 <= abs(value) < 1e3:
         return f"{value:.3g}" if abs(value) < 999.5 else f"{value:,.0f}"
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.1e}"
+
+
+def digits(value: object) -> str:
+    """Enough to tell two float32 numbers apart."""
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
 
 
 def percent(share: float) -> str:

@@ -13,7 +13,8 @@ from inspector.analysis.judging.scene import Scene, outside_inputs
 from inspector.analysis.judging.verdict import Verdict, errors_of
 from inspector.formats.graph import Node
 from inspector.mapping.links import layers
-from inspector.numerics.metrics import identical, numeric
+from inspector.numerics.blocks import numeric
+from inspector.numerics.metrics import identical
 from inspector.numerics.rounding import MASK, norm
 from inspector.replay.interpreter import Values
 

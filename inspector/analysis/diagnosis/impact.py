@@ -9,7 +9,7 @@ import torch
 from inspector.analysis.evidence import Evidence, Key
 from inspector.analysis.reference import replay_from
 from inspector.formats.events import TensorRef, flatten
-from inspector.numerics.metrics import numeric
+from inspector.numerics.blocks import numeric
 from inspector.numerics.rounding import norm
 from inspector.replay.interpreter import Values, resolve
 

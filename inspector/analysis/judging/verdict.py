@@ -9,7 +9,8 @@ import torch
 from inspector.analysis.judging import traits
 from inspector.analysis.judging.probe import probe, requantizers
 from inspector.analysis.judging.scene import Scene
-from inspector.numerics.metrics import measure, numeric
+from inspector.numerics.blocks import numeric
+from inspector.numerics.metrics import measure
 from inspector.numerics.rounding import norm, spread, typical, widened
 
 _WHOLE = 2  # how many times its expected error a large tensor may be off by

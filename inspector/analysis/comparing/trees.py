@@ -1,0 +1,63 @@
+"""Walks nested lists, tuples and dictionaries of tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from inspector.exceptions import InspectorError
+from inspector.numerics.adapters import adapter_for
+
+
+class Absent:
+    """Stands for the side that lacks a name."""
+
+
+def paired_leaves(actual: Any, expected: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each leaf's path, such as "logits" or "hidden.0", and its two sides."""
+    sides = [_branches(side) for side in (actual, expected)]
+    if sides[0] is not None and sides[1] is not None:
+        for key in dict.fromkeys([*sides[0], *sides[1]]):
+            below = f"{path}.{key}" if path else key
+            yield from paired_leaves(sides[0].get(key, Absent), sides[1].get(key, Absent), below)
+    else:
+        yield path, actual, expected
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    return {path: leaf for path, leaf, _ in paired_leaves(tree, tree)}
+
+
+def is_nest(value: Any) -> bool:
+    return _branches(value) is not None
+
+
+def to_tensor(value: Any, path: str = "") -> torch.Tensor | None:
+    """None if it is no kind of tensor. A list of plain numbers is one."""
+    try:
+        if (
+            isinstance(value, list | tuple)
+            and value
+            and all(type(x) in (bool, int, float) for x in named_leaves(value).values())
+        ):
+            value = np.array(value)
+        adapter = adapter_for(value)
+        tensor = adapter.to_torch(value) if adapter else None
+    except (TypeError, ValueError) as error:
+        raise InspectorError(f"{path or 'a value'} cannot be made a tensor ({error}); convert it first") from None
+    if tensor is not None and tensor.is_meta:
+        raise InspectorError(f"{path or 'a value'} is a meta tensor, which has no values; give a real one")
+    return tensor.to_dense() if tensor is not None and tensor.layout != torch.strided else tensor
+
+
+def _branches(value: Any) -> Mapping[Any, Any] | None:
+    if adapter_for(value):
+        return None
+    if isinstance(value, list | tuple):
+        return {str(index): item for index, item in enumerate(value)}
+    if not isinstance(value, Mapping):
+        return None
+    if len(branches := {str(key): item for key, item in value.items()}) < len(value):
+        raise InspectorError(f"two of the keys {list(value)} read the same; rename one")
+    return branches

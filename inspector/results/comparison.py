@@ -1,0 +1,136 @@
+"""What `inspector.compare` returns."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+
+from inspector.analysis.comparing.pairs import WORST, Outcome
+from inspector.exceptions import InspectorError
+from inspector.formats.failures import pack_failure
+from inspector.numerics.blocks import numeric
+from inspector.numerics.names import LIKENESSES
+from inspector.numerics.tolerance import Tolerance, bounds
+from inspector.views.comparison import comparison_text
+from inspector.views.error_map import error_map
+
+_WORST_COLUMNS = ("name", "index", "actual", "expected", "abs_error", "rel_error", "mismatch")
+
+
+class Comparison:
+    """Whether two values agree, and by how much they do not. It prints as a short report, and is true if it passed.
+
+    Each metric is an attribute. Over nested values it is the worst of any tensor's, and counts add up.
+    """
+
+    def __init__(self, outcomes: dict[str, Outcome], tolerance: Tolerance) -> None:
+        self._outcomes = outcomes
+        self.tolerance = tolerance
+        self.passed = bool(outcomes) and not any(outcome.failures for outcome in outcomes.values())
+        self.count = sum(outcome.count for outcome in outcomes.values())
+        self.metrics = self._overall()
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return comparison_text(self.passed, self._outcomes, self.to_frame())
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("metrics", ()):
+            return self.metrics[name]
+        raise AttributeError(f"a Comparison has no attribute or metric {name!r}")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.metrics]
+
+    def __getitem__(self, name: str | int) -> "Comparison":
+        """That of one tensor of nested values, by its name in `to_frame`."""
+        return Comparison({str(name): self._outcomes[str(name)]}, self.tolerance)
+
+    @property
+    def mismatch_share(self) -> float:
+        return self.metrics["mismatches"] / self.count if self.count else math.nan
+
+    @property
+    def would_pass(self) -> dict[str, float] | None:
+        """The smallest change to the tolerance's arguments that passes; None if there is none, or no need."""
+        failed = [outcome for outcome in self._outcomes.values() if outcome.failures]
+        if not failed or not all(outcome.remedies for outcome in failed):
+            return None
+        at_least = {bound.name for bound in bounds(self.tolerance) if bound.at_least}
+        changes = [outcome.remedies[0] for outcome in failed]
+        if any("atol" in change for change in changes):  # stating it replaces every type's default
+            rules = (outcome.closeness for outcome in self._outcomes.values() if outcome.closeness)
+            changes += [{"atol": rule.atol, "rtol": rule.rtol} for rule in rules]
+        names = dict.fromkeys(name for change in changes for name in change)
+        return {name: (min if name in at_least else max)(c[name] for c in changes if name in c) for name in names}
+
+    def worst(self, by: str = "abs") -> pd.DataFrame:
+        """The ten worst elements by "abs" or "rel" error, with the values of any inputs that line up."""
+        if by not in ("abs", "rel"):
+            raise InspectorError(f"elements cannot be ranked by {by!r}; choose abs or rel")
+        rows = [{"name": name, **row} for name, outcome in self._outcomes.items() for row in outcome.worst[by]]
+        rows.sort(key=lambda row: (math.isfinite(row["actual"] - row["expected"]), -row[f"{by}_error"]))
+        return pd.DataFrame(rows[:WORST]) if rows else pd.DataFrame(columns=_WORST_COLUMNS)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each tensor, and for each name that only one side has."""
+        rows = [
+            {"name": name, "passed": not outcome.failures, "status": outcome.status}
+            | {"shape": None if outcome.actual is None else tuple(outcome.actual.shape)}
+            | {"dtype": None if outcome.actual is None else str(outcome.actual.dtype).removeprefix("torch.")}
+            | outcome.metrics
+            | {"failure": "; ".join(outcome.failures) or None}
+            for name, outcome in self._outcomes.items()
+        ]
+        table = pd.DataFrame(rows, columns=["name", "passed", "status", "shape", "dtype", *self.metrics, "failure"])
+        return table.astype({"mismatches": "Int64", "nonfinite": "Int64"})
+
+    def error_map(self) -> str:
+        """Where the mismatches lie, in the first tensor that has any. It reads the tensors as they are now."""
+        return error_map(*self._mapped())
+
+    def _frozen(self) -> "Comparison":
+        """With copies of the tensors, which their owner may go on to change."""
+
+        def copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+            return None if tensor is None else tensor.clone()
+
+        copies = {
+            name: replace(outcome, actual=copy(outcome.actual), expected=copy(outcome.expected), reference=None)
+            for name, outcome in self._outcomes.items()
+        }
+        return Comparison(copies, self.tolerance)
+
+    def _packed(self, **extras: Any) -> bytes:
+        actual, expected = (
+            {name: tensor for name, outcome in self._outcomes.items() if (tensor := getattr(outcome, side)) is not None}
+            for side in ("actual", "expected")
+        )
+        custom = [bound.name for bound in bounds(self.tolerance) if bound.function]
+        return pack_failure(actual, expected, self.tolerance, custom, **extras)
+
+    def _mapped(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        for outcome in sorted(self._outcomes.values(), key=lambda outcome: not outcome.metrics["mismatches"] > 0):
+            if outcome.closeness and outcome.actual is not None and outcome.reference is not None:
+                actual, expected = numeric(outcome.actual).cpu(), numeric(outcome.reference).cpu()
+                return actual, expected, outcome.closeness.mismatches(actual, expected)
+        raise InspectorError("no pair of tensors was compared, so there is nothing to map; the report says why")
+
+    def _overall(self) -> dict[str, Any]:
+        at_least = {*LIKENESSES, *(bound.name for bound in bounds(self.tolerance) if bound.at_least)}
+        names = dict.fromkeys(
+            name for outcome in (Outcome("", []), *self._outcomes.values()) for name in outcome.metrics
+        )
+        overall: dict[str, Any] = {}
+        for name in names:
+            values = [o.metrics[name] for o in self._outcomes.values() if o.closeness and name in o.metrics]
+            if name in ("mismatches", "nonfinite"):
+                overall[name] = sum(values) if values else math.nan
+            else:
+                known = [value for value in values if not math.isnan(value)]
+                overall[name] = (min if name in at_least else max)(known, default=math.nan)
+        return overall

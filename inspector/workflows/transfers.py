@@ -1,0 +1,66 @@
+"""Moves the tensors in a call's arguments and results between an implementation and its reference."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from inspector.exceptions import InspectorError
+from inspector.numerics.adapters import adapter_for
+
+
+def copied(tree: Any, to_host: bool, dtype: torch.dtype | None = None) -> Any:
+    """Copies that no later write can reach. On the host, other libraries' tensors become torch's."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        if isinstance(value, int | float | complex | np.generic) or (adapter := adapter_for(value)) is None:
+            return value
+        tensor = adapter.to_torch(value)
+        tensor = tensor.to(
+            "cpu" if to_host else tensor.device, dtype if tensor.is_floating_point() else None, copy=True
+        )
+        if to_host or isinstance(value, torch.Tensor):
+            return tensor
+        return adapter.from_torch(tensor, value) if adapter.from_torch else value
+
+    return tree_map(copy, tree)
+
+
+def in_form_of(output: Any, reference: Any) -> Any:
+    """The reference's values in the output's containers, types and devices."""
+    if adapter := adapter_for(output):
+        source = adapter_for(reference)
+        if adapter.from_torch is None or source is None:
+            raise InspectorError(
+                f"a {type(reference).__name__} cannot be made a {type(output).__name__}; "
+                "register from_torch for that type, or give return_reference a function"
+            )
+        return adapter.from_torch(source.to_torch(reference), output)
+    rebuild: Callable[..., Any] = type(output)
+    if isinstance(output, Mapping):
+        items = {key: in_form_of(value, reference[key]) for key, value in output.items()}
+        return items if type(output) is dict else rebuild(**items)
+    if isinstance(output, list | tuple):
+        values = [in_form_of(*pair) for pair in zip(output, reference, strict=True)]
+        return rebuild(*values) if hasattr(output, "_fields") else rebuild(values)
+    return output
+
+
+def synchronize(tree: Any) -> None:
+    """Waits for the devices that hold any of the tensors."""
+    leaves = tree_leaves(tree)
+    for device in {leaf.device for leaf in leaves if torch.is_tensor(leaf) and leaf.device.type not in ("cpu", "meta")}:
+        torch.accelerator.synchronize(device)
+    for leaf in leaves:
+        if (adapter := adapter_for(leaf)) and adapter.synchronize:
+            adapter.synchronize(leaf)
+
+
+def signature(tree: Any) -> str:
+    """The shapes and types of the tensors: calls that share it do the same work."""
+    tensors = (leaf for leaf in tree_leaves(tree) if adapter_for(leaf) and hasattr(leaf, "shape"))
+    return ", ".join(f"{str(getattr(leaf, 'dtype', '')).rpartition('.')[2]}{list(leaf.shape)}" for leaf in tensors)
