@@ -33,7 +33,7 @@ def compare(
     """
     tolerance = replace(tolerance or Tolerance(), **settings)
     given = {f"input {name}".strip(): to_tensor(leaf) for name, leaf in named_leaves(inputs).items()}
-    shown = {name: tensor for name, tensor in given.items() if tensor is not None}
+    shown = {name: t.dequantize() if t.is_quantized else t for name, t in given.items() if t is not None}
     outcomes = {}
     for path, *sides in paired_leaves(actual, expected):
         if path in outcomes:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.analysis.listings import list_events, list_nodes, list_runs
+from inspector.analysis.listings import list_allocations, list_events, list_nodes, list_runs
 from inspector.analysis.lookup import logged_output, value_named
-from inspector.analysis.profile import profile
-from inspector.analysis.units import conversion
+from inspector.analysis.profile import Query, profile, select_runs
+from inspector.analysis.timeline import Slices, timeline
+from inspector.analysis.units import Clock
 from inspector.exceptions import InspectorError
 from inspector.formats.etrecord import Record
 from inspector.formats.events import Events, Logged, TensorRef
@@ -42,10 +43,10 @@ class Dump:
         buffer: Source | None,
         inputs: Any,
         method: str | Sequence[str] | None,
-        tick_unit: str,
+        clock: Clock,
     ) -> None:
         self._events, self._record, self._buffer_source, self._inputs = events, record, buffer, inputs
-        self._tick_unit = tick_unit
+        self._clock = clock
         self._replays: dict[Policy, tuple[Judge, Reference]] = {}
         self._shop: tuple[object, Workshop] | None = None
         self._runs = find_runs(events)
@@ -57,7 +58,7 @@ class Dump:
 
     def runs(self, *, unit: str | None = None) -> pd.DataFrame:
         """One row for each execution of a method."""
-        return list_runs(self._events, self._runs, self._mapper.identities, *conversion(self._tick_unit, unit))
+        return list_runs(self._events, self._runs, self._mapper.identities, *self._clock.conversion(unit))
 
     def events(self) -> pd.DataFrame:
         """Every event as written, in file order, with times in ticks."""
@@ -67,9 +68,29 @@ class Dump:
         """The record's graphs, with the instruction that ran each node."""
         return list_nodes(self._required_record(), self._mapper.identities)
 
-    def profile(self, *, by: str = "op", unit: str | None = None) -> pd.DataFrame:
-        """Time by "op", "op_type", "module" or "backend", over all runs of each method."""
-        return profile(self._events, self._runs, self._mapper.identities, by, *conversion(self._tick_unit, unit))
+    def profile(
+        self,
+        *,
+        by: str = "op",
+        unit: str | None = None,
+        runs: Sequence[int] | None = None,
+        warmup: int = 0,
+        depth: int | None = None,
+        module: str | None = None,
+    ) -> pd.DataFrame:
+        """Time by "op", "op_type", "module", "backend" or "shape", over the runs of each method.
+
+        Args:
+            runs, warmup: the runs to use, and how many of each method's first to leave out.
+            depth: by module, counts each module's time for its ancestor at this depth.
+            module: keeps only this module, with all that it holds. Shares stay those of the whole run.
+        """
+        query = Query(by, unit, depth, module)
+        return profile(self._events, self._selected(runs, warmup), self._mapper.identities, self._clock, query)
+
+    def allocations(self) -> pd.DataFrame:
+        """What the application recorded, by run and allocator. The run is empty for those made while loading."""
+        return list_allocations(self._events, self._runs)
 
     def errors(
         self,
@@ -90,7 +111,7 @@ class Dump:
                 a mapping from operator types, modules or backends to numbers.
             precision: "float16" or "bfloat16" if delegates compute in that behind float32 edges, or such a mapping.
         """
-        from inspector.analysis.errors import error_table
+        from inspector.analysis.error_table import error_table
 
         against_float = _is_float(reference, float_model)
         evidence = self._evidence(run)
@@ -205,6 +226,12 @@ class Dump:
         inputs = self._inputs if isinstance(self._inputs, Source) else None
         others = {"record": self._record, "buffer": self._buffer_source, "inputs": inputs}
         return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
+
+    def _selected(self, runs: Sequence[int] | None = None, warmup: int = 0) -> list[Run]:
+        return select_runs(self._events, self._runs, self._mapper.identities, runs, warmup)
+
+    def _timeline(self, runs: Sequence[int] | None = None, warmup: int = 0) -> Iterator[Slices]:
+        return timeline(self._events, self._selected(runs, warmup), self._mapper.identities, self._clock)
 
     def _run(self, number: int) -> Run:
         if not -len(self._runs) <= operator.index(number) < len(self._runs):

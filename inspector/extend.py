@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from inspector.backends import registry as _backends
 from inspector.numerics import adapters as _adapters
 from inspector.replay import operators as _operators
 
-__all__ = ["register_operator", "register_tensor"]
+__all__ = ["register_backend", "register_operator", "register_tensor"]
 
 
 def register_operator(op: str, implementation: Callable[..., Any]) -> None:
@@ -38,3 +39,25 @@ def register_tensor(
         synchronize: given a value of this kind, waits until its device is idle. `validate` calls it around timing.
     """
     _adapters.register(kind, _adapters.Adapter(to_torch, from_torch, synchronize))
+
+
+def register_backend(
+    name: str,
+    *,
+    signature: str | None = None,
+    parse_metadata: Callable[[bytes], Any] | None = None,
+    to_nanoseconds: Callable[[str, Any], Any] | None = None,
+    transform: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
+) -> None:
+    """Says how to read what a backend logs. `name` is its name in the record, as in the `backend` column.
+
+    Args:
+        signature: a regular expression that only its events' names match, to know it by without a record.
+        parse_metadata: turns an event's bytes into what the profile's `metadata` column shows.
+        to_nanoseconds: given an event's name and an array of its durations in ticks, returns nanoseconds. Its
+            events are then taken to be on a clock of their own.
+        transform: given its identifier and a tensor logged inside the delegate, returns the tensor in the graph's
+            type and layout, for example dequantized and permuted.
+    """
+    hooks = {"parse_metadata": parse_metadata, "to_nanoseconds": to_nanoseconds, "transform": transform}
+    _backends.amend(name, signature=signature, **hooks)

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from inspector.analysis.units import unit_named
+from inspector.analysis.units import Clock, unit_named
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError
-from inspector.formats.etdump import is_dump, read_dump
+from inspector.formats.console_log import Log, has_snippet, read_log
+from inspector.formats.etdump import is_dump, read_dump, read_dumps
 from inspector.formats.etrecord import Record, is_record
 from inspector.formats.folder import Folder
+from inspector.formats.op_statistics import is_op_statistics, read_op_statistics
 from inspector.formats.source import Location, Source
+from inspector.op_statistics import OpStatistics
 
 
 def load(
@@ -22,39 +25,70 @@ def load(
     inputs: Any = None,
     method: str | Sequence[str] | None = None,
     tick_unit: str | None = None,
+    clock_rate: float | None = None,
 ) -> Dump:
     """Opens a dump. Tensors and weights stay on disk until a question needs them.
 
     Args:
-        path: the dump's file or bytes, or a folder, which is also searched for whichever of the next three
-            are not given.
+        path: the dump or an Arm console log, as a file or bytes; or a folder or zip file, which is also searched
+            for whichever of the next three are not given. Any file may be gzipped. Ascend's op_statistic.csv
+            gives a Dump that answers only `profile`.
         record: the ETRecord. It names operators, modules and source lines, and holds the reference.
         buffer: the debug buffer, which holds the logged tensors.
         inputs: a list with one tuple of arguments a run, one tuple for all runs, or a .pt, .npz or
             .safetensors file. Without it, the record's inputs are assumed, and checked against the dump.
         method: the method to choose where a run could be of several, or a list with each run's method.
-        tick_unit: what the device's clock counts: "ns" (the default), "us", "ms", "s" or "cycles".
+        tick_unit: what the device's clock counts: "ns", "us", "ms", "s" or "cycles". By default cycles for a console
+            log or with a `clock_rate`, and otherwise ns.
+        clock_rate: cycles a second, to report cycles as time.
     """
-    tick_unit = "ns" if tick_unit is None else unit_named(tick_unit)
-    if isinstance(path, str | os.PathLike) and os.path.isdir(directory := Path(path).expanduser()):
-        folder = Folder(directory)
-        if (found := folder.find("dump")) is None:
-            raise InspectorError(f"{directory}: has no dump in it; give the folder with the .etdp file, or that file")
-        path = found
-        record = folder.find("record") if record is None else record
-        buffer = folder.find("buffer") if buffer is None else buffer
-        inputs = folder.find("inputs") if inputs is None else inputs
+    folder, given = _container(path)
+    if folder is not None:
+        given = folder.find("dump") or _only_log(folder)
+    assert given is not None
+    files: dict[str, Any] = {"record": record, "buffer": buffer, "inputs": inputs}
+    if is_op_statistics(given) and not is_dump(given.head(12)):
+        return OpStatistics(given.name, read_op_statistics(given))
+    log = None if is_dump(given.head(12)) else read_log(given)
+    events = read_dump(given) if log is None else read_dumps(given.name, _placed(log))
+    if log is not None and buffer is None and (logged := b"".join(data for _, data in log.captures)):
+        files["buffer"] = Source.named(given.name, logged)
+    files = {role: folder.find(role) if folder and file is None else file for role, file in files.items()}
+    ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else None)
     return Dump(
-        read_dump(Source.at(path, "dump")),
-        None if record is None else Record(Source.at(record, "record")),
-        None if buffer is None else _buffer(buffer),
-        Source.at(inputs, "inputs") if isinstance(inputs, str | os.PathLike) else inputs,
+        events,
+        None if files["record"] is None else Record(Source.at(files["record"], "record")),
+        None if files["buffer"] is None else _buffer(files["buffer"]),
+        Source.at(files["inputs"], "inputs") if isinstance(files["inputs"], str | os.PathLike) else files["inputs"],
         method,
-        tick_unit,
+        Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None),
     )
 
 
-def _buffer(location: Location) -> Source:
+def _container(path: Location) -> tuple[Folder | None, Source | None]:
+    if isinstance(path, str | os.PathLike) and os.path.isdir(directory := Path(path).expanduser()):
+        return Folder.at(directory), None
+    source = Source.at(path, "dump")
+    return Folder.in_zip(source), source
+
+
+def _only_log(folder: Folder) -> Source:
+    logs = [source for source in folder.others() if has_snippet(source)]
+    if not logs:
+        raise InspectorError(f"{folder.name}: has no dump in it; give the folder with the .etdp file, or that file")
+    if len(logs) > 1:
+        names = " and ".join(Path(log.name).name for log in logs)
+        raise InspectorError(f"{folder.name}: {names} could each be the dump; give the path of the one you mean")
+    return logs[0]
+
+
+def _placed(log: Log) -> list[tuple[Source, int]]:
+    """A dump with no buffer of its own is pointed past the end of the others', where nothing can be read."""
+    sizes = [len(data) for _, data in log.captures]
+    return [(dump, sum(sizes[:index] if data else sizes)) for index, (dump, data) in enumerate(log.captures)]
+
+
+def _buffer(location: Location | Source) -> Source:
     source = Source.at(location, "debug buffer")
     if is_dump(source.head(12)) or is_record(source):
         raise InspectorError(f"{source.name}: a dump or a record, not a debug buffer; give the debug.bin file here")

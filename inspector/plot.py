@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from inspector.exceptions import InspectorError
 from inspector.views.bars import bars
+from inspector.views.time_plots import breakdown_figure, timeline_figure
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,7 +17,19 @@ if TYPE_CHECKING:
     from inspector.dump import Dump
     from inspector.results.comparison import Comparison
 
-__all__ = ["bars", "error_map", "histogram", "impact"]
+__all__ = ["bars", "breakdown", "error_map", "histogram", "impact", "timeline"]
+
+
+def timeline(dump: Dump, run: int = 0, *, unit: str | None = None, ax: Axes | None = None) -> Figure:
+    """One run's instructions along its clock, and below them what its delegates did."""
+    if (slices := next(dump._timeline([dump._run(run).number]), None)) is None:
+        raise InspectorError(f"run {run} has no timings to draw; choose another")
+    return timeline_figure(slices, *dump._clock.conversion(unit), ax)
+
+
+def breakdown(profile: pd.DataFrame, *, depth: int | None = None, top: int = 20, ax: Axes | None = None) -> Figure:
+    """The time of the `top` modules, down to `depth`, on the CPU and in delegates, from `Dump.profile()`."""
+    return breakdown_figure(profile, depth, top, ax)
 
 
 def error_map(comparison: Comparison, *, ax: Axes | None = None) -> Figure:

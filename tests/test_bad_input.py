@@ -91,7 +91,8 @@ def test_a_folder_is_searched_by_content_and_never_guessed_at(copy_of, refused):
     assert set(inspector.load(folder).errors()["status"]) == {"compared"}
     (folder / "second.etdp").write_bytes((folder / "etdump.bin").read_bytes())
     refused("info", folder, naming="etdump.bin and second.etdp", because="could each be the dump")
-    refused("info", folder.parent, naming=str(folder.parent), because="has no dump")
+    (folder / "empty").mkdir()
+    refused("info", folder / "empty", naming="empty", because="has no dump")
 
 
 def test_a_buffer_replaced_after_loading_is_not_read(copy_of):

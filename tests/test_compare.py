@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import io
 import math
 
@@ -18,6 +19,7 @@ from inspector.testing import make_tensor
 NAN, INF = math.nan, math.inf
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 t = torch.tensor
+Output = dataclasses.make_dataclass("Output", ["logits"])
 
 properties = settings(max_examples=150, deadline=None, derandomize=True)
 numbers = st.one_of(st.floats(-1e4, 1e4, width=32), st.sampled_from([0.0, NAN, INF, -INF, 2.0**-17, 1.0]))
@@ -127,6 +129,12 @@ def test_the_worst_elements_over_many_blocks(by):
         (t([0.0, 0, 0, 1]), t([NAN, INF, 0.04, 1]), {"clean": True, "scale": 0.1}, True),
         (t([127, 0], dtype=torch.int8), t([INF, NAN]), {"clean": True}, True),
         ([], [], {}, False),
+        ([1.0, 2, 3], [1.0, 2, 3.01], {"pcc": 0.99}, True),
+        (t(1.0), t(1.0000001), {"pcc": 0.99}, True),
+        (t(1.0), t(1.1), {"pcc": 0.99}, False),
+        (t([100.0]).bfloat16(), t([100.7]), {"qtol": 1, "scale": 0.01}, False),
+        (t([1.0]), t([2.0]), {"at_most": {(lambda a, e: 1): 0.1, (lambda a, e: 0): 0.1}}, False),
+        (Output(t([1.0])), Output(t([2.0])), {}, False),
         ({"a": None, "b": "x"}, {"a": None, "b": "x"}, {}, True),
         ((t(1.0),), t(1.0), {}, False),
     ],

@@ -200,3 +200,22 @@ def test_a_call_that_cannot_be_made_again_keeps_its_output(calls, tmp_path, comm
     with pytest.raises(AssertionError, match=r"1\.b"):
         runpy.run_path(calls.write_test(tmp_path))["test_call"]()
     assert command("compare", *tmp_path.glob("*.pt"))[0] == 1
+
+
+@pytest.mark.parametrize(("offset", "passed"), [(0, True), (1, False)])
+def test_a_kernel_that_returns_nothing_is_judged_by_what_it_writes(offset, passed, calls):
+    def kernel(x, out):
+        out.copy_(x + offset)
+
+    validate(lambda x, out: out.copy_(x) is None or None)(kernel)(X, torch.empty_like(X))
+    assert calls.passed == passed
+
+
+def test_a_float_reference_is_rounded_and_saturated_into_an_integer_output(calls):
+    checked = validate(lambda x: x, return_reference=True)(lambda x: x.to(torch.int8))
+    assert checked(torch.tensor([1.9, 200, -300])).tolist() == [2, 127, -128]
+
+
+def test_the_references_copies_keep_their_strides(calls):
+    validate(lambda x: x.stride())(lambda x: x.stride())(X[:, ::2])
+    assert calls.passed

@@ -1,4 +1,4 @@
-"""The error table: each logged output against the reference."""
+"""The rows of the error table: each logged output against the reference."""
 
 from dataclasses import asdict
 from typing import Any
@@ -8,7 +8,6 @@ import torch
 
 from inspector.analysis.evidence import Evidence, Key
 from inspector.analysis.judging.judge import Judgement, Ruling
-from inspector.analysis.reference import Reference
 from inspector.formats.buffer import can_inflate
 from inspector.formats.graph import Origin
 from inspector.mapping.links import CPU, kernel_op, modules_behind
@@ -25,12 +24,6 @@ _LABELS = (
 )
 _JUDGED = {"introduced": "float64", "allowed": "float64", "faulty": "boolean"}
 METRIC_TYPES = {name: "Int64" if name in ("mismatches", "nonfinite") else "float64" for name in METRICS}
-
-
-def error_table(evidence: Evidence, judgement: Judgement, reference: Reference) -> pd.DataFrame:
-    comparer = Comparer(evidence)
-    reference.replay(evidence, comparer.observe)
-    return as_table([comparer.row(slot, judgement) for slot in evidence.slots])
 
 
 def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:

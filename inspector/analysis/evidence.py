@@ -99,7 +99,7 @@ class Collector:
     def evidence(self, run: Run, tensors: bool = True) -> Evidence:
         """Without `tensors`, as if none had been logged, so that no buffer is needed."""
         plan, steps = self.mapper.plan(run), run_steps(self.events, run)
-        steps = steps if tensors else [replace(step, values=[]) for step in steps]
+        steps = steps if tensors else [replace(step, values=[], inner=[]) for step in steps]
         weights = weights_of(self.record, plan.method.program or "", plan.graph)
         self.buffer.check([tensor for step in steps for tensor in step.tensors])
         inputs, assumed = self._run_inputs(run, plan, steps)

@@ -140,3 +140,13 @@ def _allocation_rows(events: Events, block: Column) -> pd.DataFrame:
     ]
     columns = {"kind": "allocation", "allocator": names, "bytes": pd.array(allocations.size, "UInt64")}
     return pd.DataFrame(columns, index=allocations.position)
+
+
+def list_allocations(events: Events, runs: list[Run]) -> pd.DataFrame:
+    block = np.searchsorted(
+        [block.stop for block in events.blocks], np.arange(events.allocations.position.max(initial=0) + 1), "right"
+    )
+    rows = _allocation_rows(events, block)
+    owners = [next((run.number for run in runs if run.start <= place < run.stop), None) for place in rows.index]
+    groups = rows.assign(run=pd.array(owners, "Int64")).groupby(["run", "allocator"], dropna=False, sort=False)
+    return groups["bytes"].agg(count="size", bytes="sum", largest="max").reset_index()

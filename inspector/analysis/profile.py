@@ -1,45 +1,85 @@
 """The profile: timings labelled from the graph, grouped, and summed up over runs."""
 
-import re
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from inspector.analysis.timings import time_runs
+from inspector.analysis.labels import label_items
+from inspector.analysis.lookup import nearest
+from inspector.analysis.timings import Timings, time_runs
+from inspector.analysis.units import Clock
+from inspector.backends.base import RAW
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.events import MISSING, Events
-from inspector.formats.graph import Node, Origin
-from inspector.formats.runs import KERNEL_CALL, Run
-from inspector.mapping.links import CPU, XNNPACK, Link, kernel_op, merged_links
+from inspector.formats.runs import Run
 from inspector.mapping.methods import Identity
-from inspector.mapping.xnnpack import tie_kernels
 
-GROUPINGS = {"op": None, "op_type": "op", "module": "module", "backend": "backend"}
+GROUPINGS = {"op": [], "op_type": ["op"], "module": ["module"], "backend": ["backend"], "shape": ["op", "shape"]}
 FRAMEWORK, UNKNOWN = "(framework)", "(unknown)"
-RAW = "raw"  # the unit of an event that is not on the run's clock
-
-_LABELS = ["instruction", "name", "kind", "op", "module", "source", "backend", "node", "inferred"]
 TIMES = ["p10", "p50", "p90", "mean", "min", "max", "self_time"]
 
+_LABELS = ["instruction", "name", "kind", "op", "module", "source", "backend", "node", "inferred", "clock", "metadata"]
 
-def profile(
-    events: Events, runs: list[Run], identities: list[Identity], by: str, unit: str, ticks_per_unit: float
-) -> pd.DataFrame:
-    if by not in GROUPINGS:
-        raise InspectorError(f"a profile cannot be grouped by {by!r}; choose from {', '.join(GROUPINGS)}")
-    frames = []
-    for method in dict.fromkeys(identity.method for identity in identities):
-        chosen = _whole_runs(events, [run for run in runs if identities[run.number].method == method])
-        links = merged_links(identities[run.number].plan for run in chosen)
-        frame = _method_profile(events, chosen, links, GROUPINGS[by])
-        frames.append(frame.assign(method=method))
-    if not any(len(frame) for frame in frames):
+
+@dataclass(frozen=True)
+class Query:
+    by: str = "op"
+    unit: str | None = None
+    depth: int | None = None
+    module: str | None = None
+
+
+def profile(events: Events, runs: list[Run], identities: list[Identity], clock: Clock, query: Query) -> pd.DataFrame:
+    if query.by not in GROUPINGS:
+        raise InspectorError(f"a profile cannot be grouped by {query.by!r}; choose from {', '.join(GROUPINGS)}")
+    if query.depth is not None and (query.by != "module" or query.depth < 1):
+        raise InspectorError(
+            "a depth is for the profile by module, and counts from 1; group by module, or leave it out"
+        )
+    unit, frames, modules = clock.unit(query.unit), [], set()
+    for method, chosen, timings in timed_methods(events, runs, identities):
+        modules |= set(timings.items["within"].dropna())
+        frames.append(_method_profile(events, chosen, timings, query).assign(method=method))
+    if not frames:
         raise InspectorError(f"{events.name}: has no timed run; execute the method before writing the dump")
-    table = pd.concat([frame for frame in frames if len(frame)], ignore_index=True)
-    table.loc[table["counted"], TIMES] /= ticks_per_unit
-    table["unit"] = np.where(table["counted"], unit, RAW)
-    return table[["method", *([column] if (column := GROUPINGS[by]) else _LABELS), "count", "unit", *TIMES, "share"]]
+    table = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+    if table.empty:
+        raise InspectorError(f"no time is tied to a module {query.module!r}; {nearest(query.module or '', modules)}")
+    # A value of another clock is converted if it is a time, and joins no sum either way.
+    own = table["own_unit"].astype(object).where(table["own_unit"].notna(), RAW).mask(table["counted"], clock.tick_unit)
+    divisors = own.map({name: clock.ticks_per(unit, name) for name in set(own)}).astype(float)
+    table[TIMES] = table[TIMES].div(divisors.fillna(1), axis=0)
+    table = table.assign(unit=own.mask(divisors.notna(), unit), clock=np.where(table["counted"], "host", "backend"))
+    return table[["method", *(GROUPINGS[query.by] or _LABELS), "count", "unit", *TIMES, "share"]]
+
+
+def select_runs(
+    events: Events, runs: list[Run], identities: list[Identity], numbers: Sequence[int] | None, warmup: int
+) -> list[Run]:
+    """Those numbered, or all, less the first `warmup` of each method."""
+    if numbers is not None and (absent := set(numbers) - set(range(len(runs)))):
+        raise InspectorError(f"{events.name}: has {len(runs)} runs, and none numbered {min(absent)}; they count from 0")
+    places = pd.Series([identity.method or "" for identity in identities], dtype=object)
+    warm = (places.groupby(places).cumcount() >= warmup).tolist()
+    wanted = set(range(len(runs)) if numbers is None else numbers)
+    chosen = [run for run in runs if warm[run.number] and run.number in wanted]
+    if warmup < 0 or (runs and not chosen):
+        raise InspectorError(f"{events.name}: none of its {len(runs)} runs is left; choose more runs, or less warm-up")
+    return chosen
+
+
+def timed_methods(
+    events: Events, runs: list[Run], identities: list[Identity]
+) -> Iterator[tuple[str | None, list[Run], Timings]]:
+    for method in dict.fromkeys(identities[run.number].method for run in runs):
+        chosen = _whole_runs(events, [run for run in runs if identities[run.number].method == method])
+        plans = [identities[run.number].plan for run in chosen]
+        timings = time_runs(events, chosen, partial(label_items, plans=plans))
+        if len(timings.items):
+            yield method, chosen, timings
 
 
 def _whole_runs(events: Events, runs: list[Run]) -> list[Run]:
@@ -51,70 +91,46 @@ def _whole_runs(events: Events, runs: list[Run]) -> list[Run]:
     return finished or runs
 
 
-def _method_profile(events: Events, runs: list[Run], links: dict[int, Link], column: str | None) -> pd.DataFrame:
-    timings = time_runs(events, runs)
+def _method_profile(events: Events, runs: list[Run], timings: Timings, query: Query) -> pd.DataFrame:
     items, samples = timings.items, timings.samples
-    if items.empty:
-        return items
-    tied = _tied_kernels(items, links)
-    labels = [
-        _labels(kind, name, links.get(instruction), tied.get((instruction, name)), grouped=column is not None)
-        for kind, name, instruction in zip(items["kind"], items["name"], items["instruction"], strict=True)
-    ]
-    items = pd.concat([items, pd.DataFrame(labels)], axis=1)
     if samples["own"][items["counted"].to_numpy()[samples["item"]]].isna().any():
         warn(f"{events.name}: its clock steps backwards, so some times are unknown and shown as NaN")
-    if column:
-        items, samples = _grouped(items, samples, column)
-    table = pd.concat([items, _statistics(samples, len(runs))], axis=1)
-    whole = np.mean([run.ticks for run in runs]) if runs[0].complete else table["self_time"].sum()
-    table["share"] = table["self_time"] / whole if whole else np.nan
-    if column:
+    whole = np.mean([run.ticks for run in runs]) if runs[0].complete else samples["own"].sum() / len(runs)
+    wanted = pd.Series(True, items.index)
+    if query.module:
+        wanted = (items["within"].fillna("").astype(str) + ".").str.startswith(f"{query.module}.")
+    if columns := GROUPINGS[query.by]:
+        items, samples = _grouped(_group_labels(items, query.depth)[columns], items["counted"], wanted, samples)
+        wanted = pd.Series(True, items.index)
+    table = pd.concat([items, _statistics(samples, len(runs))], axis=1)[wanted] if len(items) else items
+    if table.empty:
+        return table
+    table = table.assign(share=table["self_time"] / whole if whole else np.nan)
+    if columns:
         return table.sort_values("self_time", ascending=False, kind="stable")
-    table["instruction"] = table["instruction"].astype("Int64").mask(table["instruction"] == MISSING)
-    return table
+    return table.assign(instruction=table["instruction"].astype("Int64").mask(table["instruction"] == MISSING))
 
 
-def _tied_kernels(items: pd.DataFrame, links: dict[int, Link]) -> dict[tuple[int, str], Node]:
-    inside = items[items["kind"] == "backend"].groupby("instruction")["name"].agg(list).to_dict()
-    return {
-        (instruction, name): node
-        for instruction, link in links.items()
-        if link.backend == XNNPACK and link.certain
-        for name, node in (tie_kernels(inside.get(instruction, []), link) or {}).items()
-    }
+def _group_labels(items: pd.DataFrame, depth: int | None) -> pd.DataFrame:
+    modules = items["within"].map(lambda path: ".".join(path.split(".")[:depth]), na_action="ignore")
+    labels = items[["op", "backend", "shape"]].assign(module=modules).astype(object)
+    labels[items["kind"] == "framework"] = FRAMEWORK
+    return labels.fillna({"module": UNKNOWN, "shape": UNKNOWN, "backend": "(delegate)"})
 
 
-def _labels(kind: str, name: str, link: Link | None, tied: Node | None, grouped: bool) -> dict[str, Any]:
-    """`tied` is the node that a backend's event was inferred to be."""
-    if kind == "framework":
-        return dict.fromkeys(("op", "module", "source", "backend", "node"), FRAMEWORK if grouped else None) | {
-            "inferred": False
-        }
-    backend = CPU if kind == "kernel" else link.backend if link else None
-    node = link.nodes[0] if link and kind == "kernel" else tied
-    # An untied event is known to be inside its delegate, but not which of the layers there it belongs to.
-    origin = node.origin if node else link.origin if link and (grouped or kind == "delegate") else Origin()
-    if kind == "kernel":
-        op = node.op if node else "(primitive)" if name == KERNEL_CALL else kernel_op(name)
-    else:
-        op = f"{backend or 'delegate'} call" if kind == "delegate" else re.sub(r" #\d+$", "", name)
-    if grouped:
-        module = UNKNOWN if origin.module is None else origin.module
-        return {"op": op, "module": module, "backend": backend or "(delegate)"}
-    place = {"module": origin.module, "source": origin.source, "backend": backend}
-    return {"op": op, **place, "node": node and node.name, "inferred": tied is not None}
-
-
-def _grouped(items: pd.DataFrame, samples: pd.DataFrame, column: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _grouped(
+    labels: pd.DataFrame, counted: "pd.Series[bool]", wanted: "pd.Series[bool]", samples: pd.DataFrame
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A group's time in a run is the sum of its members' own times, so groups never overlap."""
-    if not items["counted"].all():
-        warn(f"{(~items['counted']).sum()} events are not on the run's clock, and appear only in the profile by op")
-    group, names = pd.factorize(items[column].where(items["counted"]))
-    samples = samples.assign(item=group[samples["item"]], unknown=samples["own"].isna())
+    if others := int((~counted & wanted).sum()):
+        warn(f"{others} events are not on the run's clock, and appear only in the profile by op")
+    members = labels[counted & wanted]
+    group = members.groupby(list(labels.columns), sort=False).ngroup().reindex(labels.index, fill_value=MISSING)
+    samples = samples.assign(item=group.to_numpy()[samples["item"]], unknown=samples["own"].isna())
     sums = samples[samples["item"] >= 0].groupby(["item", "run"], as_index=False)[["count", "own", "unknown"]].sum()
     own = sums["own"].mask(sums["unknown"] > 0)
-    return pd.DataFrame({column: names, "counted": True}), sums.assign(own=own, total=own)
+    groups = members.drop_duplicates(ignore_index=True).assign(counted=True, own_unit=None)
+    return groups, sums.assign(own=own, total=own)
 
 
 def _statistics(samples: pd.DataFrame, run_count: int) -> pd.DataFrame:

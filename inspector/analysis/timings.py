@@ -1,6 +1,7 @@
 """Divides each run's time among its instructions and their backends' events, counting no tick twice."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -17,10 +18,15 @@ class Timings:
 
     items: pd.DataFrame
     samples: pd.DataFrame
+    # The spans behind the samples, in file order: each one's row, item and ticks, and whether it is an instruction.
+    rows: Column
+    item: Column
+    total: Column
+    is_call: Column
 
 
-def time_runs(events: Events, runs: list[Run]) -> Timings:
-    """For runs of one method."""
+def time_runs(events: Events, runs: list[Run], label: Callable[[pd.DataFrame], pd.DataFrame]) -> Timings:
+    """For runs of one method. `label` adds to the items, among other things, which have a unit of their own."""
     spans = events.spans
     run_of = np.full(len(spans.position), MISSING, np.int32)
     for run in runs:
@@ -47,29 +53,34 @@ def time_runs(events: Events, runs: list[Run]) -> Timings:
     item[rows] = keys.groupby(list(keys), sort=False).ngroup()
     first = rows[np.unique(item[rows], return_index=True)[1]]
 
+    found = {
+        "instruction": spans.instruction[first],
+        "name": [_label(events, name[row], spans.delegate_number[row]) for row in first],
+        "kind": [_kind(events, row, is_call[row]) for row in first],
+        "metadata": [None if code == MISSING else events.metadata[code] for code in spans.metadata[first]],
+    }
+    items = label(pd.DataFrame(found))
+
     total = elapsed(spans.start, spans.end)
+    for index, (label_name, unit, convert) in enumerate(items[["name", "own_unit", "convert"]].to_numpy().tolist()):
+        if callable(convert) and unit == "ns":
+            total[item == index] = convert(label_name, total[item == index])
     longest = np.full(runs[-1].number + 1, np.nan)
     longest[[run.number for run in runs]] = [run.ticks for run in runs]
     total[calls[total[calls] > longest[run_of[calls]]]] = np.nan  # a step back that only looks like a wrap
     begin = elapsed(spans.start[parent], spans.start[inner])
     # Backends may write another clock, or counts that are no time at all. Those do not fall inside their parent.
-    counted = np.ones(len(first), bool)
+    counted = items["own_unit"].isna().to_numpy(copy=True)
     counted[item[inner[(parent == MISSING) | ~(begin + total[inner] <= total[parent])]]] = False
     own = np.where(counted[item], total, np.nan) if len(first) else total.copy()
     nested = counted[item[inner]]
     own[inner[nested]] = _own_times(parent[nested], begin[nested], total[inner[nested]])
     np.subtract.at(own, parent[nested], own[inner[nested]])
 
-    items = pd.DataFrame(
-        {
-            "instruction": spans.instruction[first],
-            "name": [_label(events, name[row], spans.delegate_number[row]) for row in first],
-            "kind": [_kind(events, row, is_call[row]) for row in first],
-            "counted": counted,
-        }
-    )
     samples = _per_run(item[rows], run_of[rows], total[rows], own[rows])
-    return _with_overhead(Timings(items, samples), runs)
+    return _with_overhead(
+        Timings(items.assign(counted=counted), samples, rows, item[rows], total[rows], is_call[rows]), runs
+    )
 
 
 def _next_among(candidates: Column, rows: Column, *shared: Column) -> Column:
@@ -126,8 +137,11 @@ def _with_overhead(timings: Timings, runs: list[Run]) -> Timings:
     rest = np.array([run.ticks for run in finished]) - covered[numbers]
     rest[rest < 0] = np.nan  # the counter wrapped more than once
     name = "framework overhead" if items["kind"].isin(["kernel", "delegate"]).any() else "untimed instructions"
-    overhead = pd.DataFrame({"instruction": [MISSING], "name": name, "kind": "framework", "counted": True})
+    overhead = pd.DataFrame(
+        {"instruction": [MISSING], "name": name, "kind": "framework", "counted": True, "inferred": False}
+    )
     rests = pd.DataFrame({"item": len(items), "run": numbers, "count": 1, "total": rest, "own": rest})
     if items.empty:
-        return Timings(overhead, rests)
-    return Timings(pd.concat([items, overhead], ignore_index=True), pd.concat([samples, rests], ignore_index=True))
+        return replace(timings, items=overhead.reindex(columns=items.columns), samples=rests)
+    items, samples = (pd.concat(parts, ignore_index=True) for parts in ([items, overhead], [samples, rests]))
+    return replace(timings, items=items, samples=samples)

@@ -75,7 +75,7 @@ def _sides_of_one(path: Path) -> tuple[Any, Any, Any]:
         raise InspectorError(f"{path}: neither a saved failure nor the results of two runners; give a second file")
     actual, expected, tolerance, custom = unpack_failure(content, str(path))
     if custom:
-        warn(f"{path}: its bounds on {', '.join(custom)} are not applied, since functions are not saved")
+        warn(f"{path}: {', '.join(custom)} cannot be checked again, since only tensors and numbers are saved")
     return actual, expected, tolerance
 
 

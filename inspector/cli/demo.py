@@ -5,7 +5,8 @@ from pathlib import Path
 
 from inspector.cli import options
 from inspector.loading import load
-from inspector.views.summaries import errors_text, profile_text
+from inspector.views.profile import profile_text
+from inspector.views.summaries import errors_text
 from inspector.views.text import paragraph
 
 FOLDER = Path(__file__).parents[1] / "demo_capture"
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
     dump = load(FOLDER)
     print(paragraph(_STORY))
     print('\n$ inspector profile "$(inspector demo --path)" --top 5\n')
-    print(profile_text(dump.profile(), dump.runs(), top=5))
+    print(profile_text(dump.profile(), dump.profile(), dump.runs(), assumed=True, top=5))
     print('\n$ inspector errors "$(inspector demo --path)" --sort instruction --top 10\n')
     print(errors_text(dump.errors(), "instruction", top=10))
     print('\n$ inspector diagnose "$(inspector demo --path)"\n')

@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from inspector.cli import compare, demo, diagnose, errors, info, plot, profile, quantization, repro, show
+from inspector.cli import compare, demo, diagnose, errors, export, info, plot, profile, quantization, repro, show
 from inspector.cli.options import BAD_INPUT
 from inspector.exceptions import InspectorError, InspectorWarning
 from inspector.views.text import printable
 
 _VERBS = {
     verb.__name__.rpartition(".")[2]: verb
-    for verb in (info, diagnose, show, repro, errors, quantization, profile, compare, plot, demo)
+    for verb in (info, diagnose, show, repro, errors, quantization, profile, compare, plot, export, demo)
 }
 
 

@@ -24,13 +24,14 @@ ERROR_COLUMNS = (*METRICS, "introduced", "allowed")
 
 
 def add_files(parser: ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a dump, or a folder with a dump and its other files")
+    parser.add_argument("path", metavar="PATH", help="a dump or a console log, or a folder or zip file with one")
     files = parser.add_argument_group("the capture")
     files.add_argument("--record", metavar="FILE", help="the ETRecord")
     files.add_argument("--buffer", metavar="FILE", help="the debug buffer")
     files.add_argument("--inputs", metavar="FILE", help="the inputs that the device ran: .pt, .npz or .safetensors")
     files.add_argument("--method", type=methods, help="the method to choose where several fit, or one a run: a,b,a")
     files.add_argument("--tick-unit", metavar="UNIT", help=f"what the clock counts: {', '.join(UNITS)} (default: ns)")
+    files.add_argument("--clock-rate", metavar="HZ", type=float, help="to report cycles as time, such as 400e6")
 
 
 def add_table(parser: ArgumentParser, top: int = 20) -> None:
@@ -44,6 +45,20 @@ def add_table(parser: ArgumentParser, top: int = 20) -> None:
 
 def add_run(parser: ArgumentParser) -> None:
     parser.add_argument("--run", metavar="N", type=int, default=0, help="counted from 0 (default: 0)")
+
+
+def add_runs(parser: ArgumentParser) -> None:
+    parser.add_argument("--runs", metavar="LIST", type=numbers, help="the runs to use, such as 0,5-9 (default: all)")
+    parser.add_argument("--warmup", metavar="N", type=count, default=0, help="leave out each method's first runs")
+
+
+def runs(arguments: Namespace) -> dict[str, Any]:
+    return {"runs": arguments.runs, "warmup": arguments.warmup}
+
+
+def numbers(text: str) -> list[int]:
+    ranges = [[count(end.strip()) for end in part.split("-", 1)] for part in text.split(",")]
+    return [number for ends in ranges for number in range(ends[0], min(ends[-1], 10**7) + 1)]
 
 
 def add_unit(parser: ArgumentParser) -> None:
@@ -122,5 +137,7 @@ def count(text: str) -> int:
 
 
 def open_dump(arguments: Namespace) -> Dump:
-    options = {name: getattr(arguments, name) for name in ("record", "buffer", "inputs", "method", "tick_unit")}
+    options = {
+        name: getattr(arguments, name) for name in ("record", "buffer", "inputs", "method", "tick_unit", "clock_rate")
+    }
     return load(arguments.path, **options)

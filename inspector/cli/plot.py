@@ -24,9 +24,9 @@ def configure(parser: ArgumentParser) -> None:
     what.add_argument("--histogram", metavar="NODE", help="a quantizer's input against its range; or name its layer")
     what.add_argument(
         "--metric",
-        choices=(*options.ERROR_COLUMNS, *_OF_PROFILE, "impact"),
+        choices=(*options.ERROR_COLUMNS, *_OF_PROFILE, "impact", "timeline", "breakdown"),
         metavar="COLUMN",
-        help="such as rel_l2, introduced, self_time or impact (default: rel_l2, or self_time without tensors)",
+        help="such as rel_l2, introduced, self_time, impact, timeline or breakdown (default: rel_l2 or self_time)",
     )
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help=f"{', '.join(_PICTURES)} (default: METRIC.png)"
@@ -46,7 +46,10 @@ def run(arguments: Namespace) -> int:
     output = arguments.output or Path(f"{metric}.png")
     if output.suffix.lower() not in _PICTURES:
         raise InspectorError(f"{output}: not a kind of picture that we write; end its name in {', '.join(_PICTURES)}")
-    applying = ("by", "unit") if metric in _OF_PROFILE else ("run",) if metric in options.ERROR_COLUMNS else ()
+    applying: tuple[str, ...] = (
+        ("by", "unit") if metric in _OF_PROFILE else ("run",) if metric in options.ERROR_COLUMNS else ()
+    )
+    applying = {"timeline": ("run", "unit"), "breakdown": ("unit",)}.get(metric, applying)
     for name in ("by", "unit", "run"):
         if getattr(arguments, name) is not None and name not in applying:
             raise InspectorError(
@@ -64,6 +67,10 @@ def _figure(dump: Dump, metric: str, arguments: Namespace) -> "Figure":
 
     if metric == "histogram":
         return plot.histogram(dump, arguments.histogram, float_model=arguments.float_model)
+    if metric == "timeline":
+        return plot.timeline(dump, arguments.run or 0, unit=arguments.unit)
+    if metric == "breakdown":
+        return plot.breakdown(dump.profile(unit=arguments.unit))
     if metric == "impact":
         return plot.impact(dump.quantization(float_model=arguments.float_model))
     if metric in _OF_PROFILE:

@@ -3,22 +3,40 @@
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
+from inspector.op_statistics import OpStatistics
 from inspector.views.exports import export
-from inspector.views.summaries import profile_text
+from inspector.views.profile import profile_text, statistics_text
+from inspector.views.summaries import top_rows
 
 
 def configure(parser: ArgumentParser) -> None:
     options.add_files(parser)
     options.add_grouping(parser)
+    parser.add_argument("--depth", metavar="N", type=options.count, help="group by module, down to this depth")
+    parser.add_argument("--module", metavar="NAME", help="only this module, with all that it holds")
+    options.add_runs(parser)
+    parser.add_argument("--allocations", action="store_true", help="show allocations by allocator instead")
     options.add_unit(parser)
     options.add_table(parser)
 
 
 def run(arguments: Namespace) -> int:
-    dump = options.open_dump(arguments)
-    profile = dump.profile(by=arguments.by, unit=arguments.unit)
-    if arguments.format == "table":
-        print(profile_text(profile, dump.runs(unit=arguments.unit), arguments.top))
+    dump, chosen = options.open_dump(arguments), options.runs(arguments)
+    by = "module" if arguments.depth is not None and arguments.by == "op" else arguments.by
+    if arguments.allocations:
+        frame = dump.allocations()
     else:
-        print(export(profile, arguments.format))
+        frame = dump.profile(by=by, unit=arguments.unit, depth=arguments.depth, module=arguments.module, **chosen)
+    if arguments.format != "table":
+        print(export(frame, arguments.format))
+    elif arguments.allocations:
+        print(
+            top_rows(frame, arguments.top) if len(frame) else "No allocation was recorded; only applications do that."
+        )
+    elif isinstance(dump, OpStatistics):
+        print(statistics_text(frame, arguments.top))
+    else:
+        by_op = frame if by == "op" and not arguments.module else dump.profile(unit=arguments.unit, **chosen)
+        runs = dump.runs(unit=arguments.unit).iloc[[run.number for run in dump._selected(**chosen)]]
+        print(profile_text(frame, by_op, runs, dump._clock.assumed, arguments.top))
     return options.OK

@@ -34,14 +34,23 @@ def is_dump(head: bytes) -> bool:
 
 
 def read_dump(source: Source) -> Events:
-    root = _root_position(source)
-    try:
-        return _decode(source.name, Bytes(source.map()), root)
-    except MalformedError as error:
-        raise InspectorError(
-            f"{source.name}: damaged or cut short ({error}); copy it from the device again. The runtime also writes "
-            "such a file when it logs a float16, bfloat16 or complex tensor: capture that model without a debug buffer"
-        ) from None
+    return read_dumps(source.name, [(source, 0)])
+
+
+def read_dumps(name: str, parts: list[tuple[Source, int]]) -> Events:
+    """Several dumps as one, each with the place where its buffer starts among theirs, end to end."""
+    decoder = _Decoder()
+    for source, buffer_start in parts:
+        root = _root_position(source)
+        try:
+            decoder.add(Bytes(source.map()), root, buffer_start)
+        except MalformedError as error:
+            raise InspectorError(
+                f"{source.name}: damaged or cut short ({error}); copy it from the device again. The runtime also "
+                "writes such a file when it logs a float16, bfloat16 or complex tensor: capture that model without "
+                "a debug buffer"
+            ) from None
+    return decoder.events(name)
 
 
 def _root_position(source: Source) -> int:
@@ -62,49 +71,47 @@ def _root_position(source: Source) -> int:
     elif len(head) < 12:
         problem = f"cut short, only {len(head)} bytes; copy it from the device again"
     else:
-        problem = "not a dump (it lacks the identifier ED00); give the .etdp file that the runtime wrote"
+        problem = "not a dump, nor a console log with one; give the .etdp file that the runtime wrote"
     raise InspectorError(f"{source.name}: {problem}")
 
 
-def _decode(name: str, file: Bytes, root: int) -> Events:
-    strings, metadata = StringPool(), StringPool()
-    _, blocks = Tables(file, file.follow(np.array([root]))).tables(1)
-    counts, slots = blocks.vector(3, 4)
-    spans, values, tensors, allocations = [], [], [], []
-    for first in range(0, max(len(slots), 1), BATCH):
-        events = Tables(file, file.follow(slots[first : first + BATCH]))
-        position = np.arange(first, first + len(events), dtype=np.int32)
-        (is_span, span), (is_allocation, allocation), (is_value, value) = (events.table(slot) for slot in range(3))
-        if (is_span.astype(np.int8) + is_allocation + is_value != 1).any():
-            raise MalformedError("an event is not of exactly one kind")
-        spans.append(_spans(span, position[is_span], strings, metadata))
-        # The wire counts allocators from 1.
-        allocations.append(
-            Allocations(position[is_allocation], allocation.scalar(0, "<i4") - 1, allocation.scalar(1, "<u8"))
-        )
-        batch_values, batch_tensors = _values(value, position[is_value], strings)
-        values.append(batch_values)
-        tensors.append(batch_tensors)
-    del slots
-    return Events(
-        name,
-        _blocks(blocks, counts),
-        _joined(spans),
-        _joined(values),
-        _joined(tensors),
-        _joined(allocations),
-        strings.texts(),
-        list(metadata.codes),
-    )
+class _Decoder:
+    def __init__(self) -> None:
+        self._strings, self._metadata = StringPool(), StringPool()
+        self._blocks: list[Block] = []
+        self._batches: list[tuple[Spans, Values, Tensors, Allocations]] = []
+
+    def add(self, file: Bytes, root: int, buffer_start: int) -> None:
+        _, blocks = Tables(file, file.follow(np.array([root]))).tables(1)
+        counts, slots = blocks.vector(3, 4)
+        before = self._blocks[-1].stop if self._blocks else 0
+        self._blocks += _blocks(blocks, counts, before)
+        for first in range(0, max(len(slots), 1), BATCH):
+            events = Tables(file, file.follow(slots[first : first + BATCH]))
+            position = np.arange(len(events), dtype=np.int32) + (before + first)
+            (is_span, span), (is_allocation, allocation), (is_value, value) = (events.table(slot) for slot in range(3))
+            if (is_span.astype(np.int8) + is_allocation + is_value != 1).any():
+                raise MalformedError("an event is not of exactly one kind")
+            spans = _spans(span, position[is_span], self._strings, self._metadata)
+            values, tensors = _values(value, position[is_value], self._strings)
+            tensors.offset[tensors.offset >= 0] += buffer_start
+            # The wire counts allocators from 1.
+            sizes = Allocations(position[is_allocation], allocation.scalar(0, "<i4") - 1, allocation.scalar(1, "<u8"))
+            self._batches.append((spans, values, tensors, sizes))
+
+    def events(self, name: str) -> Events:
+        spans, values, tensors, allocations = (_joined(list(kind)) for kind in zip(*self._batches, strict=True))
+        texts, metadata = self._strings.texts(), list(self._metadata.codes)
+        return Events(name, self._blocks, spans, values, tensors, allocations, texts, metadata)
 
 
-def _blocks(tables: Tables, event_counts: Ints) -> list[Block]:
+def _blocks(tables: Tables, event_counts: Ints, before: int) -> list[Block]:
     pool = StringPool()
     names = tables.strings(0, pool)
     allocator_counts, allocators = tables.tables(2)
     allocator_names = np.split(allocators.strings(0, pool), np.cumsum(allocator_counts))
     texts = [*pool.texts(), ""]
-    bundled, stops = tables.scalar(1, "<i4", -1).tolist(), np.cumsum(event_counts).tolist()
+    bundled, stops = tables.scalar(1, "<i4", -1).tolist(), (before + np.cumsum(event_counts)).tolist()
     return [
         Block(
             name=texts[names[index]],

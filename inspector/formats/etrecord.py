@@ -24,6 +24,7 @@ class Delegate:
     backend: str
     handles: tuple[int, ...]
     output_count: int | None  # not stored before release 1.0
+    identifiers: dict[str, tuple[int, ...]]  # of the backend's own events, numbers as text -> their handles
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +120,11 @@ class Record:
                     backend=str(backend["name"]),
                     handles=tuple(int(handle) for handle in handles.get(index) or () if handle is not None),
                     output_count=int(counts[index]) if index in counts else None,
+                    identifiers={
+                        key: tuple(map(int, found if isinstance(found, list) else [found]))
+                        for key, found in (backend.get("delegate_map") or {}).items()
+                        if found is not None
+                    },
                 )
                 for index, backend in backends.items()
             }

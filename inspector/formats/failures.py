@@ -15,7 +15,7 @@ Named = dict[str, torch.Tensor]
 
 
 def pack_failure(actual: Named, expected: Named, tolerance: Tolerance, custom: list[str], **extras: Any) -> bytes:
-    """Functions cannot be stored safely, so only the names of `custom` metrics are."""
+    """Functions cannot be stored safely, so `custom` names the metrics, and other values, that are left out."""
     sides = {
         side: {name: tensor.cpu().clone() for name, tensor in tensors.items()}  # a view would bring its whole storage
         for side, tensors in (("actual", actual), ("expected", expected))

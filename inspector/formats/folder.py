@@ -1,51 +1,101 @@
-"""Finds the files of one capture in a folder: by content where they have a signature, else by name."""
+"""Finds the files of one capture in a folder or a zip file: by content where they have a signature, else by name."""
 
-from pathlib import Path
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path, PurePath
 
 from inspector.exceptions import InspectorError
 from inspector.formats.etdump import is_dump
-from inspector.formats.etrecord import is_record
-from inspector.formats.source import Source
+from inspector.formats.etrecord import MARKER, is_record
+from inspector.formats.source import MOST_UNPACKED, Source
 from inspector.formats.tensor_files import SUFFIXES
+
+_MOST_FILES = 2000
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._found: dict[str | None, list[Path]] = {}
+    def __init__(self, name: str, files: dict[PurePath, Source]) -> None:
+        """`files` are by their paths within it. Those nearest its top win."""
+        self.name = name
+        self._found: dict[str | None, dict[PurePath, Source]] = {}
+        for path, source in sorted(files.items()):
+            if not any(part.startswith((".", "__MACOSX")) for part in path.parts):
+                self._found.setdefault(_role(path, source), {})[path] = source
+
+    @classmethod
+    def at(cls, path: Path) -> "Folder":
+        files: dict[PurePath, Source] = {}
+        for pattern in ("*", "*/*", "*/*/*"):
+            for file in list(path.glob(pattern))[:_MOST_FILES]:
+                with suppress(InspectorError):  # folders, and what cannot be read
+                    files[file.relative_to(path)] = Source.at(file, "file", unpack=False)
+            if "dump" in (folder := cls(str(path), files))._found:
+                break
+        return folder
+
+    @classmethod
+    def in_zip(cls, source: Source) -> "Folder | None":
+        """None unless it is a zip file, and not a record."""
+        if source.head(2) != b"PK" or is_record(source):
+            return None
         try:
-            files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
-        except OSError as error:
-            raise InspectorError(f"{path}: {error.strerror}; give a folder that you can read") from None
-        for file in files:
-            self._found.setdefault(_role(file), []).append(file)
+            with source.open() as file, zipfile.ZipFile(file) as archive:
+                members = [member for member in archive.infolist() if not member.is_dir()]
+                if MARKER in archive.namelist():
+                    return None
+                if sum(member.file_size for member in members) > MOST_UNPACKED or len(members) > _MOST_FILES:
+                    raise InspectorError(f"{source.name}: too large to unpack in memory; unzip it, and give the folder")
+                files = {
+                    PurePath(member.filename): Source.named(f"{source.name}/{member.filename}", archive.read(member))
+                    for member in members
+                }
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+            raise InspectorError(f"{source.name}: a zip file that cannot be read ({error}); copy it again") from None
+        return cls(source.name, files)
 
-    def find(self, role: str) -> Path | None:
+    def find(self, role: str) -> Source | None:
         """The folder's "dump", "record", "buffer" or "inputs", if it has one."""
-        files = self._found.get(role, [])
-        if role == "buffer" and len(files) > 1:  # with no name to go by, none is found; timings need none
-            files = [file for file in files if "debug" in file.name.lower() or "buffer" in file.name.lower()]
+        files = self._found.get(role, {})
+        if role == "buffer":  # with several and no name to go by, none is found; timings need none
+            files = files or self._found.get("bytes", {})
+            if len(files) > 1:
+                files = {
+                    path: file
+                    for path, file in files.items()
+                    if "debug" in path.name.lower() or "buffer" in path.name.lower()
+                }
         if len(files) > 1:
-            names = " and ".join(file.name for file in files)
-            raise InspectorError(f"{self._path}: {names} could each be the {role}; give the path of the one you mean")
-        return files[0] if files else None
+            names = " and ".join(map(str, list(files)[:5]))
+            raise InspectorError(f"{self.name}: {names} could each be the {role}; give the path of the one you mean")
+        return next(iter(files.values())).unpacked() if files else None
+
+    def others(self) -> list[Source]:
+        """The files that could be console logs."""
+        return [source.unpacked() for role in ("text", "bytes") for source in self._found.get(role, {}).values()]
 
 
-def _role(file: Path) -> str | None:
-    suffix = file.suffix.lower()
-    try:
-        source = Source.at(file, "file")
-        if is_dump(source.head(12)):
-            return "dump"
-        if is_record(source):
-            return "record"
-    except InspectorError:
-        pass  # an unreadable file matters only if its name gives it a role, and is then reported on use
-    # Names still count, so that an empty or cut file is reported as that and not as missing.
-    if suffix in (".etdp", ".etdump"):
+def _role(path: PurePath, source: Source) -> str | None:
+    path = PurePath(path.name.lower().removesuffix(".gz"))
+    head = b""
+    with suppress(InspectorError):  # an unreadable file matters only if its name gives it a role
+        head = source.unpacked_head(4096)
+    if is_dump(head):
         return "dump"
-    if suffix == ".etrecord" or file.stem.lower() == "etrecord":
+    if is_record(Source.named("", head)):
         return "record"
-    if suffix in SUFFIXES and file.stem.lower() == "inputs":
-        return "inputs"
-    return "buffer" if suffix == ".bin" and not file.name.lower().startswith(("input", "output")) else None
+    # Names still count, so that an empty or cut file is reported as that and not as missing.
+    if path.suffix in (".etdp", ".etdump"):
+        return "dump"
+    if path.suffix == ".etrecord" or path.stem == "etrecord":
+        return "record"
+    if path.suffix in SUFFIXES:
+        return "inputs" if path.stem == "inputs" else None
+    if path.name.startswith(("input", "output")) and path.suffix == ".bin":
+        return None
+    if path.suffix == ".bin":
+        return "buffer"
+    # Headerless bytes may be a buffer under any name, unless they are a program, a picture or an archive.
+    if head.startswith((b"PK", b"\x89PNG", b"\xff\xd8\xff", b"\x7fELF", b"%PDF")) or head[4:6] in (b"ET", b"BP", b"FT"):
+        return None
+    return "text" if path.suffix in (".log", ".txt") or head.count(0) < 8 else "bytes"

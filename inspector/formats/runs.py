@@ -37,6 +37,7 @@ class Step:
     kernel: str | None = None  # None for primitives such as size arithmetic
     values: list[Logged] = field(default_factory=list)
     inside: list[str] = field(default_factory=list)  # the identifiers of its backend's events
+    inner: list[tuple[str, TensorRef]] = field(default_factory=list)  # what its backend logged, by identifier
 
     @property
     def tensors(self) -> list[TensorRef]:
@@ -80,8 +81,7 @@ def run_steps(events: Events, run: Run) -> list[Step]:
     """A run's instructions in the order they ran. Branches skip indices and loops repeat them."""
     spans, values = events.spans, events.values
     span_rows = np.flatnonzero(spans.instruction[run.spans] != MISSING) + run.spans.start
-    own = (values.delegate_number[run.values] == MISSING) & (values.delegate_text[run.values] == MISSING)
-    value_rows = np.flatnonzero(own & (values.instruction[run.values] != MISSING)) + run.values.start
+    value_rows = np.flatnonzero(values.instruction[run.values] != MISSING) + run.values.start
     entries = sorted(
         (position, instruction, row, columns is values)
         for columns, rows in ((spans, span_rows), (values, value_rows))
@@ -96,7 +96,11 @@ def run_steps(events: Events, run: Run) -> list[Step]:
             iterations[instruction] = iterations.get(instruction, -1) + 1
             steps.append(Step(instruction, iterations[instruction]))
         step = steps[-1]
-        if is_value:
+        if is_value and (values.delegate_number[row], values.delegate_text[row]) != (MISSING, MISSING):
+            text, logged = values.delegate_text[row], flatten([events.value(row)])
+            identifier = str(values.delegate_number[row]) if text == MISSING else events.strings[text]
+            step.inner += [(identifier, tensor) for tensor in logged if isinstance(tensor, TensorRef)]
+        elif is_value:
             step.values.append(events.value(row))
         elif (code := spans.delegate_text[row]) != MISSING:
             step.inside.append(events.strings[code])

@@ -1,9 +1,11 @@
 """A file or bytes that is read on demand, under the name that messages call it by."""
 
+import gzip
 import io
 import mmap
 import os
 import stat
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +13,9 @@ from typing import BinaryIO
 from inspector.exceptions import InspectorError
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+MOST_UNPACKED = 4 << 30
+_GZIP = b"\x1f\x8b\x08"
 
 
 @dataclass(frozen=True)
@@ -21,8 +26,16 @@ class Source:
     _modified: int = 0
 
     @classmethod
-    def at(cls, location: Location, role: str) -> "Source":
-        """`role` says what the file should be, such as "dump"."""
+    def named(cls, name: str, content: bytes) -> "Source":
+        return cls(name, len(content), content)
+
+    @classmethod
+    def at(cls, location: "Location | Source", role: str, unpack: bool = True) -> "Source":
+        """`role` says what the file should be, such as "dump". A gzip file stands for what it holds."""
+        if isinstance(location, Source):
+            return location
+        if unpack:
+            return cls.at(location, role, unpack=False).unpacked()
         if isinstance(location, bytes | bytearray | memoryview):
             content = bytes(location)
             return cls(f"<{role} bytes>", len(content), content)
@@ -48,6 +61,23 @@ class Source:
             return self._content.open("rb")
         except OSError as error:
             raise InspectorError(f"{self.name}: {error.strerror}; make the file readable and load it again") from None
+
+    def unpacked(self) -> "Source":
+        if self.head(3) != _GZIP:
+            return self
+        content = self.unpacked_head(MOST_UNPACKED + 1)
+        if len(content) > MOST_UNPACKED:
+            raise InspectorError(f"{self.name}: too large to unpack in memory; gunzip it first")
+        return Source.named(self.name, content)
+
+    def unpacked_head(self, count: int) -> bytes:
+        if self.head(3) != _GZIP:
+            return self.head(count)
+        try:
+            with self.open() as file, gzip.open(file) as inner:
+                return inner.read(count)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InspectorError(f"{self.name}: a damaged or cut gzip file ({error}); copy it again") from None
 
     def head(self, count: int) -> bytes:
         with self.open() as file:

@@ -19,7 +19,7 @@ def read_tensor_file(source: Source) -> Any:
 
     from inspector.formats.pickles import load_tensors
 
-    suffix = PurePath(source.name).suffix.lower()
+    suffix = PurePath(source.name.lower().removesuffix(".gz")).suffix
     if suffix not in SUFFIXES:
         raise InspectorError(f"{source.name}: not a kind of file that we read; save it as {', '.join(SUFFIXES)}")
     with source.open() as file:

@@ -7,13 +7,14 @@ from pathlib import Path
 from inspector.exceptions import InspectorError
 
 
-def write_whole(path: Path, content: bytes, spare: Iterable[str | None] = ()) -> None:
+def write_whole(path: Path, content: bytes | Iterable[bytes], spare: Iterable[str | None] = ()) -> None:
     if path.exists() and any(name and os.path.exists(name) and path.samefile(name) for name in spare):
         raise InspectorError(f"{path}: is one of the files being read; choose another name")
     partial = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         try:
-            partial.write_bytes(content)
+            with partial.open("wb") as file:
+                file.writelines([content] if isinstance(content, bytes) else content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -10,6 +10,22 @@ _KERNELS: dict[str, tuple[str, ...]] = {"convolution": ("Convolution", "Deconvol
 _KERNELS |= dict.fromkeys(("linear", "addmm", "mm", "bmm"), _PRODUCT)
 _HEAVY = (*_KERNELS["convolution"], *_PRODUCT)
 
+# Transposes, copies, conversions and clamps are inserted or fused at will, so they are never tied.
+_LIGHT = {
+    "Add": ("add",),
+    "Subtract": ("sub",),
+    "Multiply": ("mul", "silu"),
+    "Divide": ("div",),
+    "Mean": ("mean",),
+    "Sigmoid": ("sigmoid", "silu"),
+    "TanH": ("tanh",),
+    "Softmax": ("_softmax",),
+    "GELU": ("gelu",),
+    "HardSwish": ("hardswish",),
+    "Max Pooling": ("max_pool2d",),
+    "Average Pooling": ("avg_pool2d",),
+}
+
 # These kernels come from these operators alone.
 _TELLTALES = {"Sigmoid": ("sigmoid", "silu"), "TanH": ("tanh",), "Softmax": ("_softmax",), "GELU": ("gelu",)}
 
@@ -32,3 +48,15 @@ def tie_kernels(names: list[str], link: Link) -> dict[str, Node] | None:
         return None
     tied = dict(zip(kernels, layers, strict=True))
     return tied if all(name.startswith(_KERNELS[node.family]) for name, node in tied.items()) else None
+
+
+def tie_all_kernels(names: list[str], link: Link) -> dict[str, Node]:
+    """Those of other kinds too, where a kind has exactly as many kernels as nodes."""
+    if (tied := tie_kernels(names, link)) is None:
+        return {}
+    for kind, families in _LIGHT.items():
+        kernels = [name for name in names if name.startswith(f"{kind} (")]
+        nodes = [node for node in link.nodes if node.family in families]
+        if len(kernels) == len(nodes):
+            tied.update(zip(kernels, nodes, strict=True))
+    return tied

@@ -20,9 +20,19 @@ def _from_numpy(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "E"]))
 
 
+def _like_tensor(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if like.is_quantized:
+        return torch.quantize_per_tensor(
+            tensor.float().to(like.device), like.q_scale(), like.q_zero_point(), like.dtype
+        )
+    if tensor.is_floating_point() and not (like.is_floating_point() or like.is_complex() or like.dtype == torch.bool):
+        tensor = tensor.double().round().clamp(torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max)
+    return tensor.to(like.device, like.dtype)
+
+
 _adapters: dict[type, Adapter] = {
-    torch.Tensor: Adapter(lambda tensor: tensor.detach(), lambda tensor, like: tensor.to(like.device, like.dtype)),
-    np.ndarray: Adapter(_from_numpy, lambda tensor, like: tensor.cpu().numpy().astype(like.dtype)),
+    torch.Tensor: Adapter(lambda tensor: tensor.detach(), _like_tensor),
+    np.ndarray: Adapter(_from_numpy, lambda tensor, like: _like_tensor(tensor, _from_numpy(like)).numpy()),
     np.generic: Adapter(lambda number: _from_numpy(np.array(number)), lambda tensor, like: type(like)(tensor.item())),
     bool: Adapter(torch.tensor, lambda tensor, _: bool(tensor)),
     int: Adapter(lambda number: _from_numpy(np.array(number)), lambda tensor, _: int(tensor)),

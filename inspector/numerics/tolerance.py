@@ -87,11 +87,14 @@ def stated(tolerance: Tolerance) -> dict[str, Any]:
 
 def bounds(tolerance: Tolerance) -> list[Bound]:
     limits = {name: limit for name in METRICS if (limit := getattr(tolerance, name)) is not None}
-    return [Bound(name, limit, name in LIKENESSES) for name, limit in limits.items()] + [
-        Bound(getattr(function, "__name__", "custom"), limit, at_least, function)
-        for custom, at_least in ((tolerance.at_least, True), (tolerance.at_most, False))
-        for function, limit in (custom or {}).items()
-    ]
+    found = [Bound(name, limit, name in LIKENESSES) for name, limit in limits.items()]
+    for custom, at_least in ((tolerance.at_least, True), (tolerance.at_most, False)):
+        for function, limit in (custom or {}).items():
+            name = getattr(function, "__name__", "custom").strip("<>")
+            while name in (*METRICS, *(bound.name for bound in found)):  # as every lambda would be
+                name += "_"
+            found.append(Bound(name, limit, at_least, function))
+    return found
 
 
 def judges_elements(tolerance: Tolerance) -> bool:
@@ -104,8 +107,8 @@ def closeness(tolerance: Tolerance, actual: torch.dtype, expected: torch.dtype) 
     if _is_explicit(tolerance):
         rule = Closeness(tolerance.rtol or 0.0, tolerance.atol or 0.0)
     if tolerance.qtol:
-        # Two neighbouring levels, once dequantized, are a step apart only to within their own rounding.
-        slack = max((torch.finfo(dtype).eps for dtype in (actual, expected) if dtype.is_floating_point), default=0)
+        # Two neighbouring levels, once dequantized, are a step apart only to within float32's rounding.
+        slack = torch.finfo(torch.float32).eps if actual.is_floating_point or expected.is_floating_point else 0
         steps = tolerance.qtol * step(tolerance, actual, "qtol")
         rule = Closeness(rule.rtol + slack, rule.atol + steps * (1 + slack))
     return replace(rule, either=tolerance.combine == "both", equal_nan=tolerance.equal_nan)

@@ -111,6 +111,9 @@ class Comparison:
             for side in ("actual", "expected")
         )
         custom = [bound.name for bound in bounds(self.tolerance) if bound.function]
+        custom += [
+            name for name, outcome in self._outcomes.items() if outcome.failures and name not in actual | expected
+        ]
         return pack_failure(actual, expected, self.tolerance, custom, **extras)
 
     def _mapped(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
+from inspector.exceptions import InspectorError
 from inspector.views.text import printable
 
 FORMATS = ("csv", "tsv", "json", "markdown")
@@ -35,15 +36,30 @@ def json_ready(value: Any) -> Any:
         return {key: json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [json_ready(item) for item in value]
-    if pd.isna(value):
+    if isinstance(value, bytes):
+        return value.hex()
+    if pd.isna(value) is True:
         return None
     if isinstance(value, float) and math.isinf(value):
         return "Infinity" if value > 0 else "-Infinity"
-    return value
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+def parquet(frame: pd.DataFrame) -> bytes:
+    """A column of mixed kinds, such as metadata, is written as JSON text."""
+    mixed = [name for name in ("metadata", "delegate_id", "value", "dtype", "shape") if name in frame]
+    mixed = [name for name in mixed if name == "metadata" or frame[name].dropna().map(type).nunique() > 1]
+    texts = {name: frame[name].map(lambda value: json.dumps(json_ready(value)), na_action="ignore") for name in mixed}
+    try:
+        return frame.assign(**texts).to_parquet(index=False)
+    except ImportError:
+        raise InspectorError("Parquet needs the package pyarrow; install it with pip install pyarrow") from None
 
 
 def _text(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(json_ready(value))
+    return value.hex() if isinstance(value, bytes) else value
 
 
 def _spreadsheet_cell(value: Any) -> Any:

@@ -6,7 +6,6 @@ from inspector.numerics.names import LIKENESSES
 from inspector.views.text import (
     counted,
     module_name,
-    number,
     paragraph,
     percent,
     printable,
@@ -39,31 +38,6 @@ def info_text(files: dict[str, str | None], runs: pd.DataFrame, top: int) -> str
         runs["bundled_input"].notna().any()
     )
     return "\n".join([*lines, "", f"{counted(len(runs), 'run')}, times in {unit}", top_rows(runs[columns], top)])
-
-
-def profile_text(profile: pd.DataFrame, runs: pd.DataFrame, top: int) -> str:
-    sections = []
-    for method, rows in profile.groupby("method", dropna=False, sort=False):
-        own = runs[runs["method"].isna() if pd.isna(method) else runs["method"] == method]
-        durations, unit = own["duration"].dropna(), runs["unit"].iloc[0]
-        title = f"{f'{method}: ' if isinstance(method, str) else ''}{counted(len(durations) or len(own), 'run')}"
-        if len(durations):
-            title += f", {number(durations.mean())} {unit} a run"
-        if len(durations) > 1:
-            title += f" ({number(durations.min())} to {number(durations.max())})"
-        rows = rows.sort_values("self_time", ascending=False, kind="stable")
-        sections.append(f"{paragraph(f'{title}. Times in {unit}.')}\n\n{top_rows(_profile_columns(rows), top)}")
-    return "\n\n".join(sections)
-
-
-def _profile_columns(rows: pd.DataFrame) -> pd.DataFrame:
-    times = rows[["share", "self_time", "p50", "p90"]].rename(columns={"self_time": "self"})
-    if "name" not in rows:
-        return pd.concat([rows.iloc[:, 1], times, rows["count"]], axis=1)
-    op = rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"])
-    op = op.mask(rows["unit"] == "raw", op + " (raw)")
-    labels = pd.DataFrame({"instr": rows["instruction"], "op": op, "module": rows["module"], "source": rows["source"]})
-    return pd.concat([labels.dropna(axis=1, how="all"), times], axis=1)
 
 
 def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "reference") -> str:

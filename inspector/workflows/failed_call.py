@@ -46,7 +46,13 @@ def failed_call_files(
     """The test calls the function if it can import it, and the arguments were all plain data on the host."""
     stem = re.sub(r"\W+", "_", f"{row['name']}_{row['call']}", flags=re.ASCII)[-80:]
     importable = function is not None and function.__qualname__.isidentifier() and function.__module__ != "__main__"
-    callable_ = importable and all(_stored(leaf) is leaf for leaf in tree_leaves(arguments))
+    # The file keeps only returned tensors, and no custom metrics.
+    plain = all(
+        outcome.actual is not None and not name.startswith("argument ")
+        for name, outcome in comparison._outcomes.items()
+    )
+    plain &= not (comparison.tolerance.at_least or comparison.tolerance.at_most)
+    callable_ = importable and plain and all(_stored(leaf) is leaf for leaf in tree_leaves(arguments))
     body = _CALLED.format(module=function.__module__, name=function.__qualname__) if callable_ else _RECORDED
     args, kwargs = tree_map(_stored, arguments)
     output, reference = (_nested(comparison, side) for side in ("actual", "expected"))

@@ -1,5 +1,6 @@
 """Moves the tensors in a call's arguments and results between an implementation and its reference."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,14 +21,20 @@ def copied(tree: Any, to_host: bool, dtype: torch.dtype | None = None) -> Any:
         if isinstance(value, int | float | complex | np.generic) or (adapter := adapter_for(value)) is None:
             return value
         tensor = adapter.to_torch(value)
-        tensor = tensor.to(
-            "cpu" if to_host else tensor.device, dtype if tensor.is_floating_point() else None, copy=True
+        device, kind = (
+            "cpu" if to_host else tensor.device,
+            dtype if dtype and tensor.is_floating_point() else tensor.dtype,
         )
+        if tensor.layout == torch.strided and not tensor.is_quantized and all(tensor.stride()):
+            # With its strides, since a kernel's fault may depend on them.
+            tensor = torch.empty_strided(tensor.shape, tensor.stride(), dtype=kind, device=device).copy_(tensor)
+        else:
+            tensor = tensor.to(device, kind, copy=True)
         if to_host or isinstance(value, torch.Tensor):
             return tensor
         return adapter.from_torch(tensor, value) if adapter.from_torch else value
 
-    return tree_map(copy, tree)
+    return tree_map(copy, tree, is_leaf=lambda value: isinstance(value, torch.Size))
 
 
 def in_form_of(output: Any, reference: Any) -> Any:
@@ -47,6 +54,9 @@ def in_form_of(output: Any, reference: Any) -> Any:
     if isinstance(output, list | tuple):
         values = [in_form_of(*pair) for pair in zip(output, reference, strict=True)]
         return rebuild(*values) if hasattr(output, "_fields") else rebuild(values)
+    if dataclasses.is_dataclass(output) and not isinstance(output, type):
+        names = [field.name for field in dataclasses.fields(output)]
+        return dataclasses.replace(output, **{n: in_form_of(getattr(output, n), getattr(reference, n)) for n in names})
     return output
 
 

@@ -103,6 +103,8 @@ class Validator:
     dtype: torch.dtype | None = None  # that the reference wants its float inputs in
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        if isinstance(function, type):
+            raise InspectorError(f"{function.__name__} is a class; put the decorator on its method, such as forward")
         if not self.enabled:
             return function
 
@@ -174,8 +176,7 @@ class _Call:
     def _guarded(self, work: Callable[[], Any], otherwise: Any = None) -> Any:
         token = _in_reference.set(True)
         try:
-            with torch.no_grad():
-                return work()
+            return work()
         except Exception as error:
             self._row |= {"passed": None, "error": f"{type(error).__name__}: {error}"}
             if self._validator.raises_errors:
@@ -201,12 +202,18 @@ class _Call:
         self._row["reference_ms"] = seconds * 1e3
         actual = validator.map_output(output) if validator.map_output else output
         expected = validator.map_reference(result) if validator.map_reference else result
+        if actual is None and expected is None:  # they write their results into their arguments
+            actual, expected = _written(self._arguments), _written(inputs)
         self._comparison = comparison = compare(actual, expected, tolerance=validator.tolerance)
         failures = (f"{name}: " * bool(name) + text for name, o in comparison._outcomes.items() for text in o.failures)
         self._row |= comparison.metrics | {"passed": comparison.passed, "failure": next(failures, None)}
         if callable(validator.return_reference):
             return validator.return_reference(result, output)
-        return transfers.in_form_of(output, result) if validator.return_reference else output
+        return (
+            transfers.in_form_of(output, result if validator.map_output else expected)
+            if validator.return_reference
+            else output
+        )
 
     def _failure(self) -> Failure:
         assert self._comparison is not None
@@ -218,6 +225,11 @@ class _Call:
             if hasattr(leaf, "shape")
         )
         return Failure(self._comparison._frozen(), self._saved, self._function if as_called and on_host else None)
+
+
+def _written(arguments: Arguments) -> dict[str, Any]:
+    leaves = tree_leaves(arguments)
+    return {f"argument {index}": leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -44,6 +44,10 @@ def hold(path: str, actual: Any, expected: Any, tolerance: Tolerance, inputs: di
         return replace(_unlike(path, actual, expected), actual=a, expected=e)
     if a.is_quantized and a.qscheme() == torch.per_tensor_affine and tolerance.scale is None:
         tolerance = replace(tolerance, scale=a.q_scale(), zero_point=a.q_zero_point())
+    if a.is_quantized and tolerance.saturate is True:
+        tolerance = replace(tolerance, saturate=a.dtype)
+    if a.numel() == 1 and tolerance.pcc is not None:
+        tolerance = replace(tolerance, pcc=None)  # one number has no correlation; the rest, or the default, judges it
     a, e = (side.dequantize() if side.is_quantized else side for side in (a, e))
     if a.shape != e.shape:
         return Outcome("shapes differ", [f"the shape is {list(a.shape)}, not {list(e.shape)}"], actual=a, expected=e)

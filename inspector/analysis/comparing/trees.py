@@ -1,10 +1,12 @@
 """Walks nested lists, tuples and dictionaries of tensors."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from inspector.exceptions import InspectorError
 from inspector.numerics.adapters import adapter_for
@@ -17,7 +19,7 @@ class Absent:
 def paired_leaves(actual: Any, expected: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each leaf's path, such as "logits" or "hidden.0", and its two sides."""
     sides = [_branches(side) for side in (actual, expected)]
-    if sides[0] is not None and sides[1] is not None:
+    if sides[0] is not None and sides[1] is not None and not (_is_numbers(actual) and _is_numbers(expected)):
         for key in dict.fromkeys([*sides[0], *sides[1]]):
             below = f"{path}.{key}" if path else key
             yield from paired_leaves(sides[0].get(key, Absent), sides[1].get(key, Absent), below)
@@ -26,7 +28,12 @@ def paired_leaves(actual: Any, expected: Any, path: str = "") -> Iterator[tuple[
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    return {path: leaf for path, leaf, _ in paired_leaves(tree, tree)}
+    leaves: dict[str, Any] = {}
+    for path, leaf, _ in paired_leaves(tree, tree):
+        if path in leaves:
+            raise InspectorError(f"two tensors both go by the name {path!r}; rename the key of one")
+        leaves[path] = leaf
+    return leaves
 
 
 def is_nest(value: Any) -> bool:
@@ -36,11 +43,7 @@ def is_nest(value: Any) -> bool:
 def to_tensor(value: Any, path: str = "") -> torch.Tensor | None:
     """None if it is no kind of tensor. A list of plain numbers is one."""
     try:
-        if (
-            isinstance(value, list | tuple)
-            and value
-            and all(type(x) in (bool, int, float) for x in named_leaves(value).values())
-        ):
+        if isinstance(value, list | tuple) and value and all(type(x) in (bool, int, float) for x in tree_leaves(value)):
             value = np.array(value)
         adapter = adapter_for(value)
         tensor = adapter.to_torch(value) if adapter else None
@@ -51,13 +54,21 @@ def to_tensor(value: Any, path: str = "") -> torch.Tensor | None:
     return tensor.to_dense() if tensor is not None and tensor.layout != torch.strided else tensor
 
 
+def _is_record(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(type(item) in (bool, int, float) for item in value)
+
+
 def _branches(value: Any) -> Mapping[Any, Any] | None:
     if adapter_for(value):
         return None
     if isinstance(value, list | tuple):
         return {str(index): item for index, item in enumerate(value)}
     if not isinstance(value, Mapping):
-        return None
+        return {field.name: getattr(value, field.name) for field in fields(value)} if _is_record(value) else None
     if len(branches := {str(key): item for key, item in value.items()}) < len(value):
         raise InspectorError(f"two of the keys {list(value)} read the same; rename one")
     return branches

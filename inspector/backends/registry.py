@@ -1,0 +1,26 @@
+"""Finds a delegate's backend, by its name in the record or by its events."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from inspector.backends import ethos_u, qualcomm, vulkan
+from inspector.backends.base import Backend
+
+_backends: dict[str, Backend] = {module.BACKEND.name: module.BACKEND for module in (vulkan, ethos_u, qualcomm)}
+
+
+def amend(name: str, **hooks: Any) -> None:
+    _backends[name] = replace(_backends.get(name, Backend(name)), **{key: hook for key, hook in hooks.items() if hook})
+
+
+def backend_for(name: str | None, events: Iterable[str] = ()) -> Backend:
+    """One that we do not know has its events come through as written. Without a record it has no name."""
+    if name is not None:
+        return _backends.get(name, Backend(name))
+    events = list(events)
+    for backend in _backends.values():
+        if backend.signature and any(re.search(backend.signature, event) for event in events):
+            return backend
+    return Backend("")

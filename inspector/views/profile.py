@@ -1,0 +1,84 @@
+"""A profile as text, opening with what an engineer asks first."""
+
+import pandas as pd
+
+from inspector.views.summaries import top_rows
+from inspector.views.text import cell, counted, module_name, number, paragraph, percent, short_op, short_source
+
+_MOST_FALLBACKS = 3
+
+
+def profile_text(shown: pd.DataFrame, by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool, top: int) -> str:
+    """`runs` are those profiled, and `by_op` is their whole profile. `assumed` says that nobody named the ticks."""
+    sections = []
+    for method, rows in shown.groupby("method", dropna=False, sort=False):
+        own, every = (f[f["method"].isna() if pd.isna(method) else f["method"] == method] for f in (runs, by_op))
+        title = f"{method}: " if isinstance(method, str) else ""
+        findings = [paragraph(title + _run_times(own)), *_delegation(every)]
+        rows = rows.sort_values("self_time", ascending=False, kind="stable")
+        sections += ["\n".join(findings), f"Times in {runs['unit'].iloc[0]}:\n{top_rows(_columns(rows), top)}"]
+    cautions = [paragraph(text, "Note: ") for text in _cautions(runs, assumed)]
+    return "\n\n".join([*sections, *(["\n".join(cautions)] if cautions else [])])
+
+
+def statistics_text(profile: pd.DataFrame, top: int) -> str:
+    labels = [name for name in ("method", "op", "backend") if name in profile and profile[name].notna().any()]
+    rows = profile[[*labels, "share", "self_time", "count", "mean", "min", "max"]].rename(
+        columns={"self_time": "total"}
+    )
+    return f"Times in {profile['unit'].iloc[0]}, over all that was profiled:\n{top_rows(rows, top)}"
+
+
+def _run_times(runs: pd.DataFrame) -> str:
+    times, unit = runs["duration"].dropna(), runs["unit"].iloc[0]
+    text = counted(len(times) or len(runs), "run")
+    if len(times) == 1:
+        text += f" of {number(times.iloc[0])} {unit}"
+    elif len(times):
+        low, middle, high = map(number, times.quantile([0.1, 0.5, 0.9]))
+        text += f", median {middle} {unit} (p10 {low}, p90 {high}, mean {number(times.mean())})"
+        text += f". The first took {number(times.iloc[0])} {unit}"
+        text += f", {times.iloc[0] / rest:.1f} times the median of the rest" if (rest := times[1:].median()) else ""
+    loading = runs["load_time"].sum(min_count=1)
+    return text + ("." if pd.isna(loading) else f". Loading took {number(loading)} {unit}.")
+
+
+def _delegation(rows: pd.DataFrame) -> list[str]:
+    shares = rows.groupby("kind")["share"].sum()
+    if "delegate" not in shares:
+        return ["Nothing is delegated."] if "kernel" in shares else []
+    if rows["share"].isna().all():
+        return []
+    delegated, on_cpu = shares["delegate"] + shares.get("backend", 0), shares.get("kernel", 0)
+    calls = counted(int((rows["kind"] == "delegate").sum()), "delegate")
+    lines = [f"{percent(delegated)} of the time is in {calls}, and {percent(on_cpu)} in CPU kernels."]
+    kernels = rows[rows["kind"] == "kernel"].groupby(["op", "source"], dropna=False)
+    costliest = kernels.agg(share=("share", "sum"), count=("share", "size"), module=("module", "first"))
+    for row in costliest.nlargest(_MOST_FALLBACKS, "share").reset_index().to_dict("records"):
+        where = f" in {module_name(row['module'])}" if row["count"] == 1 and isinstance(row["module"], str) else ""
+        where += f" ({row['count']} places)" * (row["count"] > 1)
+        where += f", from {short_source(row['source'])}" if isinstance(row["source"], str) else ""
+        lines.append(paragraph(f"{percent(row['share'])}  {short_op(row['op'])}{where}", "   falls back: "))
+    return lines
+
+
+def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:
+    cautions = []
+    if (runs["duration"].dropna() == 0).all() and runs["complete"].any():
+        cautions.append("every time is zero: the device's clock does not run, as on Cortex-M before Armv8.1-M.")
+    elif assumed:
+        cautions.append("ticks are assumed to be ns; --tick-unit says otherwise.")
+    if runs["tensors"].any():
+        cautions.append("tensors were logged, which inflates the timings; capture without a debug buffer.")
+    return cautions
+
+
+def _columns(rows: pd.DataFrame) -> pd.DataFrame:
+    times = rows[["share", "self_time", "p50", "p90"]].rename(columns={"self_time": "self"})
+    if "name" not in rows:
+        return pd.concat([rows.loc[:, :"count"].iloc[:, 1:-1], times, rows["count"]], axis=1)
+    op = rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"])
+    labels = pd.DataFrame({"instr": rows["instruction"], "op": op, "module": rows["module"], "source": rows["source"]})
+    if (rows["clock"] != "host").any():
+        times["own clock"] = rows["unit"].where(rows["clock"] != "host", "").map(cell)
+    return pd.concat([labels.dropna(axis=1, how="all"), times], axis=1)
