@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 from cases import case
@@ -38,6 +39,17 @@ def measure(command: list[object], repeats: int) -> tuple[float, float]:
     return statistics.median(seconds), statistics.median(megabytes)
 
 
+def trace_export(repeats: int) -> str:
+    """A tenth of the runs beside all of them shows whether memory grows with the output."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        output = os.path.join(folder, "trace.json")
+        for runs in ("0-99", "0-999"):
+            command = [sys.executable, "-m", "inspector", "export", case("big_profile"), "--runs", runs, "-o", output]
+            rows.append([f"export of runs {runs}", *measure(command, repeats), os.path.getsize(output) / 1e6])
+    return tabulate(rows, ["work", "s", "MB", "output MB"], tablefmt="github", floatfmt=("", ".2f", ".0f", ".0f"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=", ".join(WORK))
@@ -52,6 +64,7 @@ def main() -> None:
         rows.append([f"{verb} {capture}", *ours, *theirs, theirs[0] / ours[0]])
     headers = ["work", "s", "MB", "ExecuTorch s", "ExecuTorch MB", "times faster"]
     print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".0f", ".1f", ".0f", ".1f")))
+    print(trace_export(arguments.repeats))
 
 
 if __name__ == "__main__":

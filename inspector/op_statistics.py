@@ -37,10 +37,15 @@ class OpStatistics(Dump):
         groups = rows.assign(name=rows["op"], kind="kernel").groupby(["method", *labels], dropna=False, sort=False)
         table = groups.agg(min=("min", "min"), max=("max", "max"))
         for ours, theirs in (("count", "count"), ("self_time", "total")):
-            table[ours] = groups[theirs].agg(lambda values: values.sum(skipna=False))
+            table[ours] = groups[theirs].agg(_sum)
         table = table.reset_index().astype({"count": "Int64"})
         table = table.assign(mean=table["self_time"] / table["count"].astype(float), p10=np.nan, p50=np.nan, p90=np.nan)
-        table["share"] = table["self_time"] / table.groupby("method", dropna=False)["self_time"].transform("sum")
+        table["share"] = table["self_time"] / table.groupby("method", dropna=False)["self_time"].transform(_sum)
         table[TIMES] /= ticks
         table = table.assign(unit=unit).sort_values("self_time", ascending=False, kind="stable", ignore_index=True)
         return table[["method", *labels, "count", "unit", *TIMES, "share"]]
+
+
+def _sum(values: "pd.Series[float]") -> float:
+    """A missing part makes the whole unknown."""
+    return float(values.sum(skipna=False))

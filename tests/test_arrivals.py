@@ -103,6 +103,7 @@ def statistics(tmp_path, text, **options):
     "text",
     [
         CSV,
+        CSV.replace("Cast,AI_CPU", "CAST,AI_CPU"),
         "\ufeff" + CSV.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
         "Run 7\n\n" + CSV.replace(",", "\t").replace("OP Type", "op type").replace("Time(", "Time (") + "\t\t\n",
         re.sub(r"^\w+,|,[^,]*$", "", CSV, flags=re.MULTILINE),
@@ -130,6 +131,10 @@ def test_ascends_table_as_spreadsheets_save_it(text, tmp_path):
 def test_a_doubtful_table_is_refused(text, message, tmp_path):
     with pytest.raises(InspectorError, match=message):
         statistics(tmp_path, text)
+
+
+def test_a_missing_total_leaves_every_share_unknown(tmp_path):
+    assert statistics(tmp_path, CSV.replace("1500.5", "N/A"))["share"].isna().all()
 
 
 def test_the_table_answers_only_profile(tmp_path, command):

@@ -65,6 +65,7 @@ def _table(name: str, header: list[str], rows: list[list[str]], top: int, separa
     if not records:
         raise InspectorError(f"{name}: has a header and no rows; profile the model again")
     table = pd.DataFrame(records)
+    table["op"] = table.groupby(table["op"].str.casefold())["op"].transform("first")
     # A locale's thousands separator can pass for a decimal point, but then the columns disagree.
     odd = table[(table["count"] % 1 > 0) | ((table["count"] * table["mean"] / table["total"] - 1).abs() > 0.5)]
     if len(odd):

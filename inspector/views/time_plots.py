@@ -1,5 +1,7 @@
 """Plots of where the time goes."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -34,7 +36,10 @@ def timeline_figure(run: Slices, unit: str, ticks_per_unit: float, ax: Axes | No
         ax.broken_barh(spans, (lane - 0.42, 0.84), facecolors=colours, edgecolor="white", linewidth=0.4)
         for row in part[part["length"] > whole / 25].to_dict("records"):
             room = int(row["length"] / whole * 150)
-            texts = (short_op(row["op"]), module_name(row["module"]))
+            texts = (
+                re.sub(r" \(.*", "", str(short_op(row["name"] if pd.isna(row["op"]) else row["op"])))[:room],
+                module_name(row["module"]),
+            )
             text = "\n".join(style.label(text, room) for text in texts if isinstance(text, str))
             colour = "white" if row["kind"] == "backend" else "black"
             ax.text(row["start"] + row["length"] / 2, lane, text, ha="center", va="center", fontsize=7, color=colour)
