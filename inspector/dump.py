@@ -244,7 +244,8 @@ class Dump:
         run = self._run(number)
         if run.values.start == run.values.stop:
             raise InspectorError(
-                f"{self._events.name}: run {number} has timings but no tensors; capture it again with a debug buffer"
+                self._events.salvage
+                or f"{self._events.name}: run {number} has timings but no tensors; capture it again with a debug buffer"
             )
         return run
 

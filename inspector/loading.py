@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from inspector.analysis.units import Clock, unit_named
 from inspector.dump import Dump
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, warn
 from inspector.formats.console_log import Log, has_snippet, read_log
 from inspector.formats.etdump import is_dump, read_dump, read_dumps
 from inspector.formats.etrecord import Record, is_record
 from inspector.formats.folder import Folder
 from inspector.formats.op_statistics import is_op_statistics, read_op_statistics
 from inspector.formats.source import Location, Source
+from inspector.mapping.links import Plan
+from inspector.mapping.salvage.expected import Shapes
+from inspector.mapping.salvage.restoring import InputShapes, restore
 from inspector.op_statistics import OpStatistics
 
 
@@ -55,14 +60,34 @@ def load(
         files["buffer"] = Source.named(given.name, logged)
     files = {role: folder.find(role) if folder and file is None else file for role, file in files.items()}
     ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else None)
-    return Dump(
-        events,
-        None if files["record"] is None else Record(Source.at(files["record"], "record")),
-        None if files["buffer"] is None else _buffer(files["buffer"]),
-        Source.at(files["inputs"], "inputs") if isinstance(files["inputs"], str | os.PathLike) else files["inputs"],
-        method,
-        Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None),
-    )
+    clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
+    opened = None if files["record"] is None else Record(Source.at(files["record"], "record"))
+    tensors = None if files["buffer"] is None else _buffer(files["buffer"])
+    inputs = Source.at(files["inputs"], "inputs") if isinstance(files["inputs"], str | os.PathLike) else files["inputs"]
+    if events.malformed:
+        events = restore(events, opened, tensors, method, _input_shapes(opened, inputs))
+        warn(events.salvage or "")
+    return Dump(events, opened, tensors, inputs, method, clock)
+
+
+def _input_shapes(record: Record | None, inputs: Any) -> InputShapes:
+    """Only dynamic shapes need them, and reading inputs imports torch."""
+
+    @cache
+    def given(run_count: int) -> Any:
+        from inspector.analysis.inputs import GivenInputs
+
+        return GivenInputs(inputs, run_count)
+
+    def shapes(plan: Plan, run: int, run_count: int) -> Shapes:
+        from inspector.analysis.inputs import recorded_inputs
+
+        values = (
+            given(run_count).bind(plan.graph, run) if inputs is not None else record and recorded_inputs(record, plan)
+        )
+        return {name: tuple(value.shape) for name, value in (values or {}).items() if name in plan.graph.specs}
+
+    return shapes
 
 
 def _container(path: Location) -> tuple[Folder | None, Source | None]:
@@ -84,8 +109,8 @@ def _only_log(folder: Folder) -> Source:
 
 def _placed(log: Log) -> list[tuple[Source, int]]:
     """A dump with no buffer of its own is pointed past the end of the others', where nothing can be read."""
-    sizes = [len(data) for _, data in log.captures]
-    return [(dump, sum(sizes[:index] if data else sizes)) for index, (dump, data) in enumerate(log.captures)]
+    starts = [0, *accumulate(len(data) for _, data in log.captures)]
+    return [(dump, starts[index if data else -1]) for index, (dump, data) in enumerate(log.captures)]
 
 
 def _buffer(location: Location | Source) -> Source:

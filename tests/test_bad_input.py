@@ -66,13 +66,12 @@ def test_what_a_question_needs_is_named(refused):
     refused("errors", dump, "--record", record, naming="model.etdp", because="debug buffer, and none was found")
     refused("errors", CORPUS / "profile_only", naming="model.etdp", because="timings but no tensors")
     refused("errors", CORPUS / "cnn", "--run", 3, naming="model.etdp", because="none numbered 3")
-    refused("info", CORPUS / "half", naming="model.etdp", because="float16")
 
 
 def test_a_record_that_cannot_be_read(copy_of, refused):
     folder = copy_of("cnn")
     edit_nodes(folder, lambda nodes: nodes["aten_mean_dim"].update(target="memory.alloc"))
-    refused("profile", folder, naming="model.etrecord", because="saved after lowering")
+    refused("profile", folder, naming="model.etrecord", because="saved after to_executorch()")
     rewrite_record(folder, {GRAPH: b'{"graph_module": 3}'})
     refused("profile", folder, naming="model.etrecord", because="cannot read the graph")
 

@@ -15,6 +15,12 @@ def test_case_holds(check, name):
     score.CHECKS[check][0](CASES[name])
 
 
+@pytest.mark.filterwarnings("ignore:.*without debug_buffer_path")
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if score.CHECKS["compat"][1](case)])
+def test_the_drop_in_writes_executorchs_table(name):
+    score.check_compat(CASES[name])
+
+
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if score.comparable(case)])
 def test_every_logged_output_is_compared_in_every_run(name):
     dump = load(name)

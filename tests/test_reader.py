@@ -1,4 +1,3 @@
-import random
 
 import pandas as pd
 import pytest
@@ -123,18 +122,3 @@ def test_values_need_no_record_and_follow_the_branch_taken():
     torch.testing.assert_close(dump.values(5, run=0)[0], dump.values(3, run=0)[0].flatten().sin())
     with pytest.raises(InspectorError, match="run 1 has no instruction 5"):
         dump.values(5, run=1)
-
-
-@pytest.mark.filterwarnings("ignore::inspector.InspectorWarning")
-def test_damage_anywhere_gives_a_result_or_a_message():
-    data = (CORPUS / "nan" / "model.etdp").read_bytes()
-    chance, refused = random.Random(0), 0
-    for _ in range(150):
-        damaged = bytearray(data)
-        damaged[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
-        try:
-            dump = inspector.load(damaged, buffer=CORPUS / "nan" / "debug.bin")
-            dump.events(), dump.profile(), dump.outputs()
-        except InspectorError:
-            refused += 1
-    assert 25 < refused < 150

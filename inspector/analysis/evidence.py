@@ -1,13 +1,12 @@
 """Gathers all that is known about one run: its plan, the device's tensors, the weights and the inputs."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from inspector.analysis.inputs import GivenInputs, bind
+from inspector.analysis.inputs import GivenInputs, recorded_inputs
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.buffer import DebugBuffer, can_inflate
 from inspector.formats.etrecord import Record
@@ -118,12 +117,6 @@ class Collector:
         same = [run for run in self.runs[:number] if identities[run.number].method == identities[number].method]
         return self.evidence(same[-1]) if same else None
 
-    def recorded_inputs(self, plan: Plan) -> Values | None:
-        for sample in self.record.sample_inputs(plan.method):
-            with suppress(ValueError):  # they may be another method's
-                return bind(plan.graph, sample)
-        return None
-
     def _run_inputs(self, run: Run, plan: Plan, steps: list[Step]) -> tuple[Values, frozenset[str]]:
         graph = plan.graph
         # A delegate's arguments are logged after the call, by when an input that the model writes to may have changed.
@@ -133,7 +126,7 @@ class Collector:
         }
         if self._inputs is None:
             unseen = [name for name in graph.inputs if name not in seen]
-            recorded = (self.recorded_inputs(plan) if unseen else None) or dict.fromkeys(unseen, INPUT_UNKNOWN)
+            recorded = (recorded_inputs(self.record, plan) if unseen else None) or dict.fromkeys(unseen, INPUT_UNKNOWN)
             return recorded | seen, frozenset(unseen)
         given = self._inputs.bind(graph, run.number)
         # Given inputs settle which logged argument is which, so only one that matches none of them is news.
@@ -157,7 +150,9 @@ def weights_of(record: Record, program: str, graph: Graph) -> Values:
                 raise InspectorError(
                     f"{record.name}: lacks the weight {placeholder.key!r}; save the record again, whole"
                 )
-            found[placeholder.name] = weight.detach()
+            if weight.is_meta or weight.layout != torch.strided:
+                weight = Unknown(f"the record has no values for {placeholder.key}")
+            found[placeholder.name] = weight if isinstance(weight, Unknown) else weight.detach()
         elif placeholder.kind == "opaque":
             found[placeholder.name] = Unknown(f"no reference for the object {placeholder.name}")
     return found

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from inspector.exceptions import InspectorError
+from inspector.formats.etrecord import Record
 from inspector.formats.graph import Graph
 from inspector.formats.source import Source
 from inspector.formats.tensor_files import read_tensor_file
+from inspector.mapping.links import Plan
 from inspector.replay.interpreter import Values
 
 
@@ -38,6 +41,13 @@ class GivenInputs:
             return bind(graph, self._inputs[run] if isinstance(self._inputs, list) else self._inputs)
         except ValueError as error:
             raise InspectorError(f"{self.name}: run {run} {error}; give the inputs that the device ran") from None
+
+
+def recorded_inputs(record: Record, plan: Plan) -> Values | None:
+    for sample in record.sample_inputs(plan.method):
+        with suppress(ValueError):  # they may be another method's
+            return bind(plan.graph, sample)
+    return None
 
 
 def bind(graph: Graph, arguments: Any) -> Values:

@@ -46,8 +46,8 @@ def list_events(events: Events, runs: list[Run]) -> pd.DataFrame:
     for run in runs:
         run_of[run.start : run.stop] = run.number
     parts = [_span_rows(events), _value_rows(events), _allocation_rows(events, block)]
-    table = pd.concat(parts).sort_index().reset_index(drop=True)
-    return table.assign(run=_nullable(run_of), block=block)[list(_EVENT_COLUMNS)]
+    table = pd.concat(parts).reindex(range(count))
+    return table.assign(kind=table["kind"].fillna("unknown"), run=_nullable(run_of), block=block)[list(_EVENT_COLUMNS)]
 
 
 def list_nodes(record: Record, identities: list[Identity]) -> pd.DataFrame:

@@ -7,7 +7,7 @@ import torch
 
 from inspector.analysis.errors import METRIC_TYPES, outcome
 from inspector.analysis.evidence import INPUT_UNKNOWN, Collector
-from inspector.analysis.inputs import leaves
+from inspector.analysis.inputs import leaves, recorded_inputs
 from inspector.analysis.reference import Reference
 from inspector.exceptions import InspectorError
 from inspector.formats.runs import Run
@@ -34,7 +34,7 @@ def output_table(
         final = reference.replay(evidence)
         expected = [resolve(result, final) for result in plan.graph.results]
         # The dump names no test case. A record's own inputs are the first case's, so they can vouch for it.
-        recorded = collector.recorded_inputs(plan) if cases else None
+        recorded = recorded_inputs(collector.record, plan) if cases else None
         if recorded and all(
             final[name] is not INPUT_UNKNOWN and identical(final[name], value) for name, value in recorded.items()
         ):

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from inspector.cli import compare, demo, diagnose, errors, export, info, plot, profile, quantization, repro, show
@@ -20,11 +20,15 @@ _VERBS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    return guarded(_VERBS[arguments.verb].run, arguments)
+
+
+def guarded(run: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", InspectorWarning)
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
-            status: int = _VERBS[arguments.verb].run(arguments)
+            status = run(arguments)
         sys.stdout.flush()
     except InspectorError as error:
         _tell(str(error))

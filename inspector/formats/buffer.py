@@ -3,6 +3,7 @@
 import torch
 
 from inspector.exceptions import InspectorError
+from inspector.formats import limits
 from inspector.formats.events import DTYPES, TensorRef
 from inspector.formats.source import Source
 
@@ -19,7 +20,7 @@ class DebugBuffer:
 
     def check(self, refs: list[TensorRef]) -> None:
         """Raises unless the bytes of every tensor of a known type are there."""
-        ends = [ref.offset + ref.numel * self._dtype(ref).itemsize for ref in refs if ref.numel and can_inflate(ref)]
+        ends = [ref.offset + ref.nbytes for ref in refs if ref.numel and can_inflate(ref)]
         if not ends:
             return
         if self._source is None:
@@ -31,6 +32,11 @@ class DebugBuffer:
             raise InspectorError(
                 f"{self._source.name}: too short, {self._source.size:,} bytes where {self._dump_name} needs "
                 f"{max(ends):,}; copy the whole buffer from the same capture"
+            )
+        if sum(ref.nbytes for ref in refs if can_inflate(ref)) > limits.EXPANSION * self._source.size:
+            raise InspectorError(
+                f"{self._dump_name}: its tensors overlap, and describe over {limits.EXPANSION} times the buffer's "
+                "size; copy the dump again"
             )
 
     def read(self, ref: TensorRef) -> torch.Tensor:

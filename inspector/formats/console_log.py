@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from inspector.exceptions import InspectorError, warn
+from inspector.formats import limits
 from inspector.formats.etdump import is_dump
 from inspector.formats.source import Source
 
@@ -22,8 +23,6 @@ _SNIPPET = re.compile(r"#\[RUNTHIS\]|#---")
 _FILE = re.compile(r'(?:echo"|<<<"\\?)(?P<data>[^"]*)(?P<end>"(?:\|base64-d)?>(?P<name>\w+)\.bin|"[^"]{0,30}$|$)')
 _UNIT = re.compile(r"--source_time_scale(ns|us|ms|cycles|s)")
 
-_MOST_BYTES = 1 << 30
-
 
 @dataclass(frozen=True)
 class Log:
@@ -36,7 +35,7 @@ def has_snippet(source: Source) -> bool:
 
 
 def _plain(source: Source) -> str:
-    if source.size > _MOST_BYTES or source.head(2) == b"PK":
+    if source.size > limits.LOG_BYTES or source.head(2) == b"PK":
         return ""
     text = _COLOUR.sub("", source.head(source.size).decode("latin-1")).replace("\0", "").replace("\r", "\n")
     return re.sub(r"\s+", "", _PREFIX.sub("", text))

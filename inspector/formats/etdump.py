@@ -6,7 +6,8 @@ from typing import TypeVar
 import numpy as np
 from flatbuffers import util
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, warn
+from inspector.formats import limits
 from inspector.formats.events import (
     MISSING,
     VALUE_KINDS,
@@ -18,7 +19,8 @@ from inspector.formats.events import (
     Tensors,
     Values,
 )
-from inspector.formats.flatbuffer import Bytes, Ints, MalformedError, Mask, StringPool, Tables
+from inspector.formats.flatbuffer import Bytes, Ints, LimitError, MalformedError, Mask, StringPool, Tables
+from inspector.formats.malformed import check_found, count_openings, find_events, is_malformed
 from inspector.formats.source import Source
 
 IDENTIFIER = b"ED00"
@@ -44,12 +46,14 @@ def read_dumps(name: str, parts: list[tuple[Source, int]]) -> Events:
         root = _root_position(source)
         try:
             decoder.add(Bytes(source.map()), root, buffer_start)
+        except LimitError as error:
+            raise InspectorError(f"{source.name}: {error}; copy it again, or capture fewer runs") from None
         except MalformedError as error:
             raise InspectorError(
-                f"{source.name}: damaged or cut short ({error}); copy it from the device again. The runtime also "
-                "writes such a file when it logs a float16, bfloat16 or complex tensor: capture that model without "
-                "a debug buffer"
+                f"{source.name}: damaged or cut short ({error}); copy it from the device again"
             ) from None
+    if decoder.unknown:
+        warn(f"{name}: {decoder.unknown:,} events are of a kind that we do not know, and only events() lists them")
     return decoder.events(name)
 
 
@@ -70,6 +74,8 @@ def _root_position(source: Source) -> int:
         problem = "a zip file such as an ETRecord, not a dump; give the dump (.etdp) here and the record as the record"
     elif len(head) < 12:
         problem = f"cut short, only {len(head)} bytes; copy it from the device again"
+    elif source.size > limits.LOG_BYTES:
+        problem = f"not a dump, and over the limit of {limits.LOG_BYTES >> 20} MiB for a log; cut the log down"
     else:
         problem = "not a dump, nor a console log with one; give the .etdp file that the runtime wrote"
     raise InspectorError(f"{source.name}: {problem}")
@@ -79,18 +85,32 @@ class _Decoder:
     def __init__(self) -> None:
         self._strings, self._metadata = StringPool(), StringPool()
         self._blocks: list[Block] = []
+        self._malformed = False
+        self.unknown = 0
         self._batches: list[tuple[Spans, Values, Tensors, Allocations]] = []
 
     def add(self, file: Bytes, root: int, buffer_start: int) -> None:
-        _, blocks = Tables(file, file.follow(np.array([root]))).tables(1)
-        counts, slots = blocks.vector(3, 4)
         before = self._blocks[-1].stop if self._blocks else 0
+        if is_malformed(file, root):
+            found, starts = find_events(file, before)
+            self._blocks += found
+            self._decode(file, starts, before, buffer_start)
+            check_found(self.events(""), before, count_openings(file))
+            self._malformed = True
+            return
+        _, blocks = Tables(file, file.follow(np.array([root]))).tables(1, limits.BLOCKS, "runs")
+        counts, slots = blocks.vector(3, 4, limits.EVENTS - before, "events")
         self._blocks += _blocks(blocks, counts, before)
-        for first in range(0, max(len(slots), 1), BATCH):
-            events = Tables(file, file.follow(slots[first : first + BATCH]))
+        self._decode(file, file.follow(slots), before, buffer_start)
+
+    def _decode(self, file: Bytes, starts: Ints, before: int, buffer_start: int) -> None:
+        for first in range(0, max(len(starts), 1), BATCH):
+            events = Tables(file, starts[first : first + BATCH])
             position = np.arange(len(events), dtype=np.int32) + (before + first)
             (is_span, span), (is_allocation, allocation), (is_value, value) = (events.table(slot) for slot in range(3))
-            if (is_span.astype(np.int8) + is_allocation + is_value != 1).any():
+            is_later = ~(is_span | is_allocation | is_value) & events.has_slot_from(3)
+            self.unknown += int(is_later.sum())
+            if (is_span.astype(np.int8) + is_allocation + is_value + is_later != 1).any():
                 raise MalformedError("an event is not of exactly one kind")
             spans = _spans(span, position[is_span], self._strings, self._metadata)
             values, tensors = _values(value, position[is_value], self._strings)
@@ -102,13 +122,15 @@ class _Decoder:
     def events(self, name: str) -> Events:
         spans, values, tensors, allocations = (_joined(list(kind)) for kind in zip(*self._batches, strict=True))
         texts, metadata = self._strings.texts(), list(self._metadata.codes)
-        return Events(name, self._blocks, spans, values, tensors, allocations, texts, metadata)
+        events = Events(name, self._blocks, spans, values, tensors, allocations, texts, metadata)
+        events.malformed = self._malformed
+        return events
 
 
 def _blocks(tables: Tables, event_counts: Ints, before: int) -> list[Block]:
     pool = StringPool()
     names = tables.strings(0, pool)
-    allocator_counts, allocators = tables.tables(2)
+    allocator_counts, allocators = tables.tables(2, limits.BLOCKS, "allocators")
     allocator_names = np.split(allocators.strings(0, pool), np.cumsum(allocator_counts))
     texts = [*pool.texts(), ""]
     bundled, stops = tables.scalar(1, "<i4", -1).tolist(), (before + np.cumsum(event_counts)).tolist()
@@ -171,7 +193,7 @@ def _values(events: Tables, position: Column, strings: StringPool) -> tuple[Valu
     is_single, singles = payload(1, "tensor")
     is_list, lists = payload(2, "tensor_list")
     counts = is_single.astype(np.int64)
-    counts[is_list], members = lists.tables(0)
+    counts[is_list], members = lists.tables(0, limits.BLOCKS, "tensors in lists")
     in_order = np.empty(counts.sum(), np.int64)
     single = np.repeat(is_single, counts)
     in_order[single], in_order[~single] = singles.positions, members.positions
@@ -198,7 +220,14 @@ def _tensors(tables: Tables) -> Tensors:
     if (rank != stride_count).any() or (sizes < 0).any():
         raise MalformedError("a tensor has impossible sizes or strides")
     strides = tables.file.gather(stride_positions, "<i8")
+    if len(sizes) and (rank.max() > limits.RANK or _largest(rank, sizes) > limits.ELEMENTS):
+        raise LimitError(f"a tensor is over the limit of {limits.RANK} dimensions or {limits.ELEMENTS:,} elements")
     return Tensors(tables.scalar(0, "<i1"), tables.scalar(3, "<i8"), rank, sizes, strides)
+
+
+def _largest(rank: Ints, sizes: Ints) -> float:
+    """An empty tensor counts by its other sizes, which torch multiplies too."""
+    return float(np.exp2(min(np.bincount(np.repeat(np.arange(len(rank)), rank), np.log2(sizes.clip(1))).max(), 100)))
 
 
 def _joined(batches: list[Columns]) -> Columns:

@@ -2,20 +2,21 @@
 
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from inspector.exceptions import InspectorError
+from inspector.formats.archives import ZIP_ERRORS, open_zip, read_member
 from inspector.formats.etdump import is_dump
 from inspector.formats.graph import Graph
-from inspector.formats.graph_json import read_graph
+from inspector.formats.graph_json import read_graph, read_number
 from inspector.formats.source import Source
 
 MARKER = "ETRECORD_V0"
-_EDGE = "edge_dialect_exported_program"
+EDGE = "edge_dialect_exported_program"
+EXPORTED = "exported_program"
 _TRANSFORMED = "edge_after_transform"
 
 
@@ -63,19 +64,24 @@ class Record:
     def program_graph(self, program: str) -> Graph:
         if program not in self._graphs:
             with self._parsing(f"the graph in {program!r}"):
-                graph = read_graph(self._json(program))
-            if any(node.op.endswith(("executorch_call_delegate", "memory.alloc")) for node in graph.nodes):
-                raise InspectorError(
-                    f"{self.name}: its graph was saved after lowering, so its handles mean nothing; export with "
-                    "generate_etrecord=True, or give generate_etrecord a deep copy of the edge program made beforehand"
-                )
+                document = self._json(program)
+                _check_stage(self.name, document)
+                graph = read_graph(document)
             self._graphs[program] = graph
         return self._graphs[program]
 
     def other_programs(self) -> list[str]:
         """The program from before the edge dialect, and those that the user added."""
         programs = (name.removesuffix("_state_dict") for name in self._members if name.endswith("_state_dict"))
-        return sorted(name for name in programs if not name.startswith((_EDGE, _TRANSFORMED)))
+        return sorted(name for name in programs if not name.startswith((EDGE, _TRANSFORMED)))
+
+    def program_named(self, label: str, method: Method | None) -> str:
+        """The member that holds a graph, whose `label` may leave out the method."""
+        names = (f"{label}/{method.name if method else 'forward'}", f"{label}/forward", label)
+        if found := next((name for name in names if f"{name}_state_dict" in self._members), None):
+            return found
+        known = sorted(name.removesuffix("_state_dict") for name in self._members if name.endswith("_state_dict"))
+        raise InspectorError(f"{self.name}: has no graph {label!r}; choose from {', '.join(known)}")
 
     def graphless(self, method: str) -> str:
         return f"{self.name}: has no graph of method {method!r}; ExecuTorch 1.2 and later record every method"
@@ -84,12 +90,14 @@ class Record:
         """Parameters, buffers and constants, by their keys in the graph's placeholders."""
         if program not in self._weights:
             state, constants = (self._tensors(f"{program}_{part}") for part in ("state_dict", "constants"))
-            self._weights[program] = {**(constants or {}), **(state or {})}
+            self._weights[program] = {
+                key: value for part in (constants, state) if isinstance(part, dict) for key, value in part.items()
+            }
         return self._weights[program]
 
     def sample_inputs(self, method: Method) -> Iterator[Any]:
         """The inputs that the record offers for a method, the likeliest first."""
-        members = [f"{method.program}_example_inputs", f"{_EDGE}/{method.name}_example_inputs"]
+        members = [f"{method.program}_example_inputs", f"{EDGE}/{method.name}_example_inputs"]
         if method.name == "forward" or len(self.methods) == 1:
             members.insert(0, "representative_inputs")
         for member in dict.fromkeys(members):
@@ -116,7 +124,7 @@ class Record:
         for name, handles in handle_maps.items():
             backends, counts = delegate_maps.get(name) or {}, output_counts.get(name) or {}
             delegates = {
-                int(index): Delegate(
+                read_number(index): Delegate(
                     backend=str(backend["name"]),
                     handles=tuple(int(handle) for handle in handles.get(index) or () if handle is not None),
                     output_count=int(counts[index]) if index in counts else None,
@@ -129,7 +137,7 @@ class Record:
                 for index, backend in backends.items()
             }
             kernels = {
-                int(index): None if handle is None else int(handle)
+                read_number(index): None if handle is None else read_number(handle)
                 for index, handle in handles.items()
                 if index not in backends
             }
@@ -140,37 +148,39 @@ class Record:
         # A lone method's graph is filed under "forward" whatever its name. Where passes changed the
         # graph, the changed one is what the instructions came from.
         names = [method, "forward"] if lone else [method]
-        members = [f"{stage}/{name}" for stage in (_TRANSFORMED, _EDGE) for name in names]
+        members = [f"{stage}/{name}" for stage in (_TRANSFORMED, EDGE) for name in names]
         if "forward" in names:
-            members.append(_EDGE)
+            members.append(EDGE)
         return next((member for member in members if member in self._members), None)
 
     def _json(self, member: str) -> Any:
+        return json.loads(self._read(member))
+
+    def _read(self, member: str) -> bytes:
         with self._archive() as archive:
-            return json.loads(archive.read(member))
+            return read_member(archive, member)
 
     def _tensors(self, member: str) -> Any:
         from inspector.formats.pickles import load_tensors  # imports torch, which timings do without
 
         if member not in self._members:
             return None
-        with self._archive() as archive:
-            data = archive.read(member)
+        data = self._read(member)
         return load_tensors(data, f"{self.name}: member {member}") if data else None
 
     @contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:
         try:
-            with self._source.open() as file, zipfile.ZipFile(file) as archive:
+            with self._source.open() as file, open_zip(file, self.name) as archive:
                 yield archive
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError) as error:
+        except ZIP_ERRORS as error:
             raise InspectorError(f"{self.name}: damaged or cut short ({error}); copy the record again") from None
 
     @contextmanager
     def _parsing(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             raise InspectorError(
                 f"{self.name}: cannot read {what} ({type(error).__name__}: {error}); "
                 "save the record again with ExecuTorch 0.4 to 1.6"
@@ -181,6 +191,20 @@ def is_record(source: Source) -> bool:
     """The marker is a record's first member, so its name is in the first header."""
     head = source.head(64)
     return head.startswith(b"PK") and MARKER.encode() in head
+
+
+def _check_stage(name: str, program: dict[str, Any]) -> None:
+    targets = [node["target"] for node in program["graph_module"]["graph"]["nodes"]]
+    if any(target.endswith("memory.alloc") for target in targets):
+        problem = "its graph was saved after to_executorch(), which overwrites the debug handles"
+    elif any(target.endswith("executorch_call_delegate") for target in targets):
+        problem = "its graph was saved after lowering to a backend, which hides the delegated operators"
+    else:
+        return
+    raise InspectorError(
+        f"{name}: {problem}; export with generate_etrecord=True, or give generate_etrecord a deep copy of the edge "
+        "program made beforehand. The dump alone still gives timings"
+    )
 
 
 def _check_kind(source: Source) -> None:

@@ -5,6 +5,7 @@ A code, an instruction or an identifier that is absent is `MISSING`.
 """
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,12 @@ class TensorRef:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """An element type's name has its bits, but for bool and the packed ones, which take a byte."""
+        bits = re.search(r"\d+", self.dtype)
+        return self.numel * max(int(bits[0]) // 8 if bits else 1, 1)
 
 
 Logged = TensorRef | list[TensorRef] | int | float | bool | None
@@ -92,7 +99,7 @@ class Allocations:
     size: Column
 
 
-# The schema's ScalarType, under torch's names.
+# The schema's ScalarType, under torch's names. It has no complex types; those have torch's own numbers.
 DTYPES = {
     0: "uint8",
     1: "int8",
@@ -102,6 +109,9 @@ DTYPES = {
     5: "float16",
     6: "float32",
     7: "float64",
+    8: "complex32",
+    9: "complex64",
+    10: "complex128",
     11: "bool",
     12: "qint8",
     13: "quint8",
@@ -118,6 +128,9 @@ DTYPES = {
     28: "uint32",
     29: "uint64",
 }
+
+# The element types that the runtime's writer knows. Any other leaves the dump malformed.
+LOGGABLE = frozenset(["uint8", "int8", "int16", "int32", "int64", "float32", "float64", "bool", "bits16", "uint16"])
 
 
 class Events:
@@ -140,6 +153,8 @@ class Events:
         self.allocations = allocations
         self.strings = strings
         self.metadata = metadata
+        self.malformed = False  # the events were found without their lists, and some values are missing
+        self.salvage: str | None = None  # what became of a malformed dump, in words
         self._first_tensor = np.concatenate([[0], np.cumsum(values.tensor_count)])
         self._first_size = np.concatenate([[0], np.cumsum(tensors.rank)])
 

@@ -13,16 +13,22 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
+_MOST_ELEMENTS = 50_000_000
+
 
 class MalformedError(Exception):
     """The bytes are not a sound FlatBuffer."""
+
+
+class LimitError(MalformedError):
+    """They may be sound, but ask for too much."""
 
 
 class Bytes:
     """A file's bytes, and a budget that stops shared vectors from multiplying a small file into a huge one."""
 
     # A writer that shares nothing stays under 1. Builders that pool equal vectors go somewhat over.
-    MAX_EXPANSION = 16
+    MAX_EXPANSION = 4
 
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self.data = data
@@ -86,18 +92,25 @@ class Tables:
         present, positions = self._field(slot, 4)
         return present, Tables(self.file, self.file.follow(positions))
 
-    def vector(self, slot: int, width: int) -> tuple[Ints, Ints]:
+    def has_slot_from(self, slot: int) -> Mask:
+        """Which tables were written with a schema that has this field, or a later one."""
+        found: Mask = (self._vtable_sizes > 4 + 2 * slot)[self._layout]
+        return found
+
+    def vector(self, slot: int, width: int, most: int = _MOST_ELEMENTS, what: str = "elements") -> tuple[Ints, Ints]:
         """Each table's vector length (0 if absent), and the positions of all elements end to end."""
         present, positions = self._field(slot, 4)
         starts, counts = self._extents(self.file.follow(positions), width)
+        if counts.sum() > most:
+            raise LimitError(f"describes {counts.sum():,} {what}, over the limit of {most:,}")
         lengths = np.zeros(len(self), np.int64)
         lengths[present] = counts
         elements = np.repeat(starts - (np.cumsum(counts) - counts) * width, counts)
         elements += np.arange(0, len(elements) * width, width)
         return lengths, elements
 
-    def tables(self, slot: int) -> tuple[Ints, "Tables"]:
-        lengths, elements = self.vector(slot, 4)
+    def tables(self, slot: int, most: int, what: str) -> tuple[Ints, "Tables"]:
+        lengths, elements = self.vector(slot, 4, most, what)
         return lengths, Tables(self.file, self.file.follow(elements))
 
     def strings(self, slot: int, pool: StringPool) -> NDArray[np.int32]:

@@ -1,17 +1,16 @@
 """Finds the files of one capture in a folder or a zip file: by content where they have a signature, else by name."""
 
-import zipfile
-import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 
 from inspector.exceptions import InspectorError
+from inspector.formats import limits
+from inspector.formats.archives import ZIP_ERRORS, open_zip
 from inspector.formats.etdump import is_dump
 from inspector.formats.etrecord import MARKER, is_record
-from inspector.formats.source import MOST_UNPACKED, Source
+from inspector.formats.source import Source
 from inspector.formats.tensor_files import SUFFIXES
-
-_MOST_FILES = 2000
 
 
 class Folder:
@@ -27,7 +26,7 @@ class Folder:
     def at(cls, path: Path) -> "Folder":
         files: dict[PurePath, Source] = {}
         for pattern in ("*", "*/*", "*/*/*"):
-            for file in list(path.glob(pattern))[:_MOST_FILES]:
+            for file in list(path.glob(pattern))[: limits.FILES]:
                 with suppress(InspectorError):  # folders, and what cannot be read
                     files[file.relative_to(path)] = Source.at(file, "file", unpack=False)
             if "dump" in (folder := cls(str(path), files))._found:
@@ -40,17 +39,17 @@ class Folder:
         if source.head(2) != b"PK" or is_record(source):
             return None
         try:
-            with source.open() as file, zipfile.ZipFile(file) as archive:
+            with source.open() as file, open_zip(file, source.name, max(limits.UNPACKED_BYTES, source.size)) as archive:
                 members = [member for member in archive.infolist() if not member.is_dir()]
                 if MARKER in archive.namelist():
                     return None
-                if sum(member.file_size for member in members) > MOST_UNPACKED or len(members) > _MOST_FILES:
-                    raise InspectorError(f"{source.name}: too large to unpack in memory; unzip it, and give the folder")
+                if len(members) > limits.FILES:
+                    raise InspectorError(f"{source.name}: has over the limit of {limits.FILES:,} files; unzip it first")
                 files = {
-                    PurePath(member.filename): Source.named(f"{source.name}/{member.filename}", archive.read(member))
+                    PurePath(member.filename): Source.spooled(f"{source.name}/{member.filename}", archive.open(member))
                     for member in members
                 }
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+        except ZIP_ERRORS as error:
             raise InspectorError(f"{source.name}: a zip file that cannot be read ({error}); copy it again") from None
         return cls(source.name, files)
 
@@ -70,9 +69,9 @@ class Folder:
             raise InspectorError(f"{self.name}: {names} could each be the {role}; give the path of the one you mean")
         return next(iter(files.values())).unpacked() if files else None
 
-    def others(self) -> list[Source]:
+    def others(self) -> Iterator[Source]:
         """The files that could be console logs."""
-        return [source.unpacked() for role in ("text", "bytes") for source in self._found.get(role, {}).values()]
+        return (source.unpacked() for role in ("text", "bytes") for source in self._found.get(role, {}).values())
 
 
 def _role(path: PurePath, source: Source) -> str | None:

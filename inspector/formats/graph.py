@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from inspector.formats.events import TensorRef
+from inspector.formats.events import LOGGABLE, TensorRef
 
 COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
 
@@ -35,10 +35,11 @@ class Unsupported:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A symbolic size is its expression's text. It is compared with other texts, never evaluated."""
+    """A symbolic size is its expression's text."""
 
     dtype: str
     shape: tuple[int | str, ...]
+    dim_order: tuple[int, ...] = field(default=(), compare=False)  # outermost first; empty if that is their own order
 
     def admits(self, dtype: str, shape: tuple[int, ...]) -> bool:
         # The runtime has no uint16 of its own in some releases, and logs bits16 for it.
@@ -70,8 +71,11 @@ class Node:
     handle: int | None = None
     origin: Origin = Origin()
     packed: bool = False  # the operator returns a sequence, even if of one
+    listed: bool = False  # the sequence is one list, not several results
     implicit: bool = False  # a copy that the runtime makes on its own; its value is its argument's
     lineage: str = ""  # JSON: the nodes of earlier exports that it came from
+    stack_trace: str | None = None
+    module_stack: str | None = None
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -180,6 +184,9 @@ class Graph:
 
     def is_used(self, value: str) -> bool:
         return value in self.consumers or value in self.returned
+
+    def is_loggable(self, value: str | None) -> bool:
+        return value not in self.specs or self.specs[value].dtype in LOGGABLE
 
     def admits(self, value: str, tensor: TensorRef) -> bool:
         return value in self.specs and self.specs[value].admits(tensor.dtype, tensor.shape)

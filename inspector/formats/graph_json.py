@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from inspector.formats import limits
 from inspector.formats.graph import Graph, Node, Placeholder, Ref, TensorSpec, TorchName, Unsupported, references
 from inspector.formats.implicit import with_loop_copies, with_write_backs
 from inspector.formats.origins import read_origin, with_quantizer_origins
@@ -34,7 +35,7 @@ _TORCH_NAMES = {
     "as_memory_format": {1: "contiguous_format", 2: "channels_last", 3: "channels_last_3d", 4: "preserve_format"},
     "as_layout": {7: "strided"},
 }
-_LITERALS = {f"as_{kind}{plural}" for kind in ("int", "float", "bool", "string") for plural in ("", "s")}
+_LITERALS = {"as_int": int, "as_float": float, "as_bool": bool, "as_string": str}
 _SYMBOLIC = {"as_sym_int", "as_sym_bool", "as_sym_float"}
 _OP_PREFIX = re.compile(r"^(executorch\.exir\.dialects\.\w+\.ops\.|torch\.ops\.)")
 
@@ -58,7 +59,25 @@ def read_graph(program: Json) -> Graph:
         if kind == "user_input_mutation":
             writes[detail["user_input_name"]] = result
     graph = replace(graph, placeholders=placeholders, results=tuple(results))
-    return with_write_backs(with_quantizer_origins(graph), writes)
+    graph = with_write_backs(with_quantizer_origins(graph), writes)
+    _check_flow(graph)
+    return graph
+
+
+def _check_flow(graph: Graph) -> None:
+    """Each value is made once, and before it is read, so no walk can go round in circles."""
+    known = {placeholder.name for placeholder in graph.placeholders}
+    for node in graph.walk():
+        known.update(node.inputs)
+        if not known.isdisjoint(node.outputs) or len(set(node.outputs)) < len(node.outputs):
+            raise ValueError(f"{node.name} makes a value that is already in use")
+        known.update(node.outputs)
+
+
+def read_number(value: Any) -> int:
+    if not -1 <= (number := int(value)) < 1 << 31:
+        raise ValueError(f"{number} is no instruction or handle")
+    return number
 
 
 def _union(value: Json) -> tuple[str, Any]:
@@ -68,7 +87,7 @@ def _union(value: Json) -> tuple[str, Any]:
 
 def _placeholder(unnamed: Placeholder, kind: str, detail: Json) -> Placeholder:
     if kind in ("parameter", "buffer", "tensor_constant"):
-        return Placeholder(unnamed.name, "weight", detail[f"{kind}_name"])
+        return Placeholder(unnamed.name, "weight", str(detail[f"{kind}_name"]))
     return unnamed if kind in ("user_input", "constant_input") else Placeholder(unnamed.name, "opaque")
 
 
@@ -78,12 +97,16 @@ class _Parser:
         self.sizes: dict[str, str] = {}
         self.op_counts: dict[str, int] = {}
         self.module: str | None = None
+        self.node_count = 0
 
     def graph(self, graph: Json, scope: str) -> Graph:
+        self.node_count += len(graph["nodes"])
+        if self.node_count > limits.NODES or scope.count(".") > limits.NESTING:
+            raise ValueError(f"over the limit of {limits.NODES:,} nodes or {limits.NESTING} levels of nesting")
         for name, meta in graph["tensor_values"].items():
             dtype = _DTYPES.get(meta["dtype"], f"type {meta['dtype']}")
-            self.specs[scope + name] = TensorSpec(dtype, tuple(map(_size, meta["sizes"])))
-        self.sizes.update({scope + name: str(_size(size)) for name, size in graph["sym_int_values"].items()})
+            self.specs[scope + name] = TensorSpec(dtype, tuple(map(_size, meta["sizes"])), _dim_order(meta))
+        self.sizes.update({scope + name: str(_size(size)) for name, size in graph.get("sym_int_values", {}).items()})
         inputs = [self.argument(argument, scope) for argument in graph["inputs"]]
         placeholders = tuple(
             Placeholder(value.name, "input") if isinstance(value, Ref) else Placeholder(f"<{index}>", "literal")
@@ -97,22 +120,27 @@ class _Parser:
         op = _OP_PREFIX.sub("", node["target"])
         results = [self.argument(argument, scope) for argument in node["outputs"]]
         outputs = tuple(references(results))
-        packed = len(results) > 1 or any(isinstance(result, list) for result in results)
-        handle = node["metadata"].get("debug_handle")
-        outer, origin = self.module, read_origin(node["metadata"])
+        listed = any(isinstance(result, list) for result in results)
+        packed = len(results) > 1 or listed
+        metadata = {key: str(value) for key, value in (node.get("metadata") or {}).items() if value is not None}
+        handle = metadata.get("debug_handle", "None")
+        outer, origin = self.module, read_origin(metadata)
         # The nodes of a branch or loop have no module of their own.
         self.module = outer if origin.module is None else origin.module
-        arguments = tuple((given["name"], self.argument(given["arg"], scope)) for given in node["inputs"])
+        arguments = tuple((str(given["name"]), self.argument(given["arg"], scope)) for given in node["inputs"])
         origin, self.module = replace(origin, module=self.module), outer
         return Node(
             name=scope + node["name"] if node.get("name") else self.invented_name(op, outputs, packed, scope),
             op=op,
             arguments=arguments,
             outputs=outputs,
-            handle=None if handle in (None, "None") else int(handle),
+            handle=None if handle == "None" else read_number(handle),
             origin=origin,
             packed=packed,
-            lineage=node["metadata"].get("from_node") or "",
+            listed=listed,
+            lineage=metadata.get("from_node", ""),
+            stack_trace=metadata.get("stack_trace"),
+            module_stack=metadata.get("nn_module_stack"),
         )
 
     def invented_name(self, op: str, outputs: tuple[str, ...], packed: bool, scope: str) -> str:
@@ -125,8 +153,10 @@ class _Parser:
 
     def argument(self, argument: Json, scope: str) -> Any:
         kind, payload = _union(argument)
-        if kind in _LITERALS:
-            return payload
+        if convert := _LITERALS.get(kind):
+            return convert(payload)
+        if convert := _LITERALS.get(kind.removesuffix("s")):
+            return list(map(convert, payload))
         if kind in _TORCH_NAMES:
             known = _TORCH_NAMES[kind]
             return TorchName(known[payload]) if payload in known else Unsupported(f"{kind} {payload}")
@@ -150,6 +180,17 @@ class _Parser:
         return Unsupported(kind)
 
 
+def _dim_order(meta: Json) -> tuple[int, ...]:
+    strides = [
+        stride.get("as_int") or (stride.get("as_expr", {}).get("hint") or {}).get("as_int")
+        for stride in meta["strides"]
+    ]
+    if len(strides) != len(meta["sizes"]) or not all(strides):
+        return ()
+    order = sorted(range(len(strides)), key=lambda dim: -(strides[dim] or 0))
+    return () if order == sorted(order) else tuple(order)
+
+
 def _size(size: Json) -> int | str:
     kind, payload = _union(size)
-    return int(payload) if kind == "as_int" else str(payload["expr_str"])
+    return int(payload) if kind == "as_int" else str(payload["expr_str"] if kind == "as_expr" else size)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from inspector.formats.graph import Graph, Node, Origin
 
-_FRAME = re.compile(r'^\s*File "(?P<file>[^"\n]+)", line (?P<line>\d+).*(?:\n(?!\s*File ")(?P<code>.*))?', re.MULTILINE)
+_FRAME = re.compile(r'^ *File "(?P<file>[^"\n]+)", line (?P<line>\d+).*(?:\n(?! *File ")(?P<code>.*))?', re.MULTILINE)
 
 # Frames of the frameworks, installed or in a checkout, and of code that they generate. Other libraries,
 # such as transformers, hold the model itself. A user's own folder may be called torch too.
@@ -16,7 +16,9 @@ _NOT_THE_MODEL = re.compile(
 )
 
 # "key,path,class", where the key may hold commas inside brackets.
-_STACK_ENTRY = re.compile(r"(?:[^,(\[]|\([^()]*(?:\([^()]*\)[^()]*)*\)|\[[^\[\]]*\])*,(?P<path>.*),[^,]*")
+_STACK_ENTRY = re.compile(
+    r"(?P<key>(?:[^,(\[]|\([^()]*(?:\([^()]*\)[^()]*)*\)|\[[^\[\]]*\])*),(?P<path>.*),(?P<type>[^,]*)"
+)
 
 
 def read_origin(metadata: dict[str, str]) -> Origin:
@@ -30,6 +32,12 @@ def read_origin(metadata: dict[str, str]) -> Origin:
 def _module(stack: str) -> str | None:
     entry = _STACK_ENTRY.fullmatch(stack.rpartition(";")[2])
     return None if entry is None or entry["path"].startswith("_empty_nn_module_stack") else entry["path"]
+
+
+def module_stack(stack: str) -> dict[str, tuple[str, str]]:
+    """Each module's path and class by its key, outermost first."""
+    entries = filter(None, map(_STACK_ENTRY.fullmatch, stack.split(";")))
+    return {entry["key"]: (entry["path"], entry["type"]) for entry in entries}
 
 
 def is_quantizer(node: Node) -> bool:

@@ -38,6 +38,7 @@ class Step:
     values: list[Logged] = field(default_factory=list)
     inside: list[str] = field(default_factory=list)  # the identifiers of its backend's events
     inner: list[tuple[str, TensorRef]] = field(default_factory=list)  # what its backend logged, by identifier
+    partial: bool = False  # its dump is malformed, and lacks the values whose type the runtime cannot log
 
     @property
     def tensors(self) -> list[TensorRef]:
@@ -54,7 +55,7 @@ def find_runs(events: Events) -> list[Run]:
         # Stepping opens no block, so a run can share one with the loading that went before it.
         loads_so_far = int(np.searchsorted(loads, block.stop))
         start = max(block.start, int(loads[loads_so_far - 1]) + 1 if loads_so_far else 0)
-        span_rows, value_rows = (_rows(column.position, start, block.stop) for column in (spans, events.values))
+        span_rows, value_rows = (rows_between(column.position, start, block.stop) for column in (spans, events.values))
         frames = np.flatnonzero(is_frame[span_rows]) + span_rows.start
         executed = (spans.instruction[span_rows] != MISSING).any() or value_rows.stop > value_rows.start
         if not (len(frames) or executed or block.name == "Execute"):
@@ -94,7 +95,7 @@ def run_steps(events: Events, run: Run) -> list[Step]:
     for _, instruction, row, is_value in entries:
         if not steps or steps[-1].call is not None or steps[-1].instruction != instruction:
             iterations[instruction] = iterations.get(instruction, -1) + 1
-            steps.append(Step(instruction, iterations[instruction]))
+            steps.append(Step(instruction, iterations[instruction], partial=events.malformed))
         step = steps[-1]
         if is_value and (values.delegate_number[row], values.delegate_text[row]) != (MISSING, MISSING):
             text, logged = values.delegate_text[row], flatten([events.value(row)])
@@ -126,6 +127,6 @@ def fingerprint(events: Events, run: Run) -> tuple[bytes, ...]:
     return (*(column.tobytes() for column in columns), events.tensor_layouts(run.values))
 
 
-def _rows(position: Column, start: int, stop: int) -> slice:
+def rows_between(position: Column, start: int, stop: int) -> slice:
     first, last = np.searchsorted(position, np.array([start, stop], position.dtype)).tolist()
     return slice(first, last)

@@ -5,16 +5,20 @@ import io
 import mmap
 import os
 import stat
+import tempfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from inspector.exceptions import InspectorError
+from inspector.formats import limits
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-MOST_UNPACKED = 4 << 30
+_CHUNK = 1 << 20
 _GZIP = b"\x1f\x8b\x08"
 
 
@@ -24,10 +28,28 @@ class Source:
     size: int
     _content: Path | bytes = field(repr=False)
     _modified: int = 0
+    _temporary: object = None  # the file goes when this does
 
     @classmethod
     def named(cls, name: str, content: bytes) -> "Source":
         return cls(name, len(content), content)
+
+    @classmethod
+    def spooled(cls, name: str, stream: IO[bytes] | gzip.GzipFile) -> "Source":
+        """What a stream unpacks to, in a temporary file unless it is small."""
+        if len(chunk := stream.read(_CHUNK)) < _CHUNK:
+            return cls.named(name, chunk)
+        file = tempfile.NamedTemporaryFile(prefix="inspector-")  # noqa: SIM115 (it lives as long as the Source)
+        while chunk:
+            if file.tell() + len(chunk) > limits.UNPACKED_BYTES:
+                file.close()
+                raise InspectorError(
+                    f"{name}: unpacks to over the limit of {limits.UNPACKED_BYTES >> 30} GiB; unpack it first"
+                )
+            file.write(chunk)
+            chunk = stream.read(_CHUNK)
+        file.flush()
+        return cls(name, file.tell(), Path(file.name), os.stat(file.name).st_mtime_ns, file)
 
     @classmethod
     def at(cls, location: "Location | Source", role: str, unpack: bool = True) -> "Source":
@@ -65,17 +87,20 @@ class Source:
     def unpacked(self) -> "Source":
         if self.head(3) != _GZIP:
             return self
-        content = self.unpacked_head(MOST_UNPACKED + 1)
-        if len(content) > MOST_UNPACKED:
-            raise InspectorError(f"{self.name}: too large to unpack in memory; gunzip it first")
-        return Source.named(self.name, content)
+        with self._gunzipped() as stream:
+            return Source.spooled(self.name, stream)
 
     def unpacked_head(self, count: int) -> bytes:
         if self.head(3) != _GZIP:
             return self.head(count)
+        with self._gunzipped() as stream:
+            return stream.read(count)
+
+    @contextmanager
+    def _gunzipped(self) -> Iterator[gzip.GzipFile]:
         try:
-            with self.open() as file, gzip.open(file) as inner:
-                return inner.read(count)
+            with self.open() as file, gzip.open(file) as stream:
+                yield stream
         except (OSError, EOFError, zlib.error) as error:
             raise InspectorError(f"{self.name}: a damaged or cut gzip file ({error}); copy it again") from None
 

@@ -1,11 +1,11 @@
 """Reads the tensors that users save: .pt, .npy, .npz and .safetensors files."""
 
-import zipfile
-import zlib
 from pathlib import PurePath
 from typing import Any
 
 from inspector.exceptions import InspectorError
+from inspector.formats import limits
+from inspector.formats.archives import ZIP_ERRORS, open_zip
 from inspector.formats.source import Source
 
 SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".safetensors")
@@ -27,16 +27,10 @@ def read_tensor_file(source: Source) -> Any:
             if suffix == ".npy":
                 return np.lib.format.read_array(file, allow_pickle=False)
             if suffix == ".npz":
+                open_zip(file, source.name, limits.UNPACKED_BYTES + source.size).close()
                 return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
             if suffix == ".safetensors":
                 return safetensors.torch.load(file.read())
-        except (
-            ValueError,
-            EOFError,
-            MemoryError,
-            zlib.error,
-            zipfile.BadZipFile,
-            safetensors.SafetensorError,
-        ) as error:
+        except (*ZIP_ERRORS, MemoryError, safetensors.SafetensorError) as error:
             raise InspectorError(f"{source.name}: not a readable {suffix} file ({error}); save it again") from None
         return load_tensors(file.read(), f"{source.name}: the file")

@@ -12,7 +12,7 @@ from inspector.formats.etrecord import Delegate
 from inspector.formats.events import TensorRef, flatten
 from inspector.formats.graph import Graph, Node
 from inspector.formats.runs import Step
-from inspector.mapping.links import Link
+from inspector.mapping.links import Link, shown
 from inspector.mapping.schedule import Schedule
 
 # How many other choices of nodes to try when the likeliest does not fit what the delegate logged.
@@ -32,11 +32,13 @@ def link_delegate(schedule: Schedule, delegate: Delegate, step: Step) -> Link:
         if (members := frozenset(nodes)) in seen or len(nodes) < len(likeliest):
             continue
         seen.add(members)
-        if boundary := _boundary(graph, nodes, delegate.output_count, logged):
+        if boundary := _boundary(graph, nodes, delegate.output_count, step):
             return Link(tuple(nodes), boundary[1], boundary[0], delegate.backend)
         contested = _contested(schedule, nodes)
         queue.extend(banned | {node} for node in reversed(nodes) if node.handle in contested)
     outputs = _outputs(graph, likeliest)
+    if step.partial:
+        return Link(tuple(likeliest), tuple(outputs), (), delegate.backend, certain=False)
     if _contested(schedule, likeliest):
         guess = _aligned(graph, outputs, logged[-(delegate.output_count or len(outputs)) :])
         return Link(tuple(likeliest), guess, (), delegate.backend, certain=False)
@@ -111,13 +113,13 @@ def _outputs(graph: Graph, nodes: Sequence[Node]) -> list[str]:
 
 
 def _boundary(
-    graph: Graph, nodes: Sequence[Node], output_count: int | None, logged: list[Any]
+    graph: Graph, nodes: Sequence[Node], output_count: int | None, step: Step
 ) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
     """The inputs and outputs of `nodes` in logged order, if they are what the delegate logged."""
-    outputs = _outputs(graph, nodes)
+    outputs, logged = _outputs(graph, nodes), flatten(step.values)
     if output_count not in (None, len(outputs)):
         return None
-    if not logged:
+    if not logged and not step.partial:
         return (), tuple(outputs)
     made = {name for node in nodes for name in node.outputs}
     read = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
@@ -125,10 +127,10 @@ def _boundary(
     written = {graph.producers[name].inputs[0] for buffer, name in graph.state.items() if buffer in read}
     without_state = [name for name in outputs if name not in written or len(graph.consumers[name]) > 1]
     for returned in (outputs, without_state):
-        split = max(len(logged) - len(returned), 0)
-        inputs, results = _inputs(graph, read, logged[:split]), _matched(graph, returned, logged[split:])
-        if inputs is not None and results is not None:
-            return inputs, results
+        split = max(len(logged) - len(ends := shown(step, graph, returned)), 0)
+        inputs = _inputs(graph, shown(step, graph, read), logged[:split])
+        if inputs is not None and (results := _matched(graph, ends, logged[split:])) is not None:
+            return ((), tuple(returned)) if step.partial else (inputs, results)
     return None
 
 

@@ -80,14 +80,21 @@ def names_fit(step: Step, node: Node) -> bool:
     return _SAME_KERNEL.get(ours, ours) == _SAME_KERNEL.get(theirs, theirs)
 
 
+def shown(step: Step, graph: Graph, names: Iterable[str]) -> list[str]:
+    """Those of `names` that the step's values can include."""
+    return [name for name in names if not step.partial or graph.is_loggable(name)]
+
+
 def shapes_fit(step: Step, node: Node, graph: Graph) -> bool:
     """A kernel logs all its results, or only its last. Those that nothing reads may have any shape."""
-    logged = flatten(step.values)
-    if len(logged) > len(node.outputs):
+    logged, names = flatten(step.values), shown(step, graph, node.outputs)
+    if len(logged) > len(names):
+        return False
+    if step.partial and step.kernel and not logged and len(names) == len(node.outputs):
         return False
     return all(
         graph.admits(name, value) or not graph.is_used(name)
-        for name, value in zip(reversed(node.outputs), reversed(logged), strict=False)
+        for name, value in zip(reversed(names), reversed(logged), strict=False)
         if isinstance(value, TensorRef)
     )
 

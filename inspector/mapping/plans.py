@@ -38,7 +38,7 @@ def outline_misfit(method: Method, steps: list[Step], complete: bool) -> Misfit 
 
 
 def make_plan(method: Method, graph: Graph, steps: list[Step], outputs: list[Logged]) -> Plan | Misfit:
-    if misfit := _output_misfit(graph, outputs):
+    if not any(step.partial for step in steps) and (misfit := _output_misfit(graph, outputs)):
         return misfit
     first = {step.instruction: step for step in steps if step.iteration == 0}
     schedule = Schedule(graph, method, first)

@@ -28,7 +28,7 @@ class _Cursor:
 
     def follow(self, nodes: list[Node] | tuple[Node, ...]) -> None:
         for node in nodes:
-            if node.op == COND:
+            if node.op == COND and len(node.bodies) == 2:
                 self._branch(*node.bodies)
             elif node.bodies:
                 self._loop(node.bodies[0])

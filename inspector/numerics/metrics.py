@@ -3,6 +3,7 @@
 Metrics cover the pairs of elements in which both are finite. docs/reference.md defines the edges.
 """
 
+import hashlib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,16 @@ def identical(first: Any, second: Any) -> bool:
     """Whether two tensors or numbers are the same in every element, NaN being the same as NaN."""
     first, second = torch.as_tensor(first), torch.as_tensor(second)
     return first.shape == second.shape and not Scan(first, second, Closeness(0, 0)).mismatches
+
+
+def digest(value: Any) -> bytes:
+    """Equal for tensors of one shape and the same bits, and for equal numbers and lists."""
+    if isinstance(value, list):
+        return b"".join(map(digest, value))
+    if not torch.is_tensor(value):
+        return repr(value).encode()
+    raw = value.reshape(-1).contiguous().view(torch.uint8).numpy()
+    return hashlib.sha1(raw.data, usedforsecurity=False).digest() + repr(tuple(value.shape)).encode()
 
 
 class Scan:

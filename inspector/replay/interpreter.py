@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from inspector.formats import limits
 from inspector.formats.graph import COND, MAP, SCAN, Graph, Node, Ref, TorchName, Unsupported
 from inspector.progress import progress
 from inspector.replay import operators
+from inspector.replay.growth import check_size
 
 Values = dict[str, Any]
 
@@ -28,21 +30,28 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
     """The node's outputs. An operator that is missing or fails makes them Unknown, and the replay goes on."""
     if unknown := _first_unknown(node, values):
         return [unknown] * len(node.outputs)
-    if node.implicit:
+    if node.implicit and node.inputs:
         return [values[node.inputs[0]]]
     implementation = implementation or operators.find(node.op)
     if implementation is None:
         return [Unknown(f"no reference for {node.op}")] * len(node.outputs)
     try:
         positional = [resolve(value, values) for name, value in node.arguments if not name]
-        result = implementation(*positional, **{name: resolve(value, values) for name, value in node.arguments if name})
+        named = {name: resolve(value, values) for name, value in node.arguments if name}
+        if operators.spelling(node.op):
+            check_size(node, implementation, positional, named)
+        result = implementation(*positional, **named)
         results = list(result) if isinstance(result, list | tuple) else [result]
         if len(results) < len(node.outputs):
             raise ValueError(f"returned {len(results)} values, not {len(node.outputs)}")
     except Exception as error:  # operators raise every kind, and one node's failure must cost only its own rows
-        cause = str(error).strip().partition("\n")[0][:120]
-        return [Unknown(f"reference for {node.op} failed: {cause}")] * len(node.outputs)
+        return _failure(node, error)
     return results[: len(node.outputs)]
+
+
+def _failure(node: Node, error: Exception) -> list[Any]:
+    cause = str(error).strip().partition("\n")[0][:120]
+    return [Unknown(f"reference for {node.op} failed: {cause}")] * len(node.outputs)
 
 
 def resolve(argument: Any, values: Values) -> Any:
@@ -85,6 +94,7 @@ class _Walk:
     def __init__(self, visit: Visit, keep: Collection[str]) -> None:
         self._visit, self._keep = visit, keep
         self._passes: Counter[Node] = Counter()
+        self._passes_left = limits.LOOP_PASSES
 
     def run(self, graph: Graph, given: Values, nodes: Sequence[Node], label: str | None = None) -> Values:
         values = dict(given)
@@ -110,7 +120,13 @@ class _Walk:
             return [Unknown(f"no reference for {node.op}")] * len(node.outputs)
         if unknown := _first_unknown(node, values):
             return [unknown] * len(node.outputs)
-        arguments = [resolve(value, values) for _, value in node.arguments]
+        try:
+            results = self._follow(node, [resolve(value, values) for _, value in node.arguments])
+            return [result for result, _ in zip(results, node.outputs, strict=True)]
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            return _failure(node, error)
+
+    def _follow(self, node: Node, arguments: list[Any]) -> list[Any]:
         if node.op == COND:
             condition, then, otherwise, operands = arguments
             return self._call(then if condition else otherwise, operands)
@@ -119,6 +135,9 @@ class _Walk:
         body, carried, sequences = arguments[:3]
         extra = arguments[3] if len(arguments) > 3 else []
         passes = []
+        self._passes_left -= len(sequences[0])
+        if self._passes_left < 0:
+            raise ValueError(f"loops make over the limit of {limits.LOOP_PASSES:,} passes")
         for slices in zip(*sequences, strict=True):
             results = self._call(body, [*carried, *slices, *extra])
             carried = results[: len(carried)]

@@ -110,7 +110,9 @@ def _on_numbers(function: Implementation) -> Implementation:
         numbers = (*positional, *named.values())
         if not all(isinstance(number, int | float) for number in numbers):
             raise TypeError("size arithmetic takes numbers")
-        return function(*numbers)
+        if isinstance(result := function(*numbers), int) and result.bit_length() > 64:
+            raise OverflowError("a size does not fit in 64 bits")
+        return result
 
     return call
 

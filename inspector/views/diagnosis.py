@@ -45,10 +45,15 @@ def _headline(findings: Findings) -> str:
 
 def place(row: Any) -> str:
     """An operator, its module and its instruction, in words."""
-    what = f"{row['backend'] or 'a'} delegate, ending in" if row.get("kind") == "delegate" else ""
+    what = (
+        f"{row['backend'] if isinstance(row['backend'], str) else 'a'} delegate, ending in"
+        if row.get("kind") == "delegate"
+        else ""
+    )
     module = f"in {module_name(row['module'])}" if isinstance(row["module"], str) else ""
+    op = short_op(row["op"]) if isinstance(row["op"], str) else "an unknown operator"
     output = f", output {row['output']}" if row["output"] else ""
-    return " ".join(filter(None, [what, short_op(row["op"]), module, f"(instruction {row['instruction']}{output})"]))
+    return " ".join(filter(None, [what, op, module, f"(instruction {row['instruction']}{output})"]))
 
 
 def _wrapped(text: str, label: str = "") -> str:

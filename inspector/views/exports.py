@@ -63,8 +63,10 @@ def _text(value: Any) -> Any:
 
 
 def _spreadsheet_cell(value: Any) -> Any:
-    if not isinstance(value := _text(value), str):
-        return value
+    return spreadsheet_text(value) if isinstance(value := _text(value), str) else value
+
+
+def spreadsheet_text(value: object) -> str:
     text = printable(value)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text  # else it would run as a formula
 

@@ -89,7 +89,7 @@ class _Examination:
         self._collector, self._judge, self._reference = collector, judge, reference
         self._culprits: list[dict[str, Any]] = []
         self._unchecked: list[dict[str, Any]] = []
-        self._notes: dict[str, None] = {}
+        self._notes = dict.fromkeys([f"{collector.events.salvage}."] if collector.events.salvage else [])
         self._first_nonfinite: pd.Series[Any] | None = None
         self._nan_in_output = False
         self._checked = 0

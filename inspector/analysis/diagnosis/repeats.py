@@ -1,15 +1,12 @@
 """Finds runs that had the same inputs and state, and yet gave different values."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from inspector.analysis.errors import labels
 from inspector.analysis.evidence import Evidence, Key
 from inspector.analysis.judging.judge import Judgement
-from inspector.numerics.metrics import measure
+from inspector.numerics.metrics import digest, measure
 
 COLUMNS = (
     "run",
@@ -34,12 +31,12 @@ class Repeats:
 
     def add(self, evidence: Evidence, judgement: Judgement) -> None:
         used = [key for key in evidence.logged if evidence.graph.is_used(key[0])]
-        digests = {key: _digest(evidence.device(*key)) for key in used}
+        digests = {key: digest(evidence.device(*key)) for key in used}
         known = {name: evidence.given[name] for name in evidence.graph.inputs if name not in evidence.assumed}
         # Inputs that are not known are taken to be the same if all that reads them came out the same.
         rulings = judgement.rulings
         witnesses = [digests[key] for key in used if key in rulings and rulings[key].reads & evidence.assumed]
-        situation = evidence.plan.method.name, *map(_digest, (*known.values(), *judgement.state.values())), *witnesses
+        situation = evidence.plan.method.name, *map(digest, (*known.values(), *judgement.state.values())), *witnesses
         first, theirs = self._firsts.setdefault(situation, (evidence.run.number, digests))
         parting = next((key for key in used if theirs.get(key, digests[key]) != digests[key]), None)
         if parting is not None:
@@ -49,10 +46,3 @@ class Repeats:
                 metrics = measure(ours, other)
                 row |= {"max_abs": metrics.max_abs, "rel_l2": metrics.rel_l2}
             self.rows.append(row)
-
-
-def _digest(value: Any) -> bytes:
-    if not torch.is_tensor(value):
-        return repr(value).encode()
-    raw = value.reshape(-1).contiguous().view(torch.uint8).numpy()
-    return hashlib.sha1(raw.data, usedforsecurity=False).digest() + repr(tuple(value.shape)).encode()

@@ -1,0 +1,5 @@
+import sys
+
+from inspector.compat.command import main
+
+sys.exit(main())

@@ -1,0 +1,168 @@
+"""Builds event blocks from a Dump."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from inspector.compat.events import Event, EventBlock, MetadataParser, PerfData, TimeScale
+from inspector.dump import Dump
+from inspector.exceptions import warn
+from inspector.formats.events import MISSING, Block, Column, Logged, Spans, TensorRef, Values, elapsed
+from inspector.formats.graph import Graph, Node
+from inspector.formats.origins import module_stack
+from inspector.formats.runs import DELEGATE_CALL, Run, rows_between, run_outputs
+from inspector.mapping.inside import nodes_inside
+from inspector.mapping.links import Plan
+
+TimeConverter = Callable[[int | str, int | float], int | float]
+Place = tuple[int, int | str | None]  # an instruction, and a backend's identifier within it
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: TimeScale
+    target: TimeScale
+    parse_metadata: MetadataParser | None
+    convert_time: TimeConverter | None
+    graph: Graph | None  # to take the nodes from, in place of the one that was compiled
+
+
+def event_blocks(dump: Dump, settings: Settings) -> list[EventBlock]:
+    events, runs = dump._events, {run.stop: run for run in dump._runs if run.stop > run.start}
+    if dump._files["buffer"] is None and len(events.tensors.dtype):
+        warn(f"{events.name}: without debug_buffer_path, each logged tensor is None")
+    alike: dict[object, list[Block]] = defaultdict(list)
+    for block in (block for block in events.blocks if block.stop > block.start):
+        method = dump._mapper.identities[runs[block.stop].number].method if block.stop in runs else None
+        columns = [events.spans.name[rows_between(events.spans.position, block.start, block.stop)]]
+        for kind in (events.spans, events.values):
+            rows = rows_between(kind.position, block.start, block.stop)
+            columns += [kind.instruction[rows], kind.delegate_number[rows], kind.delegate_text[rows]]
+        alike[block.name, block.bundled_input, method, *(column.tobytes() for column in columns)].append(block)
+    return [
+        _Builder(dump, settings, blocks, [runs[block.stop] for block in blocks if block.stop in runs]).block()
+        for blocks in alike.values()
+    ]
+
+
+class _Builder:
+    def __init__(self, dump: Dump, settings: Settings, blocks: list[Block], runs: list[Run]) -> None:
+        self._dump, self._events, self._settings, self._first, self._runs = (
+            dump,
+            dump._events,
+            settings,
+            blocks[0],
+            runs,
+        )
+        self._plan = dump._mapper.identities[runs[0].number].plan if runs else None
+        # The blocks have the same spans, so each one's rows are the first's, shifted.
+        starts = np.searchsorted(self._events.spans.position, np.array([block.start for block in blocks], np.int32))
+        self._shifts = starts - starts[0]
+
+    def block(self) -> EventBlock:
+        index = MISSING if self._first.bundled_input is None else self._first.bundled_input
+        scales = self._settings.source, self._settings.target
+        return EventBlock(self._first.name, list(self._all_events()), *scales, index, self._outputs(), self._expected())
+
+    def _all_events(self) -> Iterator[Event]:
+        events = self._events
+        found = sorted([*self._places(events.spans), *self._places(events.values)], key=lambda entry: entry[0])
+        spans: dict[Place, dict[int, list[int]]] = {place: defaultdict(list) for _, place, _, _ in found}
+        logged: dict[Place, list[Any]] = defaultdict(list)
+        for _, place, row, is_span in found:
+            if is_span:
+                spans[place][events.spans.name[row]].append(row)
+            elif place[0] != MISSING:
+                logged[place].append(self._inflate(events.value(row)))
+        for place, by_name in spans.items():
+            instruction, identifier = place
+            for code, rows in (by_name or ({MISSING: []} if logged[place] else {})).items():
+                name = str(identifier) if identifier is not None else "" if code == MISSING else events.strings[code]
+                event = Event(name, delegate_debug_identifier=identifier, is_delegated_op=identifier is not None)
+                event = replace(event, debug_data=list(logged[place]), _instruction_id=max(instruction, 0))
+                event = self._timed(event, np.add.outer(self._shifts, rows)) if rows else event
+                yield self._labelled(event, self._plan, instruction) if self._plan else event
+
+    def _places(self, kind: Spans | Values) -> Iterator[tuple[int, Place, int, bool]]:
+        rows = rows_between(kind.position, self._first.start, self._first.stop)
+        for row in range(rows.start, rows.stop):
+            number, text = int(kind.delegate_number[row]), kind.delegate_text[row]
+            identifier = (
+                number if number != MISSING else None if text == MISSING else self._events.strings[text] or None
+            )
+            yield int(kind.position[row]), (int(kind.instruction[row]), identifier), row, isinstance(kind, Spans)
+
+    def _timed(self, event: Event, rows: Column) -> Event:
+        """`rows` has a line for each run, and a column for each pass of a loop."""
+        spans, convert = self._events.spans, self._settings.convert_time
+        start, end = spans.start[rows.ravel()], spans.end[rows.ravel()]
+        times = elapsed(start, end)
+        if convert and event.is_delegated_op:
+            pairs = zip(start.tolist(), times.tolist(), strict=True)
+            ends = [(first, first + int(ticks) if ticks >= 0 else ticks) for first, ticks in pairs]
+            times = np.array([convert(event.name, last) - convert(event.name, first) for first, last in ends])
+        else:
+            times /= self._dump._clock.conversion(self._settings.target.value)[1]
+        metadata = ["" if code == MISSING else self._events.metadata[code] or "" for code in spans.metadata[rows[:, 0]]]
+        return replace(
+            event,
+            perf_data=PerfData(times.reshape(rows.shape).sum(axis=1).tolist()),
+            _start_time=spans.start[rows[:, 0]].tolist(),
+            _delegate_debug_metadatas=metadata if any(metadata) else [],
+            _delegate_metadata_parser=self._settings.parse_metadata,
+        )
+
+    def _labelled(self, event: Event, plan: Plan, instruction: int) -> Event:
+        link, delegate = plan.links.get(instruction), plan.method.delegates.get(instruction)
+        nodes, handles = list(link.nodes if link else ()), plan.method.kernels.get(instruction)
+        event = replace(event, debug_handles=handles)
+        if delegate:
+            event = replace(event, debug_handles=list(delegate.handles), num_outputs=delegate.output_count or 1)
+            if event.is_delegated_op or event.name == DELEGATE_CALL:
+                event = replace(event, delegate_backend_name=delegate.backend)
+            if event.is_delegated_op:
+                recorded = delegate.identifiers.get(event.name)
+                event = replace(event, debug_handles=recorded and list(recorded))
+                nodes = list(
+                    nodes_inside(delegate, link, [event.name])[0].get(event.name, ()) if link and recorded else ()
+                )
+        if self._settings.graph:
+            wanted = {node.handle for node in nodes} - {None}
+            nodes = [node for node in self._settings.graph.nodes if node.handle in wanted]
+        return _with_nodes(event, nodes)
+
+    def _inflate(self, value: Logged) -> Any:
+        if self._dump._files["buffer"] is not None or not isinstance(value, TensorRef | list):
+            return self._dump._inflate(value)
+        return [None] * len(value) if isinstance(value, list) else None
+
+    def _outputs(self) -> list[Any]:
+        logged = [run_outputs(self._events, run) for run in self._runs] or [[]]
+        if self._dump._files["buffer"] and self._differ(logged):
+            warn(
+                f"{self._events.name}: its runs have different outputs, and an event block holds the tensors of its "
+                "first; inspector.load gives each run's"
+            )
+        return [self._inflate(value) for value in logged[0]]
+
+    def _differ(self, runs: list[list[Logged]]) -> bool:
+        from inspector.numerics.metrics import digest
+
+        return len({digest([self._inflate(value) for value in values]) for values in runs}) > 1
+
+    def _expected(self) -> list[Any] | None:
+        cases = self._dump._record.reference_outputs(self._plan.method) if self._dump._record and self._plan else []
+        index = 0 if self._first.bundled_input is None and len(cases) == 1 else self._first.bundled_input
+        return cases[index] if index is not None and index < len(cases) else None
+
+
+def _with_nodes(event: Event, nodes: list[Node]) -> Event:
+    return replace(
+        event,
+        op_types=[node.op for node in nodes],
+        stack_traces={f"{node.name}_": node.stack_trace for node in nodes},
+        module_hierarchy={f"{node.name}_": module_stack(node.module_stack or "") or None for node in nodes},
+    )

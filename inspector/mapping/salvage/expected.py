@@ -1,0 +1,106 @@
+"""What a run must have logged, in order: the values that survive, and between them those that the graph implies."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from inspector.formats.events import MISSING, Logged, TensorRef
+from inspector.formats.graph import Graph, Ref
+from inspector.formats.runs import DELEGATE_CALL, Step
+from inspector.formats.sizes import size_of
+from inspector.mapping.links import Link, Plan
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class MisfitError(Exception):
+    """The evidence does not fit. The message says where."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One logged value. A `lost` one has no offset yet."""
+
+    name: str | None
+    value: Logged
+    lost: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one instruction logged or, with no `step`, what the method returned."""
+
+    step: Step | None
+    results: list[Entry]
+    # A delegate's come first. Their order is in doubt, and so is which of the weights that it reads were passed.
+    arguments: list[Entry] = field(default_factory=list)
+    weights: list[Entry] = field(default_factory=list)
+
+
+def expected_groups(
+    plan: Plan, steps: list[Step], outputs: list[Logged] | None, input_shapes: Callable[[], Shapes]
+) -> list[Group]:
+    """`outputs` is None for a run that did not finish."""
+    graph = plan.graph
+    groups = [_of_step(graph, plan.links.get(step.instruction), step) for step in steps]
+    if outputs is not None:
+        names = [result.name if isinstance(result, Ref) else None for result in graph.results]
+        groups.append(Group(None, _merged(graph, names, outputs, "the method's end")))
+    entries = [entry for group in groups for entry in (*group.arguments, *group.results)]
+    symbols: dict[str, int] = {}
+    if any(isinstance(size, str) for entry in entries if entry.lost for size in graph.specs[entry.name or ""].shape):
+        seen = {entry.name: entry.value.shape for entry in entries if isinstance(entry.value, TensorRef)}
+        for name, shape in (*input_shapes().items(), *seen.items()):
+            sizes = graph.specs[name].shape if name in graph.specs and graph.is_used(name) else ()
+            symbols |= {text: size for text, size in zip(sizes, shape, strict=False) if isinstance(text, str)}
+
+    def shaped(part: list[Entry]) -> list[Entry]:
+        return [replace(item, value=_shaped(graph, item.name or "", symbols)) if item.lost else item for item in part]
+
+    return [Group(group.step, *map(shaped, (group.results, group.arguments, group.weights))) for group in groups]
+
+
+def _of_step(graph: Graph, link: Link | None, step: Step) -> Group:
+    where = f"instruction {step.instruction}"
+    if link and step.call == DELEGATE_CALL:
+        return _of_delegate(graph, link, step, where)
+    if link is None or not step.kernel or (link.nodes[0].listed and step.values):
+        return Group(step, [Entry(None, value) for value in step.values])
+    if link.nodes[0].listed:  # the writer gives up on a list after its first tensor
+        rest = [Entry(name, None) for name in link.outputs[1:]]
+        return Group(step, _merged(graph, link.outputs[:1], [], where) + rest)
+    # Kernels from outside the generated libraries have a namespace, and log only their last argument.
+    names = link.outputs[-1:] if "::" in (step.kernel or "") else link.outputs
+    return Group(step, _merged(graph, names, step.values, where))
+
+
+def _of_delegate(graph: Graph, link: Link, step: Step, where: str) -> Group:
+    made = {name for node in link.nodes for name in node.outputs}
+    read = dict.fromkeys(name for node in link.nodes for name in node.inputs if name not in made)
+    lost = [Entry(name, None, lost=True) for name in read if not graph.is_loggable(name)]
+    # A backend keeps most weights to itself, but not the buffers that the model writes to.
+    weights = [entry for entry in lost if entry.name in graph.weights and entry.name not in graph.writes]
+    split = max(len(step.values) - sum(map(graph.is_loggable, link.outputs)), 0)
+    arguments = [Entry(None, value) for value in step.values[:split]] + [item for item in lost if item not in weights]
+    return Group(step, _merged(graph, link.outputs, step.values[split:], where), arguments, weights)
+
+
+def _merged(graph: Graph, names: Sequence[str | None], survivors: list[Logged], where: str) -> list[Entry]:
+    if (count := sum(map(graph.is_loggable, names))) != len(survivors):
+        if count == len(names):
+            return [Entry(None, value) for value in survivors]
+        raise MisfitError(f"{where} has {len(survivors)} values left where the graph implies {count}")
+    waiting = deque(survivors)
+    return [Entry(name, waiting.popleft()) if graph.is_loggable(name) else Entry(name, None, True) for name in names]
+
+
+def _shaped(graph: Graph, name: str, symbols: dict[str, int]) -> TensorRef:
+    spec = graph.specs[name]
+    sizes = [size_of(size, symbols) if isinstance(size, str) else size for size in spec.shape]
+    shape = tuple(size for size in sizes if size is not None)
+    if len(shape) < len(sizes):
+        raise MisfitError(f"the shape of {name}, {spec}, follows neither from the inputs nor from a logged tensor")
+    order = spec.dim_order or tuple(range(len(shape)))
+    strides = (math.prod(max(shape[inner], 1) for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
+    return TensorRef(spec.dtype, shape, tuple(strides), MISSING)
