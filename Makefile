@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-runtime test-install bindings bench campaign
+.PHONY: demo test test-runtime test-install bindings bench campaign fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -33,6 +33,10 @@ bench: .venv-runtime/installed
 campaign: .venv-runtime/installed
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py capture
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py score
+
+fuzz: .venv/installed
+	$(BIN)/python $(INSTALL) atheris
+	for reader in dump record log; do $(BIN)/python tests/fuzzing/fuzz.py $$reader 600 || exit; done
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -112,10 +112,8 @@ class EventBlock:
         table = pd.DataFrame(
             [first | event._row(units) for event in self.events], columns=[*first, *Event("")._row(units)]
         )
-        # As a column of numbers with gaps, they would turn into floats.
-        table["delegate_debug_identifier"] = pd.Series(
-            [event.delegate_debug_identifier for event in self.events], dtype=object
-        )
+        for name in ("delegate_debug_identifier", "delegate_backend_name"):  # else pandas turns None into NaN
+            table[name] = pd.Series([getattr(event, name) for event in self.events], dtype=object)
         if not include_delegate_debug_data:
             return table
         found = (event.delegate_debug_metadatas or {} for event in self.events)

@@ -3,6 +3,7 @@
 import copy
 
 import make_corpus
+import narrow
 import pytest
 import score
 import torch
@@ -28,6 +29,15 @@ def test_a_fresh_capture_holds(name, tmp_path):
     for check in CHECKS:
         score.CHECKS[check][0](score.read_case(tmp_path))
     assert set(inspector.load(tmp_path).errors()["status"]) == {"compared"}
+
+
+@pytest.mark.filterwarnings("ignore:.*salvaged")
+@pytest.mark.parametrize("name", ["gpt_bfloat16", "cnn_float16_xnnpack", "kv_cache_float16"])
+def test_a_fresh_malformed_capture_is_salvaged(name, tmp_path):
+    torch.manual_seed(1)
+    capture(narrow.CASES[name](), tmp_path)
+    score.check_open(score.read_case(tmp_path))
+    score.check_diagnose(score.read_case(tmp_path))
 
 
 def test_the_readmes_capture(tmp_path, monkeypatch):
@@ -56,6 +66,17 @@ def test_a_bundled_program_lowered_in_two_steps(tmp_path):
     generate_etrecord(tmp_path / "model.etrecord", recorded, BundledProgram(program, [suite]))
     (row,) = run(program, inputs, tmp_path).output_errors().to_dict("records")
     assert (row["reference"], row["max_abs"]) == ("bundled", pytest.approx(1))
+
+
+@pytest.mark.parametrize("lowered", [False, True])
+def test_a_record_made_without_a_copy_works_or_names_the_remedy(lowered, tmp_path):
+    inputs = (torch.randn(2, 8),)
+    edge = to_edge(torch.export.export(make_corpus.mlp().eval(), inputs))
+    edge = edge.to_backend(XnnpackPartitioner()) if lowered else edge
+    program = edge.to_executorch()
+    generate_etrecord(tmp_path / "model.etrecord", edge, program)
+    with pytest.raises(inspector.InspectorError, match=r"was saved after .*deep copy"):
+        run(program, inputs, tmp_path).errors()
 
 
 class ReluToTanh(ExportPass):
