@@ -15,19 +15,25 @@ if TYPE_CHECKING:
     from inspector.numerics.tolerance import Tolerance
     from inspector.results.comparison import Comparison
     from inspector.results.diagnosis import Diagnosis
+    from inspector.results.diff import Diff
+    from inspector.workflows.capturing import capture
+    from inspector.workflows.diffing import diff
     from inspector.workflows.registry import Validations
     from inspector.workflows.validation import validate
 
 __all__ = [
     "Comparison",
     "Diagnosis",
+    "Diff",
     "Dump",
     "InspectorError",
     "InspectorWarning",
     "Tolerance",
     "Validations",
     "assert_close",
+    "capture",
     "compare",
+    "diff",
     "extend",
     "load",
     "plot",
@@ -39,13 +45,16 @@ __all__ = [
 _HOMES = {
     "Comparison": "results.comparison",
     "Diagnosis": "results.diagnosis",
+    "Diff": "results.diff",
     "Dump": "dump",
     "InspectorError": "exceptions",
     "InspectorWarning": "exceptions",
     "Tolerance": "numerics.tolerance",
     "Validations": "workflows.registry",
     "assert_close": "comparing",
+    "capture": "workflows.capturing",
     "compare": "comparing",
+    "diff": "workflows.diffing",
     "load": "loading",
     "validate": "workflows.validation",
 }

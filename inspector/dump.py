@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from inspector.analysis.diffing.build import Build
 from inspector.analysis.listings import list_allocations, list_events, list_nodes, list_runs
-from inspector.analysis.lookup import logged_output, value_named
+from inspector.analysis.lookup import logged_output, module_output, module_steps, value_named
 from inspector.analysis.profile import Query, profile, select_runs
 from inspector.analysis.timeline import Slices, timeline
 from inspector.analysis.units import Clock
@@ -210,7 +211,9 @@ class Dump:
         return [self._inflate(value) for value in logged]
 
     def tensor(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
-        """A node's output on the device."""
+        """A node's output on the device or, in what `capture` wrote, a module's."""
+        if self._record is None and (steps := module_steps(run_steps(self._events, self._logging_run(run)))):
+            return self._buffer.read(module_output(steps, node, output, iteration))
         evidence = self._evidence(run)
         tensor = evidence.device(*logged_output(evidence, str(node), output, iteration))
         assert tensor is not None
@@ -226,6 +229,11 @@ class Dump:
         inputs = self._inputs if isinstance(self._inputs, Source) else None
         others = {"record": self._record, "buffer": self._buffer_source, "inputs": inputs}
         return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
+
+    @cached_property
+    def _build(self) -> Build:
+        parts = self._events, self._runs, self._mapper.identities, self._clock
+        return Build(*parts, self._inputs, self._buffer_source is not None, self._inflate, self._evidence)
 
     def _selected(self, runs: Sequence[int] | None = None, warmup: int = 0) -> list[Run]:
         return select_runs(self._events, self._runs, self._mapper.identities, runs, warmup)

@@ -25,6 +25,10 @@ class OpStatistics(Dump):
             raise InspectorError(f"{self._name}: has only totals by operator type; use profile, or give a dump")
         raise AttributeError(name)
 
+    @property
+    def _files(self) -> dict[str, str | None]:
+        return {"dump": self._name, "record": None, "buffer": None, "inputs": None}
+
     def profile(self, *, by: str = "op", unit: str | None = None, **selection: Any) -> pd.DataFrame:
         """Statistics are over calls, and `self_time` is over all that was profiled. Each device is a method."""
         if by not in ("op", "op_type", "backend") or any(selection.values()):

@@ -11,7 +11,7 @@ T = TypeVar("T")
 QUIET_SECONDS = 1.0
 
 
-def progress(items: Iterable[T], label: str, unit: str) -> Iterable[T]:
+def progress(items: Iterable[T], label: str, unit: str, total: int | None = None) -> Iterable[T]:
     if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
         return items
-    return tqdm(items, desc=label, unit=unit, delay=QUIET_SECONDS, leave=False)
+    return tqdm(items, desc=label, unit=unit, total=total, delay=QUIET_SECONDS, leave=False)

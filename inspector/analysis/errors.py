@@ -13,7 +13,7 @@ from inspector.formats.graph import Origin
 from inspector.mapping.links import CPU, kernel_op, modules_behind
 from inspector.mapping.slots import Slot
 from inspector.numerics.metrics import measure
-from inspector.numerics.names import METRICS
+from inspector.numerics.names import METRIC_TYPES, METRICS
 from inspector.replay.interpreter import Unknown
 
 COMPARED = "compared"
@@ -23,7 +23,6 @@ _LABELS = (
     *("module", "modules", "source", "backend", "shape", "dtype"),
 )
 _JUDGED = {"introduced": "float64", "allowed": "float64", "faulty": "boolean"}
-METRIC_TYPES = {name: "Int64" if name in ("mismatches", "nonfinite") else "float64" for name in METRICS}
 
 
 def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -36,9 +36,15 @@ class GivenInputs:
             raise InspectorError(f"{self.name}: the list is empty; give at least one tuple of arguments")
         return [self.bind(graph, run) for run in range(count)]
 
+    def leaves(self, run: int) -> list[Any]:
+        return leaves(self._of(run))
+
+    def _of(self, run: int) -> Any:
+        return self._inputs[run] if isinstance(self._inputs, list) else self._inputs
+
     def bind(self, graph: Graph, run: int) -> Values:
         try:
-            return bind(graph, self._inputs[run] if isinstance(self._inputs, list) else self._inputs)
+            return bind(graph, self._of(run))
         except ValueError as error:
             raise InspectorError(f"{self.name}: run {run} {error}; give the inputs that the device ran") from None
 

@@ -1,5 +1,7 @@
 """Says what each timed item is: its operator and its place in the model, and for a backend's event, its meaning."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,7 @@ import pandas as pd
 from inspector.backends.base import Backend, Meaning
 from inspector.backends.registry import backend_for
 from inspector.formats.graph import Graph, Node, Origin
-from inspector.formats.runs import KERNEL_CALL
+from inspector.formats.runs import KERNEL_CALL, split_module
 from inspector.mapping.inside import nodes_inside
 from inspector.mapping.links import CPU, Link, Plan, kernel_op, merged_links
 
@@ -31,6 +33,8 @@ def label_items(items: pd.DataFrame, plans: list[Plan | None]) -> pd.DataFrame:
         if kind == "kernel":
             op = link.nodes[0].op if link else "(primitive)" if name == KERNEL_CALL else kernel_op(name)
             row |= _place(graph, link) | {"op": op, "backend": CPU}
+        elif kind == "module":
+            row |= _of_module(name, metadata)
         elif kind == "delegate":
             backend = backends[instruction].name
             row |= _place(None, link) | {"op": f"{backend or 'delegate'} call", "backend": backend or None}
@@ -46,7 +50,16 @@ def label_items(items: pd.DataFrame, plans: list[Plan | None]) -> pd.DataFrame:
         rows.append(row)
     columns = ["name", "op", "module", "source", "backend", "node", "shape", "inferred", "metadata"]
     labels = pd.DataFrame(rows, columns=[*columns, "within", "own_unit", "convert"])
+    items = items.assign(kind=items["kind"].replace("module", "kernel"))
     return pd.concat([items.drop(columns=["name", "metadata"]), labels], axis=1)
+
+
+def _of_module(name: str, metadata: bytes | None) -> dict[str, Any]:
+    op, module = split_module(name)
+    labels = {"op": op, "module": module, "within": module}
+    with suppress(ValueError, AttributeError, RecursionError):  # the metadata is optional
+        labels |= {key: str(text) for key, text in json.loads(metadata or b"").items() if key in ("source", "backend")}
+    return labels
 
 
 def _place(graph: Graph | None, link: Link | None) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from typing import Any
 import pandas as pd
 import torch
 
-from inspector.analysis.errors import METRIC_TYPES, outcome
+from inspector.analysis.errors import outcome
 from inspector.analysis.evidence import INPUT_UNKNOWN, Collector
 from inspector.analysis.inputs import leaves, recorded_inputs
 from inspector.analysis.reference import Reference
 from inspector.exceptions import InspectorError
 from inspector.formats.runs import Run
 from inspector.numerics.metrics import identical
-from inspector.numerics.names import METRICS
+from inspector.numerics.names import METRIC_TYPES, METRICS
 from inspector.replay.interpreter import resolve
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from inspector.formats.events import MISSING, Column, Events, elapsed
-from inspector.formats.runs import CALLS, DELEGATE_CALL, EXECUTE, KERNEL_CALL, STEP, Run
+from inspector.formats.runs import CALLS, DELEGATE_CALL, EXECUTE, KERNEL_CALL, MODULE_CALL, STEP, Run
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,9 @@ def time_runs(events: Events, runs: list[Run], label: Callable[[pd.DataFrame], p
     counted = items["own_unit"].isna().to_numpy(copy=True)
     counted[item[inner[(parent == MISSING) | ~(begin + total[inner] <= total[parent])]]] = False
     own = np.where(counted[item], total, np.nan) if len(first) else total.copy()
+    if len(modules := calls[events.named(spans.name[calls], MODULE_CALL)]):
+        since = (spans.start[modules] - spans.start[modules].min()).astype(np.float64)
+        own[modules] = _own_times(run_of[modules], since, total[modules])
     nested = counted[item[inner]]
     own[inner[nested]] = _own_times(parent[nested], begin[nested], total[inner[nested]])
     np.subtract.at(own, parent[nested], own[inner[nested]])
@@ -115,7 +118,8 @@ def _label(events: Events, name: int, number: int) -> str:
 def _kind(events: Events, row: int, is_call: bool) -> str:
     if not is_call:
         return "framework" if events.spans.instruction[row] == MISSING else "backend"
-    return {KERNEL_CALL: "kernel", DELEGATE_CALL: "delegate"}.get(events.strings[events.spans.name[row]], "framework")
+    kinds = {KERNEL_CALL: "kernel", MODULE_CALL: "module", DELEGATE_CALL: "delegate"}
+    return kinds.get(events.strings[events.spans.name[row]], "framework")
 
 
 def _per_run(item: Column, run: Column, total: Column, own: Column) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from inspector.cli import options
+from inspector.cli import gate, options
 from inspector.views.exports import export
 
 
@@ -11,18 +11,24 @@ def configure(parser: ArgumentParser) -> None:
     options.add_files(parser)
     options.add_policy(parser)
     options.add_table(parser, top=8)
+    gate.add_files(parser)
 
 
 def run(arguments: Namespace) -> int:
     from inspector.analysis.diagnosis.findings import FAULTY, HEALTHY
-    from inspector.views.diagnosis import diagnosis_text
+    from inspector.views.diagnosis import diagnosis_checks, diagnosis_text
 
-    findings = options.open_dump(arguments).diagnose(**options.policy(arguments))._findings
+    policy, dump = options.policy(arguments), options.open_dump(arguments)
+    findings = dump.diagnose(**policy)._findings
+    report = diagnosis_text(findings, arguments.top)
     if arguments.format == "table":
-        print(diagnosis_text(findings, arguments.top))
+        print(report)
     else:
         print(export(findings.culprits, arguments.format))
-        print(diagnosis_text(findings, arguments.top), file=sys.stderr)  # the table alone cannot say what was checked
+        print(report, file=sys.stderr)  # the table alone cannot say what was checked
+    gate.write_files(
+        arguments, findings.verdict, diagnosis_checks(findings), report, [arguments.path, *dump._files.values()]
+    )
     if findings.verdict == FAULTY or findings.nan_in_output:
         return options.FINDING
     return options.OK if findings.verdict == HEALTHY else options.INCONCLUSIVE

@@ -7,14 +7,28 @@ import warnings
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from inspector.cli import compare, demo, diagnose, errors, export, info, plot, profile, quantization, repro, show
+from inspector.cli import (
+    batch,
+    compare,
+    demo,
+    diagnose,
+    diff,
+    errors,
+    export,
+    info,
+    plot,
+    profile,
+    quantization,
+    repro,
+    show,
+)
 from inspector.cli.options import BAD_INPUT
 from inspector.exceptions import InspectorError, InspectorWarning
 from inspector.views.text import printable
 
 _VERBS = {
     verb.__name__.rpartition(".")[2]: verb
-    for verb in (info, diagnose, show, repro, errors, quantization, profile, compare, plot, export, demo)
+    for verb in (info, diagnose, show, repro, errors, quantization, profile, diff, batch, compare, plot, export, demo)
 }
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inspector.analysis.lookup import logged_output
 from inspector.analysis.profile import GROUPINGS
 from inspector.analysis.units import UNITS
+from inspector.cli.settings import read_settings
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError
 from inspector.loading import load
@@ -21,13 +23,19 @@ OK, FINDING, BAD_INPUT = 0, 1, 2
 INCONCLUSIVE = BAD_INPUT
 
 ERROR_COLUMNS = (*METRICS, "introduced", "allowed")
+_LIMITS = ("max_slowdown", "max_error", "max_fallbacks", "warmup")
 
 
 def add_files(parser: ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a dump or a console log, or a folder or zip file with one")
-    files = parser.add_argument_group("the capture")
+    add_capture(parser)
+
+
+def add_capture(parser: ArgumentParser, description: str | None = None, buffer: bool = True) -> None:
+    files = parser.add_argument_group("the capture", description)
     files.add_argument("--record", metavar="FILE", help="the ETRecord")
-    files.add_argument("--buffer", metavar="FILE", help="the debug buffer")
+    if buffer:
+        files.add_argument("--buffer", metavar="FILE", help="the debug buffer")
     files.add_argument("--inputs", metavar="FILE", help="the inputs that the device ran: .pt, .npz or .safetensors")
     files.add_argument("--method", type=methods, help="the method to choose where several fit, or one a run: a,b,a")
     files.add_argument("--tick-unit", metavar="UNIT", help=f"what the clock counts: {', '.join(UNITS)} (default: ns)")
@@ -79,6 +87,30 @@ def add_policy(parser: ArgumentParser) -> None:
     group.add_argument(
         "--precision", metavar="[NAME=]TYPE", action="append", help="float16 or bfloat16, if delegates compute in that"
     )
+    _add_config(parser)
+
+
+def add_limits(parser: ArgumentParser, config: bool = True) -> None:
+    group = parser.add_argument_group("what is a regression")
+    group.add_argument("--max-slowdown", metavar="SHARE", type=share, help="such as 0.05 or 5%% (default: 10%%)")
+    group.add_argument("--max-error", metavar="ERROR", type=share, help="relative L2 (default: by element type)")
+    group.add_argument("--max-fallbacks", metavar="N", type=count, help="operators that may leave a delegate")
+    group.add_argument("--warmup", metavar="N", type=count, help="leave out each method's first runs")
+    if config:
+        _add_config(parser)
+
+
+def limits(arguments: Namespace) -> dict[str, Any]:
+    flags = {name: value for name in _LIMITS if (value := getattr(arguments, name)) is not None}
+    return {name: value for name, value in read_settings(arguments.config).items() if name in _LIMITS} | flags
+
+
+def share(text: str) -> float:
+    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+
+
+def _add_config(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", type=Path, help="has [tool.inspector] (default: pyproject.toml)")
 
 
 def add_float_model(parser: ArgumentParser) -> None:
@@ -111,13 +143,15 @@ def add_output_choice(parser: ArgumentParser) -> None:
 
 
 def policy(arguments: Namespace) -> dict[str, Any]:
-    allowed, precision = (
-        {name or default: value for name, _, value in (text.rpartition("=") for text in texts or ())}
-        for texts, default in ((arguments.allowed, "*"), (arguments.precision, "delegate"))
-    )
+    """A flag overrides the setting for its own name only."""
+    settings, stated = read_settings(arguments.config), {}
+    for option, default in (("allowed", "*"), ("precision", "delegate")):
+        setting, flags = settings.get(option, {}), (text.rpartition("=") for text in getattr(arguments, option) or ())
+        stated[option] = setting if isinstance(setting, dict) else {default: setting}
+        stated[option] |= {name or default: value for name, _, value in flags}
     try:
-        return {"allowed": {name: float(value) for name, value in allowed.items()}, "precision": precision}
-    except ValueError as error:
+        return stated | {"allowed": {name: float(value) for name, value in stated["allowed"].items()}}
+    except (ValueError, TypeError) as error:
         raise InspectorError(f"--allowed: {error}; give a number such as 1e-3, or gelu=1e-3") from None
 
 

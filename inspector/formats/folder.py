@@ -23,9 +23,9 @@ class Folder:
                 self._found.setdefault(_role(path, source), {})[path] = source
 
     @classmethod
-    def at(cls, path: Path) -> "Folder":
+    def at(cls, path: Path, depth: int = 3) -> "Folder":
         files: dict[PurePath, Source] = {}
-        for pattern in ("*", "*/*", "*/*/*"):
+        for pattern in ("*", "*/*", "*/*/*")[:depth]:
             for file in list(path.glob(pattern))[: limits.FILES]:
                 with suppress(InspectorError):  # folders, and what cannot be read
                     files[file.relative_to(path)] = Source.at(file, "file", unpack=False)
@@ -68,6 +68,10 @@ class Folder:
             names = " and ".join(map(str, list(files)[:5]))
             raise InspectorError(f"{self.name}: {names} could each be the {role}; give the path of the one you mean")
         return next(iter(files.values())).unpacked() if files else None
+
+    def all(self, role: str) -> list[Source]:
+        """Every file that could be the "dump", "record", "buffer" or "inputs", still packed."""
+        return list(self._found.get(role, {}).values())
 
     def others(self) -> Iterator[Source]:
         """The files that could be console logs."""

@@ -9,7 +9,8 @@ from inspector.formats.events import MISSING, Column, Events, Logged, TensorRef,
 EXECUTE, STEP = "Method::execute", "Method::step"
 METHOD_INIT, LOAD_METHOD = "Method::init", "Program::load_method"
 KERNEL_CALL, DELEGATE_CALL, JUMP_CALL = "OPERATOR_CALL", "DELEGATE_CALL", "JF_CALL"
-CALLS = (KERNEL_CALL, DELEGATE_CALL, JUMP_CALL, "MOVE_CALL", "FREE_CALL")
+MODULE_CALL = "MODULE_CALL"  # not ExecuTorch's: a call that may enclose others, and names its own module
+CALLS = (MODULE_CALL, KERNEL_CALL, DELEGATE_CALL, JUMP_CALL, "MOVE_CALL", "FREE_CALL")
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,12 @@ def run_outputs(events: Events, run: Run) -> list[Logged]:
     """The method's outputs. Its scalar outputs are not flagged; they are known by belonging to no instruction."""
     rows = np.flatnonzero(events.values.instruction[run.values] == MISSING) + run.values.start
     return [events.value(row) for row in rows]
+
+
+def split_module(kernel: str) -> tuple[str, str | None]:
+    """The operator and the module in the name of a module's span: "Linear@blocks.0.qkv"."""
+    op, mark, module = kernel.partition("@")
+    return op, module if mark else None
 
 
 def fingerprint(events: Events, run: Run) -> tuple[bytes, ...]:

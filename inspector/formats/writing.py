@@ -1,25 +1,41 @@
 """Writes output files so that they appear whole or not at all, and never replace an input."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from inspector.exceptions import InspectorError
 
 
 def write_whole(path: Path, content: bytes | Iterable[bytes], spare: Iterable[str | None] = ()) -> None:
+    with whole_file(path, spare) as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+
+
+@contextmanager
+def whole_file(path: Path, spare: Iterable[str | None] = ()) -> Iterator[BinaryIO]:
+    """What is written takes the name `path` only if the block ends well."""
     if path.exists() and any(name and os.path.exists(name) and path.samefile(name) for name in spare):
         raise InspectorError(f"{path}: is one of the files being read; choose another name")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    partial = path.parent / f".{path.name}.{os.getpid()}.part"
     try:
         try:
             with partial.open("wb") as file:
-                file.writelines([content] if isinstance(content, bytes) else content)
+                yield file
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise InspectorError(f"{path}: cannot be written ({error.strerror}); choose another place") from None
+        raise InspectorError(f"{path}: cannot be written ({error.strerror}); choose another place") from error
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InspectorError(f"{folder}: cannot be made ({error.strerror}); choose another place") from None
 
 
 def write_new(folder: Path, files: dict[str, bytes]) -> list[Path]:
@@ -27,10 +43,7 @@ def write_new(folder: Path, files: dict[str, bytes]) -> list[Path]:
     paths = [folder / name for name in files]
     if taken := [path for path in paths if os.path.lexists(path)]:
         raise InspectorError(f"{taken[0]}: exists already; remove it, or choose another folder")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InspectorError(f"{folder}: cannot be made ({error.strerror}); choose another place") from None
+    make_folder(folder)
     for path, content in zip(paths, files.values(), strict=True):
         write_whole(path, content)
     return paths

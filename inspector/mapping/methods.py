@@ -7,7 +7,7 @@ from functools import cached_property
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.etrecord import Method, Record
 from inspector.formats.events import MISSING, Events
-from inspector.formats.runs import JUMP_CALL, Run, Step, fingerprint, run_outputs, run_steps
+from inspector.formats.runs import JUMP_CALL, MODULE_CALL, Run, Step, fingerprint, run_outputs, run_steps
 from inspector.mapping.links import Plan
 from inspector.mapping.plans import Misfit, describe_steps, doubtful, make_plan, outline_misfit
 
@@ -117,7 +117,7 @@ class Mapper:
         for run in runs:
             steps = run_steps(self._events, run)
             code: dict[int, object] = {step.instruction: (step.call, step.kernel) for step in steps}
-            partial = not run.complete or any(step.call == JUMP_CALL for step in steps)
+            partial = not run.complete or any(step.call in (JUMP_CALL, MODULE_CALL) for step in steps)
             same = (
                 index
                 for index, known in enumerate(programs)

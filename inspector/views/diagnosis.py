@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from inspector.analysis.diagnosis.findings import FAULTY, HEALTHY, Findings
-from inspector.views.text import WIDTH, counted, module_name, number, paragraph, short_op, shortened
+from inspector.views.checks import Check
+from inspector.views.text import WIDTH, counted, layer_list, module_name, number, paragraph, short_op, shortened
 
 _MOST_CULPRITS = 8
-_MOST_LAYERS = 12
 _REMEDIES = {
     "input unknown": "give the inputs that the device ran with --inputs",
     "it logged no tensors": "capture with a debug buffer",
@@ -30,6 +30,25 @@ def diagnosis_text(findings: Findings, top: int = _MOST_CULPRITS) -> str:
     if len(findings.unchecked):
         sections.append(_unchecked(findings.unchecked))
     return "\n\n".join(sections)
+
+
+def diagnosis_checks(findings: Findings) -> list[Check]:
+    checks = [
+        Check(
+            place(row),
+            "failed",
+            f"{row['cause']}: {row['evidence']}" + f"; from {row['source']}" * isinstance(row["source"], str),
+        )
+        for row in findings.culprits.drop_duplicates(["instruction", "node", "output"]).to_dict("records")
+    ] or [Check("operators", "passed" if findings.verdict == HEALTHY else "inconclusive", _headline(findings))]
+    if findings.nan_in_output:
+        start = findings.first_nonfinite
+        checks.append(
+            Check("NaN in an output", "failed", "its start is unknown" if start is None else f"from {place(start)}")
+        )
+    if len(findings.unchecked):
+        checks.append(Check("not checked", "skipped", "; ".join(dict.fromkeys(findings.unchecked["reason"]))))
+    return checks
 
 
 def _headline(findings: Findings) -> str:
@@ -74,9 +93,7 @@ def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> str:
     if isinstance(row["code"], str):
         lines.append(_wrapped(shortened(row["code"], WIDTH - 11, keep_end=False), " "))
     if row["kind"] == "delegate" or len(row["layers"]) > 1:
-        names = [module_name(module) for module in row["layers"]]
-        more = f", and {len(names) - _MOST_LAYERS} before them" if len(names) > _MOST_LAYERS else ""
-        lines.append(_wrapped(f"{', '.join(names[-_MOST_LAYERS:])}{more}", "layers"))
+        lines.append(_wrapped(layer_list(row["layers"]), "layers"))
     error = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
     if not row["introduced"] > row["allowed"]:
         error = "some elements are wrong" + ("" if pd.isna(row["introduced"]) else f", though overall it only {error}")

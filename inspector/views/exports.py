@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
-from inspector.exceptions import InspectorError
 from inspector.views.text import printable
 
 FORMATS = ("csv", "tsv", "json", "markdown")
@@ -50,10 +49,7 @@ def parquet(frame: pd.DataFrame) -> bytes:
     mixed = [name for name in ("metadata", "delegate_id", "value", "dtype", "shape") if name in frame]
     mixed = [name for name in mixed if name == "metadata" or frame[name].dropna().map(type).nunique() > 1]
     texts = {name: frame[name].map(lambda value: json.dumps(json_ready(value)), na_action="ignore") for name in mixed}
-    try:
-        return frame.assign(**texts).to_parquet(index=False)
-    except ImportError:
-        raise InspectorError("Parquet needs the package pyarrow; install it with pip install pyarrow") from None
+    return frame.assign(**texts).to_parquet(index=False)
 
 
 def _text(value: Any) -> Any:
@@ -74,4 +70,4 @@ def spreadsheet_text(value: object) -> str:
 def _markdown_cell(value: Any) -> str:
     if not isinstance(value := _text(value), str):
         return "" if pd.isna(value) else str(value)
-    return re.sub(r"[\\`*\[\]<>|&~]|\b_|_\b", r"\\\g<0>", printable(value))
+    return re.sub(r"[\\`*\[\]<>|&~@#$]|\b_|_\b", r"\\\g<0>", printable(value))

@@ -60,6 +60,11 @@ def module_name(module: Any) -> Any:
     return "(model)" if isinstance(module, str) and not module else module
 
 
+def layer_list(modules: list[str], most: int = 12) -> str:
+    more = f", and {len(modules) - most} before them" if len(modules) > most else ""
+    return ", ".join(map(module_name, modules[-most:])) + more
+
+
 def cell(value: Any) -> str:
     if isinstance(value, tuple):
         return "x".join(map(str, value)) or "scalar"

@@ -1,8 +1,12 @@
+import json
 import subprocess
 
+import torch
 import written as w
 from documents import ROOT
 from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+import inspector
 
 
 def test_the_committed_bindings_are_current(tmp_path):
@@ -21,3 +25,13 @@ def test_executorch_reads_what_our_schema_writes():
     assert (span.profile_event.instruction_id, span.profile_event.end_time) == (3, 9)
     assert (value.debug_event.debug_entry.tensor.sizes, value.debug_event.debug_entry.tensor.offset) == ([2, 5], 64)
     assert allocation.allocation_event.allocation_size == 99
+
+
+def test_flatc_reads_what_capture_writes(tmp_path):
+    inspector.capture(torch.nn.Sequential(torch.nn.Linear(4, 3)).bfloat16(), torch.ones(2, 4), tmp_path)
+    flags = ["--json", "--strict-json", "--size-prefixed", "-o", tmp_path]
+    subprocess.run(["flatc", *flags, ROOT / "schema" / "etdump.fbs", "--", tmp_path / "model.etdp"], check=True)
+    value, name, call = json.loads((tmp_path / "model.json").read_text())["run_data"][0]["events"][:3]
+    tensor = {"scalar_type": "BFLOAT16", "sizes": [2, 3], "strides": [3, 1], "offset": 0}
+    assert value["debug_event"]["debug_entry"]["tensor"] == tensor
+    assert (name["profile_event"]["name"], call["profile_event"]["name"]) == ("Linear@0", "MODULE_CALL")

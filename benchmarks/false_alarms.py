@@ -1,0 +1,64 @@
+"""How often `diff` calls a model slower than itself, over captures made by separate processes."""
+
+import itertools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from cases import ROOT
+from tabulate import tabulate
+
+import inspector
+from inspector.analysis.diffing.changes import MAX_SLOWDOWN
+from inspector.analysis.diffing.intervals import relative_change
+
+CAPTURES, RUNS = 40, 30
+ON_RUNTIME = """
+import sys, torch
+from executorch.runtime import Runtime
+program = Runtime.get().load_program(open(sys.argv[1], "rb").read(), enable_etdump=True, debug_buffer_size=0)
+method, tokens = program.load_method("forward"), torch.arange(8)[None]
+for _ in range(int(sys.argv[3]) + 2):
+    method.execute([tokens])
+program.write_etdump_result_to_file(sys.argv[2], None)
+"""
+EXPORT = """
+import sys, capture, make_corpus
+case = make_corpus.CASES["gpt"]()
+case.runs = [("forward", (make_corpus.torch.arange(8)[None],))]
+open(sys.argv[1], "wb").write(capture.lower(case, case.methods).buffer)
+"""
+
+
+def python(script: str, *arguments: object) -> None:
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    subprocess.run(command, check=True, capture_output=True, cwd=ROOT / "tests" / "capturing")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        python(EXPORT, program := Path(scratch, "model.pte"))
+        times = []
+        for index in range(CAPTURES):
+            python(ON_RUNTIME, program, dump := Path(scratch, f"{index}.etdp"), RUNS)
+            times.append(inspector.load(dump).runs()["duration"][2:].to_numpy())
+    old, new = (np.array(side) for side in zip(*itertools.permutations(times, 2), strict=True))
+    rows = []
+    for runs in (5, 10, RUNS):
+        lows = [relative_change(old[:, :runs], factor * new[:, :runs])[:, 1] for factor in (1, 1.25, 1.5)]
+        rows.append([runs, np.mean(lows[0] > 0), *(np.mean(low > MAX_SLOWDOWN) for low in lows)])
+    headers = [
+        "runs",
+        "false alarms, allowing 0%",
+        "false alarms, allowing 10%",
+        "found: 25% slower",
+        "found: 50% slower",
+    ]
+    print(f"{len(old):,} pairs of {CAPTURES} captures")
+    print(tabulate(rows, headers, "github", floatfmt=".1%"))
+
+
+if __name__ == "__main__":
+    main()

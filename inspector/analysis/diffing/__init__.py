@@ -1,0 +1,1 @@
+"""Lines up two dumps, and finds what changed in their operators, times and values."""

@@ -1,0 +1,72 @@
+"""The change in the time of a method's runs, of its modules and of its operators."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from inspector.analysis.diffing.build import Level, MethodRuns
+from inspector.analysis.diffing.intervals import FEWEST_RUNS, Times, relative_change
+
+SLOWER, FASTER, UNCLEAR, TOO_FEW = "slower", "faster", "no clear change", "too few runs"
+JUDGED = (SLOWER, FASTER, UNCLEAR)
+COLUMNS = ("unit", "baseline", "candidate", "change", "low", "high", "status")
+
+
+class Stopwatch:
+    def __init__(self, sides: tuple[MethodRuns, MethodRuns], warmup: int, max_slowdown: float) -> None:
+        self._sides, self._max_slowdown = sides, max_slowdown
+        self._runs = [[run for run in side.runs[warmup:] if run.complete] for side in sides]
+        clocks = [side.build.clock for side in sides]
+        self._unit = next((unit for unit in ("ms", "cycles") if all(clock.ticks_per(unit) for clock in clocks)), None)
+        self._ticks = [clock.ticks_per(self._unit or "ms") or np.nan for clock in clocks]
+        self.counts = [len(runs) for runs in self._runs]
+
+    def whole(self) -> pd.DataFrame:
+        return self._table(*(np.array([[run.ticks for run in runs]]) for runs in self._runs))
+
+    def modules(self) -> pd.DataFrame:
+        """Self times, indexed by module."""
+        found = (side.timings.items["within"].dropna() for side in self._sides if side.timings)
+        modules = list(dict.fromkeys(module for column in found for module in column))
+        return self._table(*(self._times(side, "within", modules) for side in (0, 1))).set_axis(modules)
+
+    def parts(self, level: Level, names: Sequence[Sequence[str | None]]) -> pd.DataFrame:
+        """`names` are each side's for the same parts."""
+        label = "within" if level == "module" else level
+        return self._table(*(self._times(side, label, names[side]) for side in (0, 1)))
+
+    def _times(self, side: int, label: str, names: Sequence[str | None]) -> Times:
+        """NaN for what has no time of its own on this side."""
+        timings, numbers = self._sides[side].timings, [run.number for run in self._runs[side]]
+        if timings is None or not numbers:
+            return np.full((len(names), len(numbers)), np.nan)
+        items, samples = timings.items, timings.samples
+        labels = items[label].map(str, na_action="ignore").where(items["counted"]).to_numpy(object)[samples["item"]]
+        groups = samples.assign(label=labels, unknown=samples["own"].isna()).groupby(["label", "run"])
+        sums = groups[["own", "unknown"]].sum()
+        # A run that did not enter a branch spent no time there.
+        times = sums["own"].mask(sums["unknown"] > 0).unstack(fill_value=0).reindex(columns=numbers, fill_value=0)
+        return times.reindex(pd.Index(names, dtype=object)).to_numpy(np.float64)
+
+    def _table(self, baseline: Times, candidate: Times) -> pd.DataFrame:
+        times = baseline / self._ticks[0], candidate / self._ticks[1]
+        table = pd.DataFrame(np.nan, range(len(baseline)), COLUMNS).assign(unit=self._unit)
+        for name, side in zip(("baseline", "candidate"), times, strict=True):
+            table[name] = np.median(side, axis=1) if side.shape[1] else np.nan
+        if all(self.counts) and self._unit:
+            table[["change", "low", "high"]] = relative_change(*times)
+        if obstacle := self._obstacle():
+            return table.assign(low=np.nan, high=np.nan, status=obstacle)
+        bound = self._max_slowdown
+        tests = [table["low"].isna(), table["low"] > bound, table["high"] < 1 / (1 + bound) - 1]
+        return table.assign(status=np.select(tests, ["not timed", SLOWER, FASTER], UNCLEAR))
+
+    def _obstacle(self) -> str | None:
+        if self._unit is None:
+            return "only one counts cycles"
+        if min(self.counts) < FEWEST_RUNS:
+            return TOO_FEW
+        if len({any(run.values.stop > run.values.start for run in runs) for runs in self._runs}) > 1:
+            return "only one logged tensors"
+        return None

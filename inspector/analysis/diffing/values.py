@@ -1,0 +1,143 @@
+"""Compares what two builds computed, run by run."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+import torch
+
+from inspector.analysis.diffing.aligning import ADDED, REMOVED, REWRITTEN, Pair
+from inspector.analysis.diffing.build import Build, Level, MethodRuns, Part
+from inspector.analysis.diffing.logged import Held, Place, logged_tensors
+from inspector.analysis.inputs import GivenInputs
+from inspector.formats.events import flatten
+from inspector.formats.origins import is_quantizer
+from inspector.formats.runs import Run, run_outputs
+from inspector.mapping.links import layers
+from inspector.numerics.closeness import Closeness
+from inspector.numerics.metrics import Scan, identical
+from inspector.progress import progress
+
+Row = dict[str, Any]
+_WHICH = ("iteration", "output")
+
+# The relative L2 error that sound builds stay under, by the narrowest type in either.
+_ROUNDING = {"float16": 1e-2, "bfloat16": 5e-2}
+_FLOAT32, _QUANTIZED = 1e-4, 5e-2
+
+
+class Comparer:
+    def __init__(
+        self, sides: tuple[MethodRuns, MethodRuns], level: Level, pairs: list[Pair], limit: float | None
+    ) -> None:
+        self._sides, self._level, self._limit = sides, level, limit
+        self._by_new = {pair.new.name: pair for pair in pairs if pair.new}
+        self._by_old = {pair.old.name: pair for pair in pairs if pair.old}
+        self._quantized = any(is_quantizer(node) for side in sides if side.graph for node in side.graph.walk())
+        self._inputs = cache(_given_inputs)
+        self.tensors: list[Row] = []
+        self.outputs: list[Row] = []
+        self.notes: dict[str, None] = {}
+        self.layers: list[str] | None = None  # between the first difference and the tensors that agree
+
+    def compare_runs(self) -> None:
+        old, new = ([run for run in side.runs if run.values.stop > run.values.start] for side in self._sides)
+        if len(old) != len(new):
+            counts = f"The baseline has {len(old):,} runs with tensors and the candidate {len(new):,}"
+            self.notes[f"{counts}; they are compared in order, as far as both go."] = None
+        for runs in progress(list(zip(old, new, strict=False)), "comparing", "run"):
+            same = self._same_inputs(runs)
+            if same is None:
+                self.notes["Both are assumed to have had the same inputs."] = None
+            if same is False:
+                self.notes["Runs that had other inputs than their twins are not compared."] = None
+                self.outputs.append({"run": runs[1].number, "status": "other inputs"})
+            else:
+                self._compare(runs)
+
+    def _same_inputs(self, runs: tuple[Run, Run]) -> bool | None:
+        given = [self._inputs(side.build) for side in self._sides]
+        if given[0] is None or given[1] is None:
+            return None
+        old, new = (
+            [torch.as_tensor(leaf) for leaf in inputs.leaves(run.number) if hasattr(leaf, "shape")]
+            for inputs, run in ((given[0], runs[0]), (given[1], runs[1]))
+        )
+        if len(old) != len(new):
+            return None
+        # Keywords can come in another order, and a narrow model's inputs are rounded.
+        return all(any(identical(a, b.to(a.dtype)) or identical(a.to(b.dtype), b) for b in new) for a in old)
+
+    def _compare(self, runs: tuple[Run, Run]) -> None:
+        old, new = (logged_tensors(side, run, self._level) for side, run in zip(self._sides, runs, strict=True))
+        before, after = (
+            [side.build.inflate(value) for value in flatten(run_outputs(side.build.events, run))]
+            for side, run in zip(self._sides, runs, strict=True)
+        )
+        dtypes = {held.dtype for held in (*old.values(), *new.values())} | set(map(_dtype, before + after))
+        narrow = [_QUANTIZED if dtype.startswith(("float8", "q")) else _ROUNDING.get(dtype, 0) for dtype in dtypes]
+        limit = max(_QUANTIZED if self._quantized else _FLOAT32, *narrow, 0) if self._limit is None else self._limit
+        run = {"run": runs[1].number}
+        self.tensors += [run | row for row in self._tensor_rows(old, new, limit)]
+        for index in range(max(len(before), len(after))):
+            if index < min(len(before), len(after)):
+                row = self._measured(after[index], before[index], limit)
+            else:
+                row = {"status": f"only in the {'candidate' if index < len(after) else 'baseline'}", "differs": True}
+            self.outputs.append(run | {"output": index} | row)
+
+    def _tensor_rows(self, old: dict[Place, Held], new: dict[Place, Held], limit: float) -> Iterator[Row]:
+        agreeing: set[str] = set()
+        for (name, *which), held in new.items():
+            pair = self._by_new.get(name, Pair(None, Part(name, None), ADDED))
+            other = old.pop((pair.old.name, which[0], which[1]), None) if pair.old else None
+            if other is None:
+                row: Row = {"status": "only in the candidate"}
+            elif self._is_lone(held.norm, self._by_new) or self._is_lone(other.norm, self._by_old):
+                row = {"status": "a batch norm is folded into it in one"}
+            else:
+                actual, expected = held.read(), other.read()
+                if pair.presence == REWRITTEN and actual.numel() == expected.numel():
+                    expected = expected.reshape(actual.shape)
+                row = self._measured(actual, expected, limit) | ({} if held.is_used else {"differs": False})
+                if not row.get("differs"):
+                    agreeing.add(held.value or "")
+                elif self.layers is None:
+                    self.layers = self._layers_behind(held.value, agreeing)
+            yield pair.labels | dict(zip(_WHICH, which, strict=True)) | row
+        for name, *which in old:
+            labels = self._by_old[name].labels if name in self._by_old else {"node": name}
+            yield labels | dict(zip(_WHICH, which, strict=True)) | {"status": "only in the baseline"}
+
+    def _layers_behind(self, value: str | None, agreeing: set[str]) -> list[str]:
+        graph = self._sides[1].graph
+        nodes = layers(graph.upstream([value], stop=agreeing)) if graph and value else []
+        return list(dict.fromkeys(node.origin.module for node in nodes if node.origin.module is not None))
+
+    def _is_lone(self, node: str | None, pairs: dict[str, Pair]) -> bool:
+        return self._level == "node" and node in pairs and pairs[node or ""].presence in (ADDED, REMOVED)
+
+    def _measured(self, actual: Any, expected: Any, limit: float) -> Row:
+        if actual is None or expected is None:
+            return {"status": "not a tensor or a number"}
+        actual, expected = (
+            torch.tensor(side, dtype=torch.float64) if isinstance(side, float) else torch.as_tensor(side)
+            for side in (actual, expected)
+        )
+        row: Row = {"shape": tuple(actual.shape), "dtype": _dtype(actual)}
+        if actual.shape != expected.shape:
+            return row | {"status": f"shape differs: the baseline is {list(expected.shape)}", "differs": True}
+        scan = Scan(actual, expected, Closeness.default(actual.dtype))
+        is_exact = not (actual.is_floating_point() or actual.is_complex() or (self._quantized and actual.itemsize == 1))
+        metrics, limit = scan.metrics(), 0 if is_exact and self._limit is None else limit
+        differs = bool(scan.nonfinite_mismatches or metrics.rel_l2 > limit)
+        return row | {"status": "compared", **asdict(metrics), "allowed": limit, "differs": differs}
+
+
+def _given_inputs(build: Build) -> GivenInputs | None:
+    return None if build.inputs is None else GivenInputs(build.inputs, len(build.runs))
+
+
+def _dtype(value: Any) -> str:
+    return str(getattr(value, "dtype", "")).removeprefix("torch.")

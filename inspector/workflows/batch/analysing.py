@@ -1,0 +1,80 @@
+"""A worker's task: one dump in, rows out."""
+
+import os
+import threading
+import warnings
+from functools import lru_cache
+from typing import Any
+
+import pandas as pd
+
+from inspector.exceptions import InspectorError, InspectorWarning
+from inspector.formats.etrecord import Record
+from inspector.formats.source import Source
+from inspector.loading import load
+from inspector.workflows.batch.jobs import Job
+from inspector.workflows.batch.tables import COLUMNS
+
+Options = dict[str, dict[str, Any]]  # the keywords of "load", "profile" and "diagnose"
+Rows = dict[str, list[dict[str, Any]]]  # by table
+
+# Warnings are caught for the whole process, and a Dask worker may have several threads.
+_ALONE = threading.Lock()
+
+
+def analyse(job: Job, options: Options) -> tuple[str | None, Rows]:
+    """The stamp of the files as they were read, or None if the work should be tried again; and the rows."""
+    stamp: str | None = job.stamp()
+    summary: dict[str, Any] = {}
+    rows: Rows = {"dumps": [summary]}
+    with _ALONE, warnings.catch_warnings(record=True, action="ignore") as caught:
+        warnings.simplefilter("always", InspectorWarning)
+        try:
+            _fill(rows, job, options)
+        except InspectorError as error:
+            summary["error"] = str(error)
+        except Exception as error:  # one dump must not end the batch
+            summary["error"], stamp = f"{type(error).__name__}: {error}", None
+    summary["warnings"] = list(dict.fromkeys(str(warning.message) for warning in caught or ()))
+    return stamp, rows
+
+
+def _fill(rows: Rows, job: Job, options: Options) -> None:
+    if job.problem:
+        raise InspectorError(job.problem)
+    record: Any = job.record and _record(job.record, os.stat(job.record).st_ctime_ns)
+    dump, (summary,) = load(job.path, record=record, inputs=job.inputs, **options["load"]), rows["dumps"]
+    runs = dump.runs()
+    rows["runs"] = _rows(runs, "runs")
+    summary |= {"runs": len(runs), "duration": runs["duration"].median(), "unit": dump._clock.unit(None)}
+    profile = dump.profile(**options["profile"])
+    operators = profile["self_time"].where(profile["kind"] != "framework")
+    rows["profile"] = _rows(
+        profile.assign(rank=operators.rank(method="first", ascending=False).astype("Int64")), "profile"
+    )
+    if dump._record and runs["tensors"].any():
+        import torch
+
+        torch.set_num_threads(1)  # so that results do not depend on how many workers share a machine
+        diagnosis = dump.diagnose(**options["diagnose"])
+        rows["culprits"] = _rows(diagnosis.culprits, "culprits")
+        summary |= {
+            "verdict": diagnosis.verdict,
+            "culprits": len(diagnosis.culprits),
+            "unchecked": len(diagnosis.unchecked),
+        }
+        summary["nan_in_output"] = diagnosis._findings.nan_in_output
+
+
+@lru_cache(maxsize=2)
+def _record(path: str, changed: int) -> Record:
+    """Jobs come sorted by their records, so each is read once."""
+    return Record(Source.at(path, "record"))
+
+
+def _rows(frame: pd.DataFrame, table: str) -> list[dict[str, Any]]:
+    columns = frame[[name for name in COLUMNS[table] if name in frame]].astype(object)
+    return [
+        {str(key): value for key, value in row.items()}
+        for row in columns.where(columns.notna(), None).to_dict("records")
+    ]
