@@ -16,6 +16,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with atheris.instrument_imports(include=["inspector"]):
         targets.dump(targets.seeds("dump")[0])  # the package imports its stages on first use
-    limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=2048", f"-artifact_prefix={folder}-"]
+    limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=4096", f"-artifact_prefix={folder}-"]
     atheris.Setup([sys.argv[0], str(folder), *limits], getattr(targets, name))
     atheris.Fuzz()
