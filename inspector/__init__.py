@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from inspector.results.comparison import Comparison
     from inspector.results.diagnosis import Diagnosis
     from inspector.results.diff import Diff
+    from inspector.results.report import Report
     from inspector.workflows.capturing import capture
     from inspector.workflows.diffing import diff
     from inspector.workflows.registry import Validations
+    from inspector.workflows.reporting import report
     from inspector.workflows.validation import validate
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "Dump",
     "InspectorError",
     "InspectorWarning",
+    "Report",
     "Tolerance",
     "Validations",
     "assert_close",
@@ -37,6 +40,7 @@ __all__ = [
     "extend",
     "load",
     "plot",
+    "report",
     "testing",
     "validate",
 ]
@@ -49,6 +53,7 @@ _HOMES = {
     "Dump": "dump",
     "InspectorError": "exceptions",
     "InspectorWarning": "exceptions",
+    "Report": "results.report",
     "Tolerance": "numerics.tolerance",
     "Validations": "workflows.registry",
     "assert_close": "comparing",
@@ -56,6 +61,7 @@ _HOMES = {
     "compare": "comparing",
     "diff": "workflows.diffing",
     "load": "loading",
+    "report": "workflows.reporting",
     "validate": "workflows.validation",
 }
 

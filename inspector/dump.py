@@ -21,6 +21,9 @@ from inspector.formats.events import Events, Logged, TensorRef
 from inspector.formats.runs import Run, find_runs, run_outputs, run_steps
 from inspector.formats.source import Source
 from inspector.mapping.methods import Mapper
+from inspector.views.card import Card
+from inspector.views.html.rendering import summary_html
+from inspector.views.info import info_card
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 
 class Dump:
     """The runs of a model on a device. `inspector.load` makes one; docs/reference.md lists each frame's columns."""
+
+    _doubts: Sequence[str] = ()  # the warnings of loading, for a report to repeat
 
     def __init__(
         self,
@@ -56,6 +61,9 @@ class Dump:
     def __repr__(self) -> str:
         files = ", ".join(f"{role} {name!r}" for role, name in self._files.items() if name)
         return f"<Dump of {len(self._runs)} runs: {files}>"
+
+    def _repr_html_(self) -> str:
+        return summary_html(self._card())
 
     def runs(self, *, unit: str | None = None) -> pd.DataFrame:
         """One row for each execution of a method."""
@@ -229,6 +237,9 @@ class Dump:
         inputs = self._inputs if isinstance(self._inputs, Source) else None
         others = {"record": self._record, "buffer": self._buffer_source, "inputs": inputs}
         return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
+
+    def _card(self) -> Card:
+        return info_card(self._files, self.runs())
 
     @cached_property
     def _build(self) -> Build:

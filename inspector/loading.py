@@ -9,7 +9,7 @@ from typing import Any
 
 from inspector.analysis.units import Clock, unit_named
 from inspector.dump import Dump
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import InspectorError, heard_warnings, warn
 from inspector.formats.console_log import Log, has_snippet, read_log
 from inspector.formats.etdump import is_dump, read_dump, read_dumps
 from inspector.formats.etrecord import Record, is_record
@@ -48,16 +48,29 @@ def load(
             log or with a `clock_rate`, and otherwise ns.
         clock_rate: cycles a second, to report cycles as time.
     """
+    files = {"record": record, "buffer": buffer, "inputs": inputs}
+    with heard_warnings() as doubts:
+        dump = _open(path, files, method, tick_unit, clock_rate)
+    dump._doubts = doubts
+    return dump
+
+
+def _open(
+    path: Location,
+    files: dict[str, Any],
+    method: str | Sequence[str] | None,
+    tick_unit: str | None,
+    clock_rate: float | None,
+) -> Dump:
     folder, given = _container(path)
     if folder is not None:
         given = folder.find("dump") or _only_log(folder)
     assert given is not None
-    files: dict[str, Any] = {"record": record, "buffer": buffer, "inputs": inputs}
     if is_op_statistics(given) and not is_dump(given.head(12)):
         return OpStatistics(given.name, read_op_statistics(given))
     log = None if is_dump(given.head(12)) else read_log(given)
     events = read_dump(given) if log is None else read_dumps(given.name, _placed(log))
-    if log is not None and buffer is None and (logged := b"".join(data for _, data in log.captures)):
+    if log is not None and files["buffer"] is None and (logged := b"".join(data for _, data in log.captures)):
         files["buffer"] = Source.named(given.name, logged)
     files = {role: folder.find(role) if folder and file is None else file for role, file in files.items()}
     ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else None)

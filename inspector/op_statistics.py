@@ -9,6 +9,8 @@ from inspector.analysis.profile import TIMES
 from inspector.analysis.units import Clock
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError
+from inspector.views.card import Card
+from inspector.views.info import info_card
 
 
 class OpStatistics(Dump):
@@ -28,6 +30,9 @@ class OpStatistics(Dump):
     @property
     def _files(self) -> dict[str, str | None]:
         return {"dump": self._name, "record": None, "buffer": None, "inputs": None}
+
+    def _card(self) -> Card:
+        return info_card(self._files, None)
 
     def profile(self, *, by: str = "op", unit: str | None = None, **selection: Any) -> pd.DataFrame:
         """Statistics are over calls, and `self_time` is over all that was profiled. Each device is a method."""

@@ -25,17 +25,16 @@ _MOST_INPUTS = 3
 
 
 @dataclass(frozen=True)
-class Closeup:
-    """`expected` is computed from the device's inputs or, if `accumulated`, from the model's."""
-
-    row: "pd.Series[Any]"
-    accumulated: bool
+class Contrast:
     actual: torch.Tensor
     expected: torch.Tensor
     wrong: torch.Tensor
-    metrics: Metrics
-    cause: Cause | None
     inputs: dict[str, torch.Tensor]  # those that line up with the output, element for element
+
+    @classmethod
+    def judged(cls, scene: Scene, verdict: Verdict) -> "Contrast":
+        wrong = errors_of(scene.actual, scene.expected) > verdict.limit()
+        return cls(scene.actual, scene.expected, wrong, _lined_up(scene))
 
     def worst(self, count: int) -> pd.DataFrame:
         """The elements with the largest errors; 0 asks for all that differ."""
@@ -46,6 +45,17 @@ class Closeup:
         indices = torch.stack(torch.unravel_index(chosen, self.actual.shape or (1,)), -1).tolist()
         columns = {name: numeric(side).flatten()[chosen].tolist() for name, side in sides.items()}
         return pd.DataFrame({"index": indices, **columns})
+
+
+@dataclass(frozen=True)
+class Closeup:
+    """What is expected is computed from the device's inputs or, if `accumulated`, from the model's."""
+
+    row: "pd.Series[Any]"
+    accumulated: bool
+    contrast: Contrast
+    metrics: Metrics
+    cause: Cause | None
 
 
 def hear(evidence: Evidence, judge: Judge, key: Key) -> tuple[Judgement, tuple[Scene, Verdict] | None]:
@@ -79,11 +89,10 @@ def close_up(
     if accumulated or heard is None:
         expected = replayed[key]
         wrong = Closeness.default(actual.dtype).mismatches(actual, expected)
-        return Closeup(row, True, actual, expected, wrong, measure(actual, expected), None, {})
+        return Closeup(row, True, Contrast(actual, expected, wrong, {}), measure(actual, expected), None)
     scene, verdict = heard
-    wrong = errors_of(actual, scene.expected) > verdict.limit()
     cause = likely_cause(scene, verdict, previous) if verdict.faulty else None
-    return Closeup(row, False, actual, scene.expected, wrong, measure(actual, scene.expected), cause, _lined_up(scene))
+    return Closeup(row, False, Contrast.judged(scene, verdict), measure(actual, scene.expected), cause)
 
 
 def _is_elementwise(node: Node) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from inspector.analysis.names import completed, listed
 from inspector.exceptions import InspectorError
 from inspector.formats.events import TensorRef
-from inspector.formats.graph import Graph
+from inspector.formats.graph import Graph, Node
 from inspector.formats.runs import MODULE_CALL, Step, split_module
 
 if TYPE_CHECKING:
@@ -41,26 +40,35 @@ def module_steps(steps: list[Step]) -> dict[tuple[str, int], Step]:
 
 
 def module_output(steps: dict[tuple[str, int], Step], module: str, output: int, iteration: int) -> TensorRef:
-    if (module, 0) not in steps:
-        raise InspectorError(
-            f"the run called no module {module!r}; {nearest(module, {name for name, _ in steps}, 'profile()')}"
-        )
+    module = completed(str(module), [name for name, _ in steps], "the run called no module", "profile()")
     tensors = steps[module, iteration].tensors if (module, iteration) in steps else []
     if not 0 <= output < len(tensors):
         raise InspectorError(f"call {iteration} of {module!r} has no tensor {output}; both count from 0")
     return tensors[output]
 
 
-def nearest(name: str, known: Iterable[str], lister: str = "nodes()") -> str:
-    near = difflib.get_close_matches(name, known, n=3, cutoff=0.45)
-    return f"the nearest are {', '.join(near)}" if near else f"{lister} lists them"
+def value_named(graph: Graph, name: str, output: int) -> str:
+    node = _node_named(graph, str(name))
+    if not 0 <= output < len(node.outputs):
+        raise InspectorError(
+            f"{node.name} has {len(node.outputs)} outputs, and none numbered {output}; they count from 0"
+        )
+    return node.outputs[output]
 
 
-def value_named(graph: Graph, node: str, output: int) -> str:
-    nodes = {candidate.name: candidate for candidate in graph.walk()}
-    if node not in nodes:
-        raise InspectorError(f"the graph has no node {node!r}; {nearest(str(node), nodes)}")
-    outputs = nodes[node].outputs
-    if not 0 <= output < len(outputs):
-        raise InspectorError(f"{node} has {len(outputs)} outputs, and none numbered {output}; they count from 0")
-    return outputs[output]
+def _node_named(graph: Graph, name: str) -> Node:
+    """A module stands for the node that makes its result."""
+    nodes, modules = {node.name: node for node in graph.walk()}, graph.modules
+    name = completed(name, [*nodes, *filter(None, modules)], "the graph has no node or module")
+    if name in nodes:
+        return nodes[name]
+    held = set(modules[name])
+    results = [
+        node
+        for node in modules[name]
+        if not held.issuperset(graph.users(node)) or graph.returned.intersection(node.outputs)
+    ]
+    if len(results) != 1:
+        choices = listed([node.name for node in results or modules[name]])
+        raise InspectorError(f"the module {name} has no single result; name one of its nodes: {choices}")
+    return results[0]

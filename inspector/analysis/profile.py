@@ -1,14 +1,14 @@
 """The profile: timings labelled from the graph, grouped, and summed up over runs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from inspector.analysis.labels import label_items
-from inspector.analysis.lookup import nearest
+from inspector.analysis.names import completed
 from inspector.analysis.timings import Timings, time_runs
 from inspector.analysis.units import Clock
 from inspector.backends.base import RAW
@@ -39,15 +39,17 @@ def profile(events: Events, runs: list[Run], identities: list[Identity], clock: 
         raise InspectorError(
             "a depth is for the profile by module, and counts from 1; group by module, or leave it out"
         )
-    unit, frames, modules = clock.unit(query.unit), [], set()
-    for method, chosen, timings in timed_methods(events, runs, identities):
-        modules |= set(timings.items["within"].dropna())
-        frames.append(_method_profile(events, chosen, timings, query).assign(method=method))
-    if not frames:
+    unit, methods = clock.unit(query.unit), list(timed_methods(events, runs, identities))
+    if not methods:
         raise InspectorError(f"{events.name}: has no timed run; execute the method before writing the dump")
+    if query.module:
+        paths = [path.split(".") for *_, timings in methods for path in timings.items["within"].dropna().unique()]
+        modules = dict.fromkeys(".".join(path[: depth + 1]) for path in paths for depth in range(len(path)))
+        query = replace(query, module=completed(query.module, modules, "no time is tied to a module"))
+    frames = [_method_profile(events, chosen, timings, query).assign(method=name) for name, chosen, timings in methods]
     table = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
     if table.empty:
-        raise InspectorError(f"no time is tied to a module {query.module!r}; {nearest(query.module or '', modules)}")
+        raise InspectorError(f"{events.name}: none of those events is on the run's clock; see the profile by op")
     # A value of another clock is converted if it is a time, and joins no sum either way.
     own = table["own_unit"].astype(object).where(table["own_unit"].notna(), RAW).mask(table["counted"], clock.tick_unit)
     divisors = own.map({name: clock.ticks_per(unit, name) for name in set(own)}).astype(float)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from inspector.cli import options
 from inspector.loading import load
+from inspector.views.errors import errors_text
 from inspector.views.profile import profile_text
-from inspector.views.summaries import errors_text
 from inspector.views.text import paragraph
 
 FOLDER = Path(__file__).parents[1] / "demo_capture"

@@ -4,11 +4,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import gate, options
-from inspector.loading import load
 from inspector.views.exports import export
 
 _TABLES = ("operators", "latency", "modules", "outputs", "errors")
-_SHARED = ("record", "inputs", "method", "tick_unit", "clock_rate")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -19,14 +17,15 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--table", choices=_TABLES, default=_TABLES[0], help="what --format gives (default: operators)")
     options.add_table(parser, top=8)
     gate.add_files(parser)
+    parser.set_defaults(buffer=None)
 
 
 def run(arguments: Namespace) -> int:
     from inspector.views.diff import PASSED, REGRESSED, diff_checks, diff_text
     from inspector.workflows.diffing import diff
 
-    limits, shared = options.limits(arguments), {name: getattr(arguments, name) for name in _SHARED}
-    dumps = [load(path, **shared) for path in (arguments.baseline, arguments.path)]
+    limits = options.limits(arguments)
+    dumps = options.open_baseline(arguments), options.open_dump(arguments)
     found = diff(*dumps, **limits)
     report = diff_text(found._changes, arguments.top)
     if arguments.format == "table":

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
+from inspector.views.errors import errors_text, outputs_text
 from inspector.views.exports import export
-from inspector.views.summaries import errors_text, outputs_text
 
 _ORDERS = (*options.ERROR_COLUMNS, "instruction")
 

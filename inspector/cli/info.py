@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
 from inspector.views.exports import export
-from inspector.views.summaries import info_text
+from inspector.views.info import info_text
 
 
 def configure(parser: ArgumentParser) -> None:

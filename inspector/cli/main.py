@@ -19,6 +19,7 @@ from inspector.cli import (
     plot,
     profile,
     quantization,
+    report,
     repro,
     show,
 )
@@ -28,7 +29,22 @@ from inspector.views.text import printable
 
 _VERBS = {
     verb.__name__.rpartition(".")[2]: verb
-    for verb in (info, diagnose, show, repro, errors, quantization, profile, diff, batch, compare, plot, export, demo)
+    for verb in (
+        info,
+        diagnose,
+        report,
+        show,
+        repro,
+        errors,
+        quantization,
+        profile,
+        diff,
+        batch,
+        compare,
+        plot,
+        export,
+        demo,
+    )
 }
 
 

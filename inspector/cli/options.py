@@ -136,7 +136,7 @@ def reference(arguments: Namespace) -> dict[str, Any]:
 
 
 def add_output_choice(parser: ArgumentParser) -> None:
-    parser.add_argument("node", metavar="NODE", help="a node's name, or an instruction's number")
+    parser.add_argument("node", metavar="NODE", help="a node or module, whole or in part, or an instruction's number")
     add_run(parser)
     parser.add_argument("--output", metavar="N", type=count, default=0, help="which of its outputs (default: 0)")
     parser.add_argument("--iteration", metavar="N", type=count, default=0, help="which pass of a loop (default: 0)")
@@ -171,7 +171,13 @@ def count(text: str) -> int:
 
 
 def open_dump(arguments: Namespace) -> Dump:
-    options = {
-        name: getattr(arguments, name) for name in ("record", "buffer", "inputs", "method", "tick_unit", "clock_rate")
-    }
-    return load(arguments.path, **options)
+    return load(arguments.path, buffer=arguments.buffer, **_capture(arguments))
+
+
+def open_baseline(arguments: Namespace) -> Dump:
+    """It shares every option but the buffer."""
+    return load(arguments.baseline, **_capture(arguments))
+
+
+def _capture(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("record", "inputs", "method", "tick_unit", "clock_rate")}

@@ -6,7 +6,7 @@ from inspector.cli import options
 from inspector.op_statistics import OpStatistics
 from inspector.views.exports import export
 from inspector.views.profile import profile_text, statistics_text
-from inspector.views.summaries import top_rows
+from inspector.views.text import top_rows
 
 
 def configure(parser: ArgumentParser) -> None:

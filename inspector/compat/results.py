@@ -74,7 +74,8 @@ def _each(metric: str, expected: Sequence[Any] | None, actual: Sequence[Any] | N
 def _show(name: str, values: Results) -> None:
     from matplotlib import pyplot
 
-    from inspector.views.style import BLUE, axes_for
+    from inspector.views.palette import BLUE
+    from inspector.views.style import axes_for
     from inspector.views.text import number
 
     figure, ax = axes_for(pyplot.figure(layout="constrained").add_subplot(), 0, 0)

@@ -140,6 +140,16 @@ class Graph:
         paths = {tuple((node.origin.module or "").split(".")) for node in self.walk()}
         return frozenset(".".join(path[:depth]) for path in paths for depth in range(len(path)))
 
+    @cached_property
+    def modules(self) -> dict[str, list[Node]]:
+        """Each module's nodes, with those of all that it holds."""
+        modules: dict[str, list[Node]] = {}
+        for node in self.walk():
+            path = node.origin.module.split(".") if node.origin.module else []
+            for depth in range(len(path) + 1):
+                modules.setdefault(".".join(path[:depth]), []).append(node)
+        return modules
+
     def walk(self) -> Iterator[Node]:
         """All nodes, those of nested graphs too."""
         for node in self.nodes:

@@ -13,8 +13,9 @@ from inspector.formats.failures import pack_failure
 from inspector.numerics.blocks import numeric
 from inspector.numerics.names import LIKENESSES
 from inspector.numerics.tolerance import Tolerance, bounds
-from inspector.views.comparison import comparison_text
+from inspector.views.comparison import comparison_card, comparison_text
 from inspector.views.error_map import error_map
+from inspector.views.html.rendering import summary_html
 
 _WORST_COLUMNS = ("name", "index", "actual", "expected", "abs_error", "rel_error", "mismatch")
 
@@ -37,6 +38,9 @@ class Comparison:
 
     def __repr__(self) -> str:
         return comparison_text(self.passed, self._outcomes, self.to_frame())
+
+    def _repr_html_(self) -> str:
+        return summary_html(comparison_card(self.passed, self._outcomes, self.to_frame()))
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("metrics", ()):

@@ -5,7 +5,8 @@ from typing import Any
 import pandas as pd
 
 from inspector.analysis.diagnosis.findings import Findings
-from inspector.views.diagnosis import diagnosis_text
+from inspector.views.diagnosis import diagnosis_card, diagnosis_text
+from inspector.views.html.rendering import summary_html
 
 
 class Diagnosis:
@@ -16,6 +17,9 @@ class Diagnosis:
 
     def __repr__(self) -> str:
         return diagnosis_text(self._findings)
+
+    def _repr_html_(self) -> str:
+        return summary_html(diagnosis_card(self._findings))
 
     @property
     def verdict(self) -> str:

@@ -5,7 +5,8 @@ from typing import Any
 import pandas as pd
 
 from inspector.analysis.diffing.changes import Changes
-from inspector.views.diff import diff_checks, diff_text, verdict_of
+from inspector.views.diff import diff_card, diff_checks, diff_text, verdict_of
+from inspector.views.html.rendering import summary_html
 
 
 class Diff:
@@ -16,6 +17,9 @@ class Diff:
 
     def __repr__(self) -> str:
         return diff_text(self._changes)
+
+    def _repr_html_(self) -> str:
+        return summary_html(diff_card(self._changes))
 
     @property
     def verdict(self) -> str:

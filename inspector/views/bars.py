@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from inspector.exceptions import InspectorError
 from inspector.numerics.names import LIKENESSES
-from inspector.views import style
+from inspector.views import palette, style
 from inspector.views.text import module_name, number, short_op
 
 Floats = NDArray[np.float64]
@@ -110,9 +110,9 @@ def _draw(ax: Axes, values: Floats, flagged: NDArray[np.bool_], base: float, hei
     finite = np.isfinite(values) & ((values > base) | (base == 0))
     for chosen, ends, colour, legend in (
         (np.isposinf(values), np.full(len(values), high), "#BFE0F2", "infinite"),
-        (np.isneginf(values), np.full(len(values), low), style.ORANGE, "minus infinite"),
-        (finite & ~flagged, values, style.BLUE, None),
-        (finite & flagged, values, style.VERMILION, None),
+        (np.isneginf(values), np.full(len(values), low), palette.ORANGE, "minus infinite"),
+        (finite & ~flagged, values, palette.BLUE, None),
+        (finite & flagged, values, palette.VERMILION, None),
     ):
         if chosen.any():
             top, bottom, end = rows[chosen] - height / 2, rows[chosen] + height / 2, ends[chosen]
@@ -122,11 +122,13 @@ def _draw(ax: Axes, values: Floats, flagged: NDArray[np.bool_], base: float, hei
             ax.add_collection(PolyCollection(list(corners), color=colour, linewidth=0.5, label=legend), autolim=False)
     if flagged.any():
         edge = [high] * flagged.sum()
-        ax.plot(edge, rows[flagged], "<", color=style.VERMILION, clip_on=False, label="faulty, or NaN on one side")
+        ax.plot(edge, rows[flagged], "<", color=palette.VERMILION, clip_on=False, label="faulty, or NaN on one side")
     for chosen, marker, legend in ((np.isnan(values), "x", "no value"), (values == 0, "o", "exactly 0")):
         if chosen.any():
             size = 4 if len(values) <= _MOST_NAMED else 2
-            ax.plot([base] * chosen.sum(), rows[chosen], marker, color=style.GREY, ms=size, clip_on=False, label=legend)
+            ax.plot(
+                [base] * chosen.sum(), rows[chosen], marker, color=palette.GREY, ms=size, clip_on=False, label=legend
+            )
 
 
 def _name_worst(ax: Axes, values: Floats, flagged: NDArray[np.bool_], names: list[str], lower_is_worse: bool) -> None:

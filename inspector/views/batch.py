@@ -2,8 +2,7 @@
 
 import pandas as pd
 
-from inspector.views.summaries import top_rows
-from inspector.views.text import counted, paragraph
+from inspector.views.text import counted, paragraph, top_rows
 
 _MOST_ERRORS = 5
 

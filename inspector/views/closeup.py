@@ -11,7 +11,7 @@ from inspector.views.text import cell, digits, number, paragraph, table
 
 
 def closeup_text(closeup: Closeup, top: int) -> str:
-    row = closeup.row
+    row, contrast = closeup.row, closeup.contrast
     lines = [paragraph(f"{row['node']}: {place(row)}, run {row['run']}")]
     lines.append(
         paragraph(
@@ -30,17 +30,20 @@ def closeup_text(closeup: Closeup, top: int) -> str:
     origin = "the model's inputs" if closeup.accumulated else "the device's own inputs to it"
     metrics = table(pd.DataFrame([asdict(closeup.metrics)]))
     sections = ["\n".join(lines), f"Against the reference, computed from {origin}:\n{metrics}"]
-    if len(worst := closeup.worst(top)):
+    if len(worst := contrast.worst(top)):
         sections.append(f"The worst elements:\n{_worst_table(worst)}")
-    sections.append(error_map(closeup.actual, closeup.expected, closeup.wrong).lstrip("\n"))
+    sections.append(error_map(contrast.actual, contrast.expected, contrast.wrong).lstrip("\n"))
     return "\n\n".join(sections)
 
 
-def _worst_table(worst: pd.DataFrame) -> str:
-    """Inputs are numbered, since their names are long."""
+def worst_cells(worst: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """Inputs are numbered, since their names are long. The text says which is which."""
     inputs = {name: f"input {index}" for index, name in enumerate(worst.columns[5:])}
-    values = ["device", "reference", *inputs]
-    shown = worst.assign(**{name: worst[name].map(digits) for name in values}, index=worst["index"].map(str))
-    shown = shown.rename(columns=inputs)
-    key = paragraph("; ".join(f"{label} is {name}" for name, label in inputs.items()))
-    return "\n".join(filter(None, [table(shown, right=["device", "reference", *inputs.values()]), key]))
+    values = {name: worst[name].map(digits) for name in ("device", "reference", *inputs)}
+    shown = worst.assign(**values, index=worst["index"].map(str)).rename(columns=inputs)
+    return shown, "; ".join(f"{label} is {name}" for name, label in inputs.items())
+
+
+def _worst_table(worst: pd.DataFrame) -> str:
+    shown, key = worst_cells(worst)
+    return "\n".join(filter(None, [table(shown, right=["device", "reference", *shown.columns[5:]]), paragraph(key)]))

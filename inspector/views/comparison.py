@@ -1,58 +1,86 @@
-"""A comparison as a short report."""
+"""A comparison in words."""
 
 from typing import Any
 
 import pandas as pd
 
 from inspector.analysis.comparing.pairs import Outcome
-from inspector.views.summaries import top_rows
-from inspector.views.text import cell, counted, digits, paragraph, table
+from inspector.views.card import Card, Entry
+from inspector.views.text import cell, counted, digits, paragraph, table, top_rows
 
 _MOST_DETAILED = 3
+_NOTHING = "there was nothing to compare."
+
+
+def comparison_card(passed: bool, outcomes: dict[str, Outcome], frame: pd.DataFrame) -> Card:
+    verdict = "passed" if passed else "failed"
+    if len(outcomes) == 1:
+        ((name, outcome),) = outcomes.items()
+        headline = ": ".join(filter(None, [name, _what(outcome)]))
+        return Card(verdict, headline, [Entry("", _facts(outcome))], _tables(outcome))
+    entries = [Entry(name, _facts(outcome)) for name, outcome in _detailed(outcomes)]
+    return Card(verdict, _tally(outcomes), entries, [("", _overview(frame))]) if outcomes else Card(verdict, _NOTHING)
 
 
 def comparison_text(passed: bool, outcomes: dict[str, Outcome], frame: pd.DataFrame, top: int = 20) -> str:
     verdict = "PASSED" if passed else "FAILED"
     if not outcomes:
-        return "FAILED: there was nothing to compare."
+        return f"{verdict}: {_NOTHING}"
     if len(outcomes) == 1:
         ((name, outcome),) = outcomes.items()
         return _details(f"{verdict}{f' {name}' if name else ''}", outcome)
-    failed = {name: outcome for name, outcome in outcomes.items() if outcome.failures}
+    details = [_details(name, outcome) for name, outcome in _detailed(outcomes)]
+    return "\n\n".join([f"{verdict}: {_tally(outcomes)}", top_rows(_overview(frame), top), *details])
+
+
+def _tally(outcomes: dict[str, Outcome]) -> str:
+    return f"{sum(not outcome.failures for outcome in outcomes.values())} of {counted(len(outcomes), 'tensor')} agree."
+
+
+def _overview(frame: pd.DataFrame) -> pd.DataFrame:
     rows = frame.sort_values(["passed", "rel_l2"], ascending=[True, False], na_position="first")
     result = rows["status"].mask(rows["status"] == "compared", rows["passed"].map({True: "passed", False: "failed"}))
-    shown = rows[["name", "shape", "max_abs", "rel_l2", "pcc", "mismatches"]].assign(result=result)
-    sections = [
-        f"{verdict}: {len(outcomes) - len(failed)} of {counted(len(outcomes), 'tensor')} agree.",
-        top_rows(shown, top),
-    ]
-    compared = [(name, outcome) for name, outcome in failed.items() if not outcome.status.startswith("only in")]
-    return "\n\n".join(sections + [_details(name, outcome) for name, outcome in compared[:_MOST_DETAILED]])
+    return rows[["name", "shape", "max_abs", "rel_l2", "pcc", "mismatches"]].assign(result=result)
+
+
+def _detailed(outcomes: dict[str, Outcome]) -> list[tuple[str, Outcome]]:
+    failed = [(name, outcome) for name, outcome in outcomes.items() if outcome.failures]
+    return [(name, outcome) for name, outcome in failed if not outcome.status.startswith("only in")][:_MOST_DETAILED]
 
 
 def _details(title: str, outcome: Outcome) -> str:
+    lines = [paragraph(": ".join(filter(None, [title, _what(outcome)])))]
+    lines += [paragraph(failure, "   - ") for failure in outcome.failures] + [*map(paragraph, _remedy(outcome))]
+    return "\n\n".join(["\n".join(lines), *(table(rows, right=rows.columns[1:]) for _, rows in _tables(outcome))])
+
+
+def _what(outcome: Outcome) -> str:
     actual = outcome.actual
-    what = "" if actual is None else f": {str(actual.dtype).removeprefix('torch.')} {cell(tuple(actual.shape))}"
-    lines = [paragraph(title + what), *(paragraph(failure, "   - ") for failure in outcome.failures)]
-    if outcome.remedies:
-        options = (", ".join(f"{name}={value:g}" for name, value in remedy.items()) for remedy in outcome.remedies)
-        lines.append(paragraph(f"It would pass with {'; or with '.join(options)}."))
+    return "" if actual is None else f"{str(actual.dtype).removeprefix('torch.')} {cell(tuple(actual.shape))}"
+
+
+def _facts(outcome: Outcome) -> list[tuple[str, str]]:
+    return [("", text) for text in (*outcome.failures, *_remedy(outcome))]
+
+
+def _remedy(outcome: Outcome) -> list[str]:
+    options = (", ".join(f"{name}={value:g}" for name, value in remedy.items()) for remedy in outcome.remedies)
+    return [f"It would pass with {'; or with '.join(options)}."] if outcome.remedies else []
+
+
+def _tables(outcome: Outcome) -> list[tuple[str, pd.DataFrame]]:
     if outcome.closeness is None:
-        return "\n".join(lines)
-    sections = ["\n".join(lines), table(pd.DataFrame([outcome.metrics]))]
-    if outcome.failures and outcome.worst["abs"]:
+        return []
+    tables = [("", pd.DataFrame([outcome.metrics]))]
+    if outcome.failures and (largest := outcome.worst["abs"]):
         # The largest errors may all be within rtol, while small values fail.
-        by = (
-            "abs"
-            if any(row["mismatch"] for row in outcome.worst["abs"]) or not outcome.metrics["mismatches"]
-            else "rel"
-        )
-        sections.append(_worst_table(outcome.worst[by]))
-    return "\n\n".join(sections)
+        by_size = any(row["mismatch"] for row in largest) or not outcome.metrics["mismatches"]
+        tables.append(("The worst elements", _worst(largest if by_size else outcome.worst["rel"])))
+    return tables
 
 
-def _worst_table(rows: list[dict[str, Any]]) -> str:
+def _worst(rows: list[dict[str, Any]]) -> pd.DataFrame:
     frame = pd.DataFrame(rows).drop(columns="mismatch").iloc[:, :7]
     values = [name for name in frame.columns if name not in ("index", "abs_error", "rel_error")]
     shown = frame.assign(index=[str(list(row["index"])) for row in rows])
-    return table(shown.assign(**{name: [digits(row[name]) for row in rows] for name in values}), right=values)
+    return shown.assign(**{name: [digits(row[name]) for row in rows] for name in values})

@@ -1,11 +1,13 @@
-"""A diagnosis in plain lines."""
+"""A diagnosis in words."""
 
 import math
+from itertools import starmap
 from typing import Any
 
 import pandas as pd
 
 from inspector.analysis.diagnosis.findings import FAULTY, HEALTHY, Findings
+from inspector.views.card import CODE, Card, Entry
 from inspector.views.checks import Check
 from inspector.views.text import WIDTH, counted, layer_list, module_name, number, paragraph, short_op, shortened
 
@@ -17,19 +19,32 @@ _REMEDIES = {
 }
 
 
-def diagnosis_text(findings: Findings, top: int = _MOST_CULPRITS) -> str:
+def diagnosis_card(findings: Findings, top: int = _MOST_CULPRITS) -> Card:
     """`top` 0 describes every culprit."""
     groups = [rows for _, rows in findings.culprits.groupby(["instruction", "node", "output"], sort=False)]
-    sections = [paragraph(text) for text in (_headline(findings), *findings.notes)]
-    sections += [_culprit(index, rows, findings.runs) for index, rows in enumerate(groups[: top or None], 1)]
+    entries = [_culprit(index, rows, findings.runs) for index, rows in enumerate(groups[: top or None], 1)]
     if top and len(groups) > top:
-        sections.append(f"… and {len(groups) - top:,} more; --top 0 describes all")
+        entries.append(Entry(f"… and {len(groups) - top:,} more; diagnose --top 0 describes all"))
     if findings.first_nonfinite is not None:
-        sections.append(_nonfinite(findings.first_nonfinite))
-    sections += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
-    if len(findings.unchecked):
-        sections.append(_unchecked(findings.unchecked))
+        entries.append(_nonfinite(findings.first_nonfinite))
+    entries += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
+    unchecked = [_unchecked(str(reason), rows) for reason, rows in findings.unchecked.groupby("reason", sort=False)]
+    return Card(findings.verdict, _headline(findings), entries, notes=findings.notes, unchecked=unchecked)
+
+
+def diagnosis_text(findings: Findings, top: int = _MOST_CULPRITS) -> str:
+    card = diagnosis_card(findings, top)
+    sections = [paragraph(text) for text in (f"{findings.verdict.upper()}: {card.headline}", *card.notes)]
+    sections += ["\n".join([paragraph(entry.title), *starmap(_fact, entry.facts)]) for entry in card.entries]
+    if card.unchecked:
+        sections.append("\n".join(["Not checked:", *(paragraph(text, "   - ") for text in card.unchecked)]))
     return "\n\n".join(sections)
+
+
+def _fact(label: str, text: str) -> str:
+    if label == CODE:
+        label, text = "", shortened(text, WIDTH - 11, keep_end=False)
+    return paragraph(text, f"   {label:<7} ")
 
 
 def diagnosis_checks(findings: Findings) -> list[Check]:
@@ -55,11 +70,11 @@ def _headline(findings: Findings) -> str:
     scope = f"{counted(findings.checked, 'output')} checked in {counted(findings.runs, 'run')}"
     if findings.verdict == FAULTY:
         count = len(findings.culprits.drop_duplicates(["instruction", "node", "output"]))
-        return f"FAULTY: {counted(count, 'culprit')}; {scope}."
+        return f"{counted(count, 'culprit')}; {scope}."
     if findings.verdict == HEALTHY:
         rest = " Others were not checked." if len(findings.unchecked) else ""
-        return f"HEALTHY: the device agrees with the reference; {scope}.{rest}"
-    return "INCONCLUSIVE: nothing could be checked."
+        return f"the device agrees with the reference; {scope}.{rest}"
+    return "nothing could be checked."
 
 
 def place(row: Any) -> str:
@@ -75,72 +90,59 @@ def place(row: Any) -> str:
     return " ".join(filter(None, [what, op, module, f"(instruction {row['instruction']}{output})"]))
 
 
-def _wrapped(text: str, label: str = "") -> str:
-    return paragraph(text, f"   {label:<7} " if label else "")
-
-
 def _runs(numbers: "pd.Series[int]") -> str:
     runs = list(dict.fromkeys(numbers))
     listed = ", ".join(map(str, runs[:6])) + (f" and {len(runs) - 6:,} more" if len(runs) > 6 else "")
     return f"run{'s' * (len(runs) > 1)} {listed}"
 
 
-def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> str:
+def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> Entry:
     row = rows.iloc[int(rows["introduced"].fillna(math.inf).argmax())]
-    lines = [_wrapped(f"{index}. {place(row)}")]
-    if isinstance(row["source"], str):
-        lines.append(_wrapped(row["source"], "source"))
-    if isinstance(row["code"], str):
-        lines.append(_wrapped(shortened(row["code"], WIDTH - 11, keep_end=False), " "))
+    facts = [(label, row[label]) for label in ("source", CODE) if isinstance(row[label], str)]
     if row["kind"] == "delegate" or len(row["layers"]) > 1:
-        lines.append(_wrapped(layer_list(row["layers"]), "layers"))
+        facts.append(("layers", layer_list(row["layers"])))
     error = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
     if not row["introduced"] > row["allowed"]:
         error = "some elements are wrong" + ("" if pd.isna(row["introduced"]) else f", though overall it only {error}")
-    lines.append(_wrapped(error + (f", in {_runs(rows['run'])}" if run_count > 1 else ""), "error"))
-    lines.append(_wrapped(f"{row['cause']}: {row['evidence']}", "cause"))
+    facts.append(("error", error + (f", in {_runs(rows['run'])}" if run_count > 1 else "")))
+    facts.append(("cause", f"{row['cause']}: {row['evidence']}"))
     share = row["impact"]
     if pd.isna(share):
         impact = "not measured"
     else:
         amount = "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
         impact = f"alone, it makes {amount} of the error in the model's outputs"
-    return "\n".join([*lines, _wrapped(impact, "impact"), _wrapped(row["node"], "node")])
+    return Entry(f"{index}. {place(row)}", [*facts, ("impact", impact), ("node", row["node"])])
 
 
-def _nonfinite(row: "pd.Series[Any]") -> str:
-    kind = row["nonfinite_kind"]
-    lines = [_wrapped(f"NaN or Inf reaches an output of run {row['run']}. It starts as {kind} at {place(row)}.")]
+def _nonfinite(row: "pd.Series[Any]") -> Entry:
+    title = f"NaN or Inf reaches an output of run {row['run']}. It starts as {row['nonfinite_kind']} at {place(row)}."
+    facts = []
     if row["comes_from"]:
-        lines.append(_wrapped(f"{row['comes_from']}, which the operator reads, has it already", "from"))
+        facts.append(("from", f"{row['comes_from']}, which the operator reads, has it already"))
     elif row["first_node"] != row["node"]:
         inside = f" in {module_name(row['first_module'])}" if isinstance(row["first_module"], str) else ""
-        lines.append(_wrapped(f"replayed, it is first made by {row['first_node']}{inside}", "inside"))
+        facts.append(("inside", f"replayed, it is first made by {row['first_node']}{inside}"))
     if isinstance(row["first_source"], str):
-        lines.append(_wrapped(row["first_source"], "source"))
+        facts.append(("source", row["first_source"]))
     blame = {
         True: "the reference has it too, so look at the model and its inputs, not at the device",
         False: "the reference does not have it",
         None: "whether the reference has it too is not known",
     }
-    return "\n".join([*lines, _wrapped(blame[row["in_reference"]], "blame"), _wrapped(row["node"], "node")])
+    return Entry(title, [*facts, ("blame", blame[row["in_reference"]]), ("node", row["node"])])
 
 
-def _unstable(rows: pd.DataFrame) -> str:
+def _unstable(rows: pd.DataFrame) -> Entry:
     row = rows.iloc[0]
-    return _wrapped(
+    return Entry(
         f"Not repeatable: {_runs(rows['run'])} had the inputs and state of run {row['same_as']}, and gave other "
         f"values. They first part at {place(row)}, by up to {number(rows['max_abs'].max())}."
     )
 
 
-def _unchecked(unchecked: pd.DataFrame) -> str:
-    lines = ["Not checked:"]
-    for reason, rows in unchecked.groupby("reason", sort=False):
-        remedy = next((f"; {text}" for start, text in _REMEDIES.items() if str(reason).startswith(start)), "")
-        if rows["instruction"].isna().all():
-            what = _runs(rows["run"])
-        else:
-            what = f"{counted(len(rows), 'output')}, first {place(rows.iloc[0])} of run {rows['run'].iloc[0]}"
-        lines.append(paragraph(f"{what}: {reason}{remedy}", "   - "))
-    return "\n".join(lines)
+def _unchecked(reason: str, rows: pd.DataFrame) -> str:
+    remedy = next((f"; {text}" for start, text in _REMEDIES.items() if reason.startswith(start)), "")
+    if rows["instruction"].isna().all():
+        return f"{_runs(rows['run'])}: {reason}{remedy}"
+    return f"{counted(len(rows), 'output')}, first {place(rows.iloc[0])} of run {rows['run'].iloc[0]}: {reason}{remedy}"

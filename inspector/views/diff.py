@@ -1,4 +1,4 @@
-"""A diff as checks, and in plain lines."""
+"""A diff as checks, and in words."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +9,9 @@ from inspector.analysis.diffing.aligning import ADDED, REMOVED, REWRITTEN
 from inspector.analysis.diffing.changes import Changes
 from inspector.analysis.diffing.intervals import CONFIDENCE, FEWEST_RUNS
 from inspector.analysis.diffing.latency import JUDGED, SLOWER, TOO_FEW
+from inspector.views.card import Card, Entry
 from inspector.views.checks import Check
-from inspector.views.summaries import top_rows
-from inspector.views.text import counted, layer_list, module_name, number, paragraph, short_op
+from inspector.views.text import counted, layer_list, module_name, number, paragraph, short_op, top_rows
 
 PASSED, REGRESSED, INCONCLUSIVE = "passed", "regressed", "inconclusive"
 
@@ -28,19 +28,26 @@ def verdict_of(checks: list[Check]) -> str:
     return REGRESSED if "failed" in results else INCONCLUSIVE if "inconclusive" in results else PASSED
 
 
-def diff_text(changes: Changes, top: int = 8) -> str:
+def diff_card(changes: Changes) -> Card:
     checks = diff_checks(changes)
-    lines = [f"{verdict_of(checks).upper()}, lined up by {changes.level}."]
-    lines += [paragraph(f"{check.name}: {check.message}", f"   {check.result:<13}") for check in checks]
-    tables = [f"{title}:\n{top_rows(rows, top, _RIGHT)}" for title, rows in diff_tables(changes) if len(rows)]
-    notes = "\n".join(paragraph(note, "Note: ") for note in changes.notes)
+    entries = [Entry("", [(check.result, f"{check.name}: {check.message}") for check in checks])]
+    tables = [(title, rows) for title, rows in _tables(changes) if len(rows)]
+    return Card(verdict_of(checks), f"lined up by {changes.level}.", entries, tables, changes.notes)
+
+
+def diff_text(changes: Changes, top: int = 8) -> str:
+    card = diff_card(changes)
+    lines = [f"{str(card.verdict).upper()}, {card.headline}"]
+    lines += [paragraph(text, f"   {result:<13}") for result, text in card.entries[0].facts]
+    tables = [f"{title}:\n{top_rows(rows, top, _RIGHT)}" for title, rows in card.tables]
+    notes = "\n".join(paragraph(note, "Note: ") for note in card.notes)
     return "\n\n".join(filter(None, ["\n".join(lines), *tables, notes]))
 
 
 _RIGHT = ("change", "interval")
 
 
-def diff_tables(changes: Changes) -> Iterator[tuple[str, pd.DataFrame]]:
+def _tables(changes: Changes) -> Iterator[tuple[str, pd.DataFrame]]:
     """The rows worth reading, each under its title."""
     operators, errors = changes.operators, changes.errors
     method = ["method"] * (len(changes.latency) > 1)

@@ -10,10 +10,11 @@ from inspector.analysis.quantization.grid import Grid
 from inspector.analysis.quantization.quantizers import WEIGHT
 from inspector.analysis.quantization.table import grouped
 from inspector.exceptions import InspectorError
-from inspector.views import style
+from inspector.views import palette, style
 
 
-def impact_by_layer(frame: pd.DataFrame, top: int, ax: Axes | None) -> Figure:
+def layer_impacts(frame: pd.DataFrame) -> pd.DataFrame:
+    """A row for each layer, worst first, with the impact of its weights and of its activations."""
     if not {"layer", "kind", "twin_of"} <= set(frame) or frame.empty:
         raise InspectorError("this plots the table of quantizers; give it quantization(), ungrouped")
     several = frame["method"].nunique() > 1
@@ -22,16 +23,21 @@ def impact_by_layer(frame: pd.DataFrame, top: int, ax: Axes | None) -> Figure:
         kind=np.where(frame["kind"] == WEIGHT, "weights", "activations"),
     )
     order = grouped(frame, "layer").sort_values("impact", ascending=False)["layer"]
-    parts = grouped(frame, ["layer", "kind"]).pivot(index="layer", columns="kind", values="impact").loc[order[:top]]
+    return grouped(frame, ["layer", "kind"]).pivot(index="layer", columns="kind", values="impact").loc[order]
+
+
+def impact_by_layer(frame: pd.DataFrame, top: int, ax: Axes | None) -> Figure:
+    layers = layer_impacts(frame)
+    parts = layers.head(top)
     figure, ax = style.axes_for(ax, 9, 1.4 + 0.3 * len(parts))
     rows = np.arange(len(parts))
-    for kind, colour, shift in (("weights", style.BLUE, -0.2), ("activations", style.ORANGE, 0.2)):
+    for (kind, colour), shift in zip(palette.QUANTIZED.values(), (-0.2, 0.2), strict=True):
         if kind in parts and parts[kind].notna().any():
             ax.barh(rows + shift, parts[kind], 0.38, color=colour, label=kind)
     ax.set_yticks(rows, [style.label(layer) for layer in parts.index], fontsize=8)
     ax.tick_params(axis="y", length=0)
     ax.set(ylim=(len(parts) - 0.4, -0.6), xlabel="relative L2 error in the outputs, with all else in float")
-    shown = f"the worst {len(parts)} of {len(order)} layers" if len(parts) < len(order) else "every layer"
+    shown = f"the worst {len(parts)} of {len(layers)} layers" if len(parts) < len(layers) else "every layer"
     ax.set_title(f"What quantizing a layer costs: {shown}", loc="left", fontsize=10)
     ax.grid(axis="x", color="0.9")
     ax.legend(loc="lower right", frameon=False)
@@ -50,7 +56,9 @@ def histogram_against_range(tensor: torch.Tensor, grid: Grid, title: str, ax: Ax
     edges = np.linspace(values.min(initial=ends[0]), values.max(initial=ends[1]), 121).tolist()
     ax.axvspan(*ends, color="0.93", zorder=0, label=f"the range of {grid.bits} bits")
     labels = ["within it", f"clipped: {outside.mean():.1%}"]
-    ax.hist([values[~outside], values[outside]], edges, stacked=True, color=[style.BLUE, style.VERMILION], label=labels)
+    ax.hist(
+        [values[~outside], values[outside]], edges, stacked=True, color=[palette.BLUE, palette.VERMILION], label=labels
+    )
     ax.set(
         yscale="log",
         ylabel="elements",

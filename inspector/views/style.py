@@ -1,4 +1,4 @@
-"""The one look of all plots. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
+"""The one look of all plots."""
 
 import io
 
@@ -6,8 +6,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from inspector.views.text import printable, shortened
-
-BLUE, VERMILION, ORANGE, SKY, GREEN, GREY = "#0072B2", "#D55E00", "#E69F00", "#56B4E9", "#009E73", "#777777"
 
 
 class InlineFigure(Figure):

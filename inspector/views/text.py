@@ -98,3 +98,16 @@ def table(frame: pd.DataFrame, right: Collection[str] = ()) -> str:
     ]
     alignment = ["right" if name in right else "left" for name in cells]
     return tabulate(zip(*columns, strict=True), tablefmt="plain", disable_numparse=True, colalign=alignment)
+
+
+def readable(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame with its labels in their short forms."""
+    forms = {"op": short_op, "source": short_source, "module": module_name, "share": percent}
+    return frame.assign(**{name: frame[name].map(form) for name, form in forms.items() if name in frame})
+
+
+def top_rows(frame: pd.DataFrame, top: int, right: tuple[str, ...] = ("share",)) -> str:
+    """`top` 0 shows every row."""
+    shown = frame.head(top or len(frame))
+    hidden = len(frame) - len(shown)
+    return table(readable(shown), right=right) + (f"\n… and {hidden:,} more; --top 0 shows all" if hidden else "")

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inspector.analysis.inputs import leaves
-from inspector.analysis.lookup import nearest
+from inspector.analysis.names import nearest
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.etdump_writer import DumpWriter

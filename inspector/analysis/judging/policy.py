@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from inspector.analysis.lookup import nearest
+from inspector.analysis.names import nearest
 from inspector.exceptions import InspectorError
 from inspector.formats.graph import Node
 from inspector.mapping.links import CPU

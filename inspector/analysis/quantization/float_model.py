@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from inspector.analysis.evidence import Evidence
-from inspector.analysis.lookup import nearest
+from inspector.analysis.names import completed
 from inspector.analysis.quantization.bypass import Choice, bypassed
 from inspector.analysis.quantization.originals import find_originals
 from inspector.analysis.quantization.quantizers import Quantizer, find_quantizers
@@ -56,11 +56,8 @@ class FloatModel:
 def nodes_named(graphs: list[Graph], names: list[str]) -> frozenset[Node]:
     """A name is a node's, or a module's, which stands for all that it holds."""
     known: dict[str, list[Node]] = {}
-    for node in (node for graph in graphs for node in graph.walk()):
-        path = (node.origin.module or "").split(".")
-        for name in {node.name, "", *(".".join(path[:depth]) for depth in range(1, len(path) + 1))}:
-            known.setdefault(name, []).append(node)
-    for name in names:
-        if name not in known:
-            raise InspectorError(f"the model has no module or node {name!r}; {nearest(name, known)}")
-    return frozenset(node for name in names for node in known[name])
+    for graph in graphs:
+        for name, nodes in [*graph.modules.items(), *((node.name, [node]) for node in graph.walk())]:
+            known.setdefault(name, []).extend(nodes)
+    missing = "the model has no module or node"
+    return frozenset(node for name in names for node in known[completed(name, known, missing)])

@@ -10,7 +10,7 @@ import torch
 from inspector.analysis.evidence import Collector, Evidence, weights_of
 from inspector.analysis.inputs import GivenInputs
 from inspector.analysis.judging.judge import Judge, Judgement
-from inspector.analysis.lookup import nearest
+from inspector.analysis.names import completed
 from inspector.analysis.outputs import output_rows
 from inspector.analysis.quantization.against_float import StoredGraph, float_error_table, float_outputs
 from inspector.analysis.quantization.float_model import FloatModel, nodes_named
@@ -62,11 +62,8 @@ class Workshop:
         known = {quantizer.node.name: (study, quantizer) for study, quantizer in pairs}
         if node not in known:
             layers = quantizer_table(self.studies(), frozenset(), "quantizer").groupby("layer")["node"].first()
-            if node not in layers:
-                raise InspectorError(
-                    f"the model has no quantizer or layer {node!r}; {nearest(node, [*layers.index, *known])}"
-                )
-            node = layers[node]
+            node = completed(node, [*layers.index, *known], "the model has no quantizer or layer")
+            node = layers.get(node, node)
         study, quantizer = known[node]
         arrival = dict(study.arrivals()).get(quantizer) if study.model.covers(quantizer) else None
         if arrival is None:

@@ -1,43 +1,9 @@
-"""What the command prints for people: the rows that matter most first, and a line on what is left out."""
+"""An error table in words: the rows that matter most first, and a line on what is left out."""
 
 import pandas as pd
 
 from inspector.numerics.names import LIKENESSES
-from inspector.views.text import (
-    counted,
-    module_name,
-    paragraph,
-    percent,
-    printable,
-    short_op,
-    short_source,
-    table,
-)
-
-
-def readable(frame: pd.DataFrame) -> pd.DataFrame:
-    """The frame with its labels in their short forms."""
-    forms = {"op": short_op, "source": short_source, "module": module_name, "share": percent}
-    return frame.assign(**{name: frame[name].map(form) for name, form in forms.items() if name in frame})
-
-
-def top_rows(frame: pd.DataFrame, top: int, right: tuple[str, ...] = ("share",)) -> str:
-    """`top` 0 shows every row."""
-    shown = frame.head(top or len(frame))
-    hidden = len(frame) - len(shown)
-    return table(readable(shown), right=right) + (f"\n… and {hidden:,} more; --top 0 shows all" if hidden else "")
-
-
-def info_text(files: dict[str, str | None], runs: pd.DataFrame, top: int) -> str:
-    lines = [f"{role:<7} {printable(name) if name else '(none)'}" for role, name in files.items()]
-    if runs.empty:
-        return "\n".join([*lines, "", "No runs: no method was executed."])
-    unit = runs["unit"].iloc[0]
-    columns = ["run", "method", "duration", "load_time", "instructions", "tensors"]
-    columns += ["complete"] * (not runs["complete"].all()) + ["bundled_input"] * bool(
-        runs["bundled_input"].notna().any()
-    )
-    return "\n".join([*lines, "", f"{counted(len(runs), 'run')}, times in {unit}", top_rows(runs[columns], top)])
+from inspector.views.text import counted, paragraph, short_op, top_rows
 
 
 def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "reference") -> str:
@@ -82,12 +48,17 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
 
 
 def outputs_text(outputs: pd.DataFrame, top: int) -> str:
-    against = {"bundled": "the bundled test case", "float": "the float model"}.get(
-        outputs["reference"][0], "the reference"
-    )
+    return f"{outputs_title(outputs)}:\n{top_rows(output_columns(outputs), top)}"
+
+
+def outputs_title(outputs: pd.DataFrame) -> str:
+    references = {"bundled": "the bundled test case", "float": "the float model"}
+    return f"The model's outputs against {references.get(outputs['reference'][0], 'the reference')}"
+
+
+def output_columns(outputs: pd.DataFrame) -> pd.DataFrame:
     columns = ["output", "shape", "rel_l2", "snr_db", "max_abs", "mismatches", "nonfinite"]
-    columns += ["status"] * bool((outputs["status"] != "compared").any())
-    return f"The model's outputs against {against}:\n{top_rows(outputs[columns], top)}"
+    return outputs[columns + ["status"] * bool((outputs["status"] != "compared").any())]
 
 
 _OVERALL = ("rel_l2", "introduced")

@@ -1,0 +1,24 @@
+// Draws each part of the page from the JSON that it holds.
+import { bars } from "bars";
+import { dark } from "look";
+import { operators } from "operators";
+import { table } from "table";
+import { timeline } from "timeline";
+
+const PARTS = { bars, operators, table, timeline };
+
+document.documentElement.classList.toggle("dark", dark.matches); // for DataTables
+dark.addEventListener("change", () => location.reload());
+
+// Not links: inside a notebook's frame, one would load the notebook.
+for (const button of document.querySelectorAll("nav button")) {
+  button.onclick = () => document.getElementById(button.dataset.section).scrollIntoView();
+}
+
+for (const holder of document.querySelectorAll("[data-part]")) {
+  const data = JSON.parse(holder.textContent);
+  holder.replaceChildren();
+  await PARTS[holder.dataset.part](holder, data);
+  await new Promise((resume) => setTimeout(resume)); // the top of the page answers while the rest is drawn
+}
+document.body.dataset.ready = "true";

@@ -1,0 +1,12 @@
+"""The colours of plots and pages. They are Okabe and Ito's, which colour-blind readers can tell apart."""
+
+BLUE, VERMILION, ORANGE, SKY, GREEN, GREY = "#0072B2", "#D55E00", "#E69F00", "#56B4E9", "#009E73", "#777777"
+
+# Each kind of timed item: its name in a legend, and its colour.
+KINDS = {
+    "kernel": ("kernels", ORANGE),
+    "delegate": ("delegate calls", SKY),
+    "backend": ("inside delegates", BLUE),
+    "framework": ("framework", GREY),
+}
+QUANTIZED = {"weights": ("weights", BLUE), "activations": ("activations", ORANGE)}
