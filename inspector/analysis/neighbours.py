@@ -5,11 +5,13 @@ from inspector.analysis.judging.scene import outside_inputs
 
 
 def sources(evidence: Evidence) -> dict[Key, list[Key | str]]:
-    """The nearest logged tensors upstream, and by name the inputs and weights that are read on the way."""
+    """The nearest logged tensors upstream, and by name the inputs and weights that are read on the way; weights last."""
     graph = evidence.graph
     last = {name: (name, iteration) for name, iteration in evidence.logged}
     names = {placeholder.name: placeholder.key or placeholder.name for placeholder in graph.placeholders}
-    outside = {name: outside_inputs(graph.upstream([name], stop=last)) for name in last}
+    outside = {
+        name: sorted(outside_inputs(graph.upstream([name], stop=last)), key=graph.weights.__contains__) for name in last
+    }
     return {
         (name, iteration): [
             (read, iteration) if (read, iteration) in evidence.logged else last.get(read) or names.get(read, read)

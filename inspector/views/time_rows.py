@@ -26,8 +26,8 @@ def _depths(rows: pd.DataFrame) -> list[int]:
     starts, ends, tracks = rows["start"].to_numpy(), (rows["start"] + rows["length"]).to_numpy(), rows["track"].tolist()
     depths = [0] * len(rows)
     open_ends: dict[int, list[float]] = {}
-    # Of two that span the same time, the parent was written last.
-    for index in np.lexsort((-np.arange(len(rows)), -ends, starts)).tolist():
+    # Of two that span the same time, the parent was written last. One of no length comes before the next.
+    for index in np.lexsort((-np.arange(len(rows)), -ends, ends > starts, starts)).tolist():
         stack = open_ends.setdefault(tracks[index], [])
         while stack and stack[-1] <= starts[index]:
             stack.pop()

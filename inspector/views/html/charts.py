@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from inspector.analysis.timeline import Slices
@@ -10,22 +11,25 @@ from inspector.views.html.tables import plotted
 from inspector.views.text import cell, module_name
 from inspector.views.time_rows import module_times, operator_times, timeline_rows
 
-_MOST_BARS, _DEEPEST = 15, 5
+_MOST_BARS, _DEEPEST = 15, 8
 
 
 def time_bars(profile: pd.DataFrame) -> dict[str, Any]:
-    """Several groupings, for the reader to choose from. The first is shown."""
+    """Several groupings, for the reader to choose from. The `first` is the finest whose bars name most of the time."""
     modules = profile["module"].dropna().unique() if "module" in profile else []
     deepest = max((len(module.split(".")) for module in modules if module), default=0)
     views = {"module": module_times(profile, None, _MOST_BARS)} if deepest else {}
     views |= {
         f"module, to depth {depth}": module_times(profile, depth, _MOST_BARS)
-        for depth in range(1, min(deepest, _DEEPEST))
+        for depth in range(min(deepest - 1, _DEEPEST), 0, -1)
     }
     views["operator type"] = operator_times(profile, _MOST_BARS)
     return {
         "axis": f"self time, {profile.loc[profile['self_time'].notna(), 'unit'].iloc[0]}",
         "stacked": True,
+        "first": int(
+            np.argmax([times.to_numpy()[_MOST_BARS:].sum() < times.to_numpy().sum() / 4 for times in views.values()])
+        ),
         "views": [{"title": title, **_bars(times, palette.KINDS)} for title, times in views.items()],
     }
 
@@ -33,7 +37,12 @@ def time_bars(profile: pd.DataFrame) -> dict[str, Any]:
 def impact_bars(parts: pd.DataFrame) -> dict[str, Any]:
     """`parts` has a row for each layer, and a column for its weights and one for its activations."""
     view = {"title": "layer", **_bars(parts.head(_MOST_BARS), palette.QUANTIZED)}
-    return {"axis": "relative L2 error in the outputs, with all else in float", "stacked": False, "views": [view]}
+    return {
+        "axis": "relative L2 error in the outputs, with all else in float",
+        "stacked": False,
+        "first": 0,
+        "views": [view],
+    }
 
 
 def _bars(frame: pd.DataFrame, kinds: dict[str, tuple[str, str]]) -> dict[str, Any]:

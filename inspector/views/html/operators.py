@@ -17,29 +17,32 @@ from inspector.views.html.tables import plotted, table_columns
 MOST_PORTRAITS = 250
 
 
-def operators(errors: pd.DataFrame, evidence: Evidence, judge: Judge) -> dict[str, Any]:
-    """`errors` is the run's error table. Everything else here refers to its rows by position."""
-    rows = _rows(errors, evidence)
+def operators(errors: pd.DataFrame, evidence: Evidence, judge: Judge) -> dict[str, Any] | None:
+    """`errors` is the run's error table. Everything in the result refers to the rows of its table by position."""
+    # An instruction's rows are in the order of its slots, after those of any tensors from inside a delegate.
+    keys = pd.Series(map(evidence.key, evidence.slots), errors.index[errors["kind"] != "backend"], dtype=object)
+    is_empty = errors["shape"].map(lambda shape: isinstance(shape, tuple) and 0 in shape)
+    errors = errors.assign(key=keys)[~is_empty].reset_index(drop=True)
+    if errors.empty:
+        return None
+    rows = {key: row for row, key in enumerate(errors["key"]) if isinstance(key, tuple)}
     ranked = _gravest_first(errors)
     return {
         "run": evidence.run.number,
+        "empty": int(is_empty.sum()),
         "first": ranked[0],
         "table": table_columns(_table(errors)),
         **{name: plotted(errors[name]) for name in ("introduced", "allowed", "rel_l2")},
-        "faulty": errors["faulty"].fillna(False).astype(int).tolist(),
-        "nonfinite": errors["nonfinite"].fillna(0).tolist(),
+        **{name: errors[name].astype(float).fillna(0).astype(int).tolist() for name in ("faulty", "nonfinite")},
         "sources": {
-            rows[key]: [rows[read] if isinstance(read, tuple) else read for read in reads]
+            rows[key]: [rows.get(read, read[0]) if isinstance(read, tuple) else read for read in reads]
             for key, reads in sources(evidence).items()
+            if key in rows
         },
-        "portraits": _portraits(set(ranked[:MOST_PORTRAITS]), evidence, judge, rows),
+        "portraits": _portraits(
+            {key: rows[key] for key in errors["key"][ranked[:MOST_PORTRAITS]].dropna()}, evidence, judge
+        ),
     }
-
-
-def _rows(errors: pd.DataFrame, evidence: Evidence) -> dict[Key, int]:
-    """An instruction's rows are in the order of its slots, after those of any tensors from inside a delegate."""
-    own = errors.index[errors["kind"] != "backend"]
-    return {key: row for row, slot in zip(own.tolist(), evidence.slots, strict=True) if (key := evidence.key(slot))}
 
 
 def _table(errors: pd.DataFrame) -> pd.DataFrame:
@@ -66,12 +69,12 @@ def _gravest_first(errors: pd.DataFrame) -> list[int]:
     return gravity.sort_values(["faulty", "starts", "nearness"], ascending=False).index.tolist()
 
 
-def _portraits(chosen: set[int], evidence: Evidence, judge: Judge, rows: dict[Key, int]) -> dict[int, Any]:
+def _portraits(rows: dict[Key, int], evidence: Evidence, judge: Judge) -> dict[int, Any]:
     portraits = {}
 
     def watch(scene: Scene, verdict: Verdict) -> None:
-        if (row := rows[scene.value, scene.slot.step.iteration]) in chosen:
-            portraits[row] = portrait(Contrast.judged(scene, verdict))
+        if (key := (scene.value, scene.slot.step.iteration)) in rows:
+            portraits[rows[key]] = portrait(Contrast.judged(scene, verdict))
 
     judge.judge(evidence, watch)
     return portraits

@@ -1,5 +1,5 @@
 // One output up close: its neighbours, where its errors lie, how they are spread, and the worst of them.
-import { add, colour, draw } from "look";
+import { add, colour, draw, tail } from "look";
 import { plainTable } from "table";
 
 const MOST_NEIGHBOURS = 6;
@@ -15,15 +15,14 @@ export function closeup(holder, run, choose) {
   // A neighbour is a row, or the name of an input or a weight.
   function chips(parent, neighbours, own) {
     const stack = add(parent, "div");
-    const sorted = neighbours.toSorted((a, b) => Number.isInteger(b) - Number.isInteger(a));
-    for (const row of sorted.slice(0, MOST_NEIGHBOURS)) {
-      if (!Number.isInteger(row)) add(stack, "span", "chip", row);
+    for (const row of neighbours.slice(0, MOST_NEIGHBOURS)) {
+      if (!Number.isInteger(row)) add(stack, "span", "chip", tail(row, 36)).title = row;
       else {
         const chip = add(stack, "button", run.faulty[row] ? "chip faulty" : "chip", `${run.text("node", row)}: ${run.text("verdict", row)}`);
         Object.assign(chip, { disabled: row === own, title: run.text("module", row), onclick: () => choose(row) });
       }
     }
-    if (sorted.length > MOST_NEIGHBOURS) add(stack, "span", "quiet", `and ${sorted.length - MOST_NEIGHBOURS} more`);
+    if (neighbours.length > MOST_NEIGHBOURS) add(stack, "span", "quiet", `and ${neighbours.length - MOST_NEIGHBOURS} more`);
   }
 
   return (row) => {

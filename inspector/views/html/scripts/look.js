@@ -15,7 +15,13 @@ export function add(parent, tag, className = "", ...children) {
 // Plotly and DataTables both take markup, so whatever came from a file goes through this.
 export const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
-export function draw(holder, traces, { xaxis, yaxis, ...layout }) {
+// Lets the browser paint and answer.
+export const pause = () => new Promise((resume) => setTimeout(resume));
+
+// Paths differ at their ends.
+export const tail = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+
+export async function draw(holder, traces, { xaxis, yaxis, ...layout }) {
   const axis = { gridcolor: colour("rule"), linecolor: colour("rule"), zeroline: false, automargin: true, exponentformat: "e" };
   const look = {
     paper_bgcolor: "transparent",
@@ -28,6 +34,7 @@ export function draw(holder, traces, { xaxis, yaxis, ...layout }) {
     yaxis: { ...axis, ...yaxis },
   };
   holder.style.height = `${layout.height}px`;
+  await window.plotlyLoaded;
   return Plotly.react(holder, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true, doubleClick: "autosize" });
 }
 

@@ -1,6 +1,6 @@
 // Draws each part of the page from the JSON that it holds.
 import { bars } from "bars";
-import { dark } from "look";
+import { dark, pause } from "look";
 import { operators } from "operators";
 import { table } from "table";
 import { timeline } from "timeline";
@@ -19,6 +19,6 @@ for (const holder of document.querySelectorAll("[data-part]")) {
   const data = JSON.parse(holder.textContent);
   holder.replaceChildren();
   await PARTS[holder.dataset.part](holder, data);
-  await new Promise((resume) => setTimeout(resume)); // the top of the page answers while the rest is drawn
+  await pause(); // the top of the page answers while the rest is drawn
 }
 document.body.dataset.ready = "true";

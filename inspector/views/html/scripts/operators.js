@@ -1,7 +1,7 @@
 // The error chart, the error table and the close-up, which share one chosen row.
 import { closeup } from "closeup";
 import { errorChart } from "error-chart";
-import { add } from "look";
+import { add, pause } from "look";
 import { table } from "table";
 
 export async function operators(holder, data) {
@@ -10,7 +10,7 @@ export async function operators(holder, data) {
   const [chart, rows, panel] = ["along", "rows", "closeup"].map((id) => Object.assign(add(holder, "div"), { id }));
   let chosen = null;
 
-  const mark = await errorChart(chart, run, choose);
+  const marker = errorChart(chart, run, choose);
   const show = closeup(panel, run, choose);
   const grid = table(rows, data.table, {
     rowCallback(element, [row]) {
@@ -23,12 +23,16 @@ export async function operators(holder, data) {
     if (picked) choose(picked[0]);
   });
 
-  function choose(row) {
+  function turnTo(row) {
     chosen = row;
     const place = () => grid.rows({ search: "applied" }).indexes().indexOf(row);
     if (place() < 0) grid.search("").draw();
     grid.page(Math.floor(place() / grid.page.len())).draw("page");
-    return Promise.all([mark(row), show(row)]);
+  }
+
+  function choose(row) {
+    turnTo(row);
+    return Promise.all([marker.then((mark) => mark(row)), show(row)]);
   }
 
   for (const fact of document.querySelectorAll('#verdict dd[data-label="node"]')) {
@@ -40,5 +44,8 @@ export async function operators(holder, data) {
       panel.scrollIntoView();
     };
   }
-  await choose(data.first);
+  turnTo(data.first);
+  await marker;
+  await pause();
+  await choose(chosen);
 }

@@ -1,7 +1,8 @@
 // Tables. A column has a text for each row and, if it holds numbers, a rank.
 import { jQuery } from "datatables";
-import { add, escaped } from "look";
+import { add, escaped, tail } from "look";
 
+const LONGEST_MODULE = 36;
 const collator = new Intl.Collator("en", { numeric: true }); // layers.2 before layers.10
 
 // A missing number goes last, whichever way the column is sorted.
@@ -23,7 +24,10 @@ export function table(holder, columns, options = {}) {
       type: ranks ? "rank" : "words",
       className: ranks ? "number" : "",
       orderSequence: ranks ? ["desc", "asc", ""] : ["asc", "desc", ""],
-      render: (row, purpose) => (purpose === "sort" ? (ranks ?? texts)[row] : escaped(texts[row])),
+      render(row, purpose) {
+        if (purpose === "sort") return (ranks ?? texts)[row];
+        return escaped(purpose === "display" && title === "module" ? tail(texts[row], LONGEST_MODULE) : texts[row]);
+      },
       createdCell: (cell, row) => (cell.title = texts[row]),
     })),
     order: [],

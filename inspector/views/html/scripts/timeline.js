@@ -13,6 +13,7 @@ export function timeline(holder, { unit, lanes, series }) {
     const traces = series.map(({ name, start, length, lane, label, module, ...own }) => {
       const inView = [...start.keys()].filter((i) => start[i] <= to && start[i] + length[i] >= from);
       const shown = inView.sort((a, b) => length[b] - length[a]).slice(0, MOST_SLICES);
+      shown.reverse(); // the wide ones last, so that their edges show
       const isWide = (i, share) => length[i] > (to - from) * share;
       hidden += inView.length - shown.length;
       return {
@@ -23,7 +24,7 @@ export function timeline(holder, { unit, lanes, series }) {
         x: shown.map((i) => length[i]),
         y: shown.map((i) => lane[i]),
         width: 0.8,
-        marker: { color: own.colour, line: { color: shown.map((i) => (isWide(i, 0.003) ? colour("paper") : own.colour)), width: 0.6 } },
+        marker: { color: own.colour, line: { color: shown.map((i) => (isWide(i, 0.004) ? colour("paper") : own.colour)), width: 1 } },
         text: shown.map((i) => (isWide(i, 0.006 * (label[i].length + 1)) ? escaped(label[i]) : "")),
         textposition: "inside",
         insidetextanchor: "middle",
@@ -36,7 +37,7 @@ export function timeline(holder, { unit, lanes, series }) {
       height: 85 + 38 * lanes.length,
       barmode: "overlay",
       showlegend: true,
-      xaxis: { title: { text: unit }, range: [from, to] },
+      xaxis: { title: { text: unit }, minexponent: 6, range: [from, to] },
       yaxis: { tickvals: [...lanes.keys()], ticktext: lanes, ticklabelstandoff: 6, range: [lanes.length - 0.5, -0.5], showgrid: false, fixedrange: true },
     });
   });
