@@ -12,5 +12,6 @@ def case(name: str) -> Path:
     if (small := ROOT / "tests" / "corpus" / name).exists():
         return small
     if not (FOLDER / name / "truth.json").exists():
-        subprocess.run([sys.executable, ROOT / "tests" / "capturing" / "make_corpus.py", FOLDER, name], check=True)
+        script = "make_corpus.py" if name.startswith("big_") else "large.py"
+        subprocess.run([sys.executable, ROOT / "tests" / "capturing" / script, FOLDER, name], check=True)
     return FOLDER / name

@@ -14,6 +14,8 @@ for source in dist/*.whl "git+file://$checkout"; do
     env/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$source"
     env/bin/inspector demo > demo.txt
     grep --quiet blocks.0.conv2 demo.txt
+    env/bin/inspector report "$(env/bin/inspector demo --path)"
+    grep --quiet blocks.0.conv2 report.html
     env/bin/pip uninstall --quiet --yes dump-inspector
     echo "the demo runs from $source"
 done

@@ -5,7 +5,7 @@ from inspector.analysis.judging.scene import outside_inputs
 
 
 def sources(evidence: Evidence) -> dict[Key, list[Key | str]]:
-    """The nearest logged tensors upstream, and by name the inputs and weights that are read on the way; weights last."""
+    """The nearest logged tensors upstream, and by name the inputs and then the weights read on the way."""
     graph = evidence.graph
     last = {name: (name, iteration) for name, iteration in evidence.logged}
     names = {placeholder.name: placeholder.key or placeholder.name for placeholder in graph.placeholders}

@@ -7,7 +7,7 @@ import pandas as pd
 
 from inspector.analysis.timeline import HOST, NO_TIME, Slices
 from inspector.exceptions import InspectorError
-from inspector.views.text import module_name, short_op
+from inspector.views.text import counted, module_name, short_op
 
 
 def timeline_rows(run: Slices, ticks_per_unit: float) -> tuple[pd.DataFrame, list[str]]:
@@ -61,5 +61,5 @@ def _times(profile: pd.DataFrame, names: "pd.Series[str]", top: int) -> pd.DataF
     times = rows.pivot_table("self_time", "name", "kind", "sum", fill_value=0)
     times = times.loc[times.sum(axis=1).sort_values(ascending=False).index]
     if len(times) > top:
-        times = pd.concat([times[:top], times[top:].sum().to_frame(f"({len(times) - top:,} others)").T])
+        times = pd.concat([times[:top], times[top:].sum().to_frame(f"({counted(len(times) - top, 'other')})").T])
     return times

@@ -43,7 +43,7 @@ def test_a_fresh_malformed_capture_is_salvaged(name, tmp_path):
 def test_the_readmes_capture(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, inputs = make_corpus.Cnn().eval(), make_corpus.image()
-    (example,) = (block for block in blocks("README.md", "python") if "executorch" in block)
+    (example,) = (block for block in blocks("docs/capturing.md", "python") if "executorch" in block)
     exec(example, {"model": model, "inputs": inputs})
     dump = inspector.load(tmp_path)
     assert dump.errors()["rel_l2"].max() < 1e-5

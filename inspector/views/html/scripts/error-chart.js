@@ -38,7 +38,7 @@ export async function errorChart(holder, run, choose) {
       { name: "introduced", type: "bar", y: values(introduced, (row) => !run.faulty[row]), width: 0.8 * size, marker: { color: colour("sky") } },
       { name: "introduced, faulty", type: "bar", y: values(introduced, (row) => run.faulty[row]), width: 0.8 * size, marker: { color: colour("vermilion"), line: { color: colour("vermilion"), width: 1 } } },
       { name: "allowed", mode: "markers", y: values(allowed), marker: { symbol: "line-ew", size: Math.min(14, 900 / rows.length), line: { color: colour("grey"), width: 1.5 } } },
-      { name: "accumulated", mode: "lines+markers", y: largest, connectgaps: true, line: { color: colour("ink"), width: 1.2 }, marker: { size: rows.length > 100 ? 2 : 5 } },
+      { name: "accumulated", mode: "lines+markers", y: largest, line: { color: colour("ink"), width: 1.2 }, marker: { size: rows.length > 100 ? 2 : 5 } },
       flags("introduces none", low + 0.2, (_, row) => introduced[row] === 0, { color: colour("sky"), size: rows.length > 100 ? 3 : 6 }),
       flags("has NaN or Inf", high - 0.2, (group) => group.some((row) => run.nonfinite[row]), { color: colour("grey"), symbol: "x-thin-open", size: 6 }),
       flags("off the scale", high - 0.2, (group) => group.some(offScale), { color: colour("vermilion"), symbol: "triangle-up", size: 8 }),

@@ -1,0 +1,60 @@
+#!/usr/bin/env python
+"""The captures of benchmarks/scale.py: `python large.py FOLDER CASE...`."""
+
+from functools import partial
+
+import torch
+from capture import main
+from make_corpus import Gpt, Pretrained, single, tokens
+from torch import nn
+
+
+class Step(nn.Module):
+    """Four nodes."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(width) + 0.5)
+
+    def forward(self, x):
+        return torch.tanh(x * self.gain + x) - 0.1
+
+
+def chain(nodes, shape, **options):
+    model = nn.Sequential(*(Step(shape[-1]) for _ in range(nodes // 4)))
+    return single(f"a chain of {nodes} nodes", model, (torch.randn(shape),), **options)
+
+
+def megabytes(total):
+    """In tensors of 32 MB."""
+    return chain(total // 128 * 4 + 4, (8000, 1000), buffer_bytes=(total + 300) * 10**6)
+
+
+def language(name, layer, xnnpack, faulty):
+    def weaken_a_channel(model):
+        model.get_submodule(layer).weight[:, 7] *= 0.9
+
+    model = Pretrained("AutoModelForCausalLM", name, use_cache=False).float()
+    fault = {"fault": weaken_a_channel, "culprits": [layer]} if faulty else {}
+    return single(name, model, (torch.randint(1000, 9000, (1, 16)),), xnnpack=xnnpack, buffer_bytes=2 << 30, **fault)
+
+
+LANGUAGE_MODELS = {
+    "distilgpt2": ("distilbert/distilgpt2", "model.transformer.h.3.mlp.c_proj"),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "model.model.layers.17.mlp.down_proj"),
+}
+CASES = {
+    "events_10x": lambda: single("about twelve million events", Gpt(12), tokens(), 10_000, buffer_bytes=0),
+    **{f"nodes_{count}": partial(chain, count, (4, 16)) for count in (2000, 20_000)},
+    **{f"runs_{count}": lambda count=count: single("many runs", Gpt(), tokens(), count) for count in (50, 500)},
+    **{f"megabytes_{total}": partial(megabytes, total) for total in (800, 8000)},
+    **{
+        name + "_xnnpack" * xnnpack + "_fault" * faulty: partial(language, *model, xnnpack, faulty)
+        for name, model in LANGUAGE_MODELS.items()
+        for xnnpack in (False, True)
+        for faulty in (False, True)
+    },
+}
+
+if __name__ == "__main__":
+    main(CASES)
