@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-runtime test-install bindings bench campaign fuzz
+.PHONY: demo test test-runtime test-install bindings bench bench-scale campaign fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -26,9 +26,12 @@ bindings: .venv-runtime/installed
 	$(RUNTIME)/flatc --python --gen-onefile --gen-all --gen-object-api -o tests/bindings schema/etdump.fbs
 
 bench: .venv-runtime/installed
-	PATH="$(RUNTIME):$$PATH" python benchmarks/speed.py
-	PATH="$(RUNTIME):$$PATH" python benchmarks/keep_float.py
-	PATH="$(RUNTIME):$$PATH" python benchmarks/compare.py
+	for name in speed compare keep_float; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
+
+# Its captures take 20 GB of disk, and as much memory to make.
+bench-scale: .venv-runtime/installed
+	$(RUNTIME)/python $(INSTALL) playwright
+	for name in scale report batch false_alarms; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 campaign: .venv-runtime/installed
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py capture

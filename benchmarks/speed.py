@@ -1,6 +1,7 @@
 """Whole-process time and peak memory beside ExecuTorch's Inspector: `make bench`, or `speed.py [WORK...]`."""
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import time
 
-from cases import case
+from cases import ROOT, case
 from tabulate import tabulate
 
 _OPEN = """
@@ -17,11 +18,17 @@ from executorch.devtools import Inspector
 folder = sys.argv[1]
 """
 PEER_PROFILE = f"{_OPEN}Inspector(folder + '/model.etdp', etrecord=folder + '/model.etrecord').print_data_tabular()"
+PEER_GAP = f"""{_OPEN}
+files = {{"etrecord": folder + "/model.etrecord", "debug_buffer_path": folder + "/debug.bin"}}
+print(Inspector(folder + "/model.etdp", **files).calculate_numeric_gap("MSE"))
+"""
 
 # name -> verb, case, and the peer's script
 WORK = {
     "profile-big": ("profile", "big_profile", PEER_PROFILE),
     "profile-cnn": ("profile", "cnn", PEER_PROFILE),
+    "profile-resnet": ("profile", "big_resnet50", PEER_PROFILE),
+    "diagnose-resnet": ("diagnose", "big_resnet50", PEER_GAP),
 }
 
 
@@ -56,14 +63,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peer-repeats", type=int, default=3)
     arguments = parser.parse_args()
+    compileall.compile_dir(ROOT / "inspector", quiet=1)  # as pip has for the peer
     rows = []
     for name in arguments.work or WORK:
         verb, capture, script = WORK[name]
         ours = measure([sys.executable, "-m", "inspector", verb, case(capture)], arguments.repeats)
         theirs = measure([sys.executable, "-c", script, case(capture)], arguments.peer_repeats)
-        rows.append([f"{verb} {capture}", *ours, *theirs, theirs[0] / ours[0]])
-    headers = ["work", "s", "MB", "ExecuTorch s", "ExecuTorch MB", "times faster"]
-    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".0f", ".1f", ".0f", ".1f")))
+        rows.append([f"{verb} {capture}", *ours, *theirs, theirs[0] / ours[0], theirs[1] / ours[1]])
+    headers = ["work", "s", "MB", "ExecuTorch s", "ExecuTorch MB", "times faster", "times leaner"]
+    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".0f", ".1f", ".0f", ".1f", ".1f")))
     print(trace_export(arguments.repeats))
 
 

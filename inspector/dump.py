@@ -18,12 +18,13 @@ from inspector.analysis.units import Clock
 from inspector.exceptions import InspectorError
 from inspector.formats.etrecord import Record
 from inspector.formats.events import Events, Logged, TensorRef
-from inspector.formats.runs import Run, find_runs, run_outputs, run_steps
+from inspector.formats.runs import MODULE_CALL, Run, find_runs, run_outputs, run_steps
 from inspector.formats.source import Source
 from inspector.mapping.methods import Mapper
 from inspector.views.card import Card
 from inspector.views.html.rendering import summary_html
 from inspector.views.info import info_card
+from inspector.views.text import counted
 
 if TYPE_CHECKING:
     import torch
@@ -60,7 +61,7 @@ class Dump:
 
     def __repr__(self) -> str:
         files = ", ".join(f"{role} {name!r}" for role, name in self._files.items() if name)
-        return f"<Dump of {len(self._runs)} runs: {files}>"
+        return f"<Dump of {counted(len(self._runs), 'run')}: {files}>"
 
     def _repr_html_(self) -> str:
         return summary_html(self._card())
@@ -238,6 +239,10 @@ class Dump:
         others = {"record": self._record, "buffer": self._buffer_source, "inputs": inputs}
         return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
 
+    @property
+    def _is_captured(self) -> bool:
+        return MODULE_CALL in self._events.strings
+
     def _card(self) -> Card:
         return info_card(self._files, self.runs())
 
@@ -273,6 +278,10 @@ class Dump:
         return self._collector.evidence(run)
 
     def _required_record(self) -> Record:
+        if self._record is None and self._is_captured:
+            raise InspectorError(
+                f"{self._events.name}: a dump of modules has no graph; compare it with another by diff"
+            )
         if self._record is None:
             raise InspectorError(
                 f"{self._events.name}: this needs the model's graph; give its ETRecord with record= or --record"

@@ -16,6 +16,7 @@ import psutil
 import pytest
 from cases import CORPUS, load
 
+import inspector
 from inspector.cli.main import main
 from inspector.workflows.batch import analysing, jobs
 
@@ -141,3 +142,13 @@ def test_a_folder_with_no_dump_is_an_error(command, tmp_path):
     status, _, err = command("batch", tmp_path, "-o", tmp_path / "out")
     assert status == 2
     assert "has no dump anywhere" in err
+
+
+def test_a_warm_up_costs_a_short_dump_its_times_and_not_its_verdict(command, copy_of, tmp_path):
+    for name in ("fault_channel", "two_methods", "cnn"):
+        copy_of(name)
+    command("batch", tmp_path, "-o", tmp_path / "tables", "--warmup", 1, "--workers", 1)
+    dumps = pd.read_parquet(tmp_path / "tables" / "dumps.parquet").sort_values("dump")
+    assert dumps["verdict"].tolist() == ["healthy", "faulty", "healthy"]
+    assert dumps["duration"].iloc[0] == inspector.load(tmp_path / "cnn").runs()["duration"][1:].median()
+    assert dumps["duration"][1:].isna().all()

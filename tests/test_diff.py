@@ -169,3 +169,9 @@ def test_a_misspelt_setting_is_an_error(text, message, command, tmp_path):
     status, _, err = command("diff", CORPUS / "cnn", CORPUS / "cnn", "--config", config)
     assert status == 2
     assert message in err
+
+
+def test_the_headline_says_what_was_not_checked():
+    assert repr(inspector.diff(load("cnn_xnnpack"), load("cnn"))).startswith(
+        "PASSED, lined up by node; not checked: time"
+    )

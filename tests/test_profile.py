@@ -131,3 +131,8 @@ def test_timings_import_neither_torch_nor_matplotlib():
         "assert not {'torch', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, CORPUS / "cnn"], check=True, capture_output=True)
+
+
+def test_a_method_that_the_warm_up_uses_up_is_named():
+    with pytest.warns(inspector.InspectorWarning, match="no run of decode is left"):
+        assert set(load("two_methods").profile(warmup=1)["method"]) == {"encode"}

@@ -216,3 +216,17 @@ def test_summaries_take_their_colour_from_the_notebook(visit, make, words):
     expect(page.get_by_text(words)).to_have_css("color", "rgb(1, 2, 3)")
     expect(page.locator("td, dd").last).to_have_css("color", "rgb(1, 2, 3)")
     assert page.locator("script").count() == 0
+
+
+def test_the_close_up_shows_where_a_nan_starts_and_what_made_it(command):
+    (shown,) = parts(inspector.report(CORPUS / "nan"), "operators")
+    start = shown["portraits"][str(shown["first"])]
+    assert start["nonfinite"] == load("nan").tensor("log").isnan().sum() == 5
+    assert all(float(text) < 0 for text in start["broken"][-1]["texts"])  # what the logarithm was taken of
+    assert "The first with NaN or Inf on the device" in command("show", CORPUS / "nan", "log")[1]
+
+
+def test_a_warm_up_that_leaves_no_run_costs_only_the_times():
+    page = inspector.report(CORPUS / "fault_channel", warmup=2)._page
+    assert "1 culprit" in page
+    assert re.search("<li>Time: .*less warm-up", page)

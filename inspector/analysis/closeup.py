@@ -40,7 +40,15 @@ class Contrast:
         """The elements with the largest errors; 0 asks for all that differ."""
         errors = errors_of(self.actual, self.expected).flatten()
         differing = int((errors > 0).sum())
-        chosen = errors.topk(min(count or differing, differing)).indices
+        return self._elements(errors.topk(min(count or differing, differing)).indices, errors)
+
+    def nonfinite(self, count: int) -> pd.DataFrame:
+        """The device's first NaNs or, if it has none, its first infinities."""
+        values = numeric(self.actual).flatten().double()
+        places = (values.isnan() if values.isnan().any() else values.isinf()).nonzero().flatten()
+        return self._elements(places[: count or None], errors_of(self.actual, self.expected).flatten())
+
+    def _elements(self, chosen: torch.Tensor, errors: torch.Tensor) -> pd.DataFrame:
         sides = {"device": self.actual, "reference": self.expected, "error": errors, "wrong": self.wrong, **self.inputs}
         indices = torch.stack(torch.unravel_index(chosen, self.actual.shape or (1,)), -1).tolist()
         columns = {name: numeric(side).flatten()[chosen].tolist() for name, side in sides.items()}

@@ -12,6 +12,7 @@ from inspector.formats.buffer import can_inflate
 from inspector.formats.graph import Origin
 from inspector.mapping.links import CPU, kernel_op, modules_behind
 from inspector.mapping.slots import Slot
+from inspector.numerics.blocks import as_tensor
 from inspector.numerics.metrics import measure
 from inspector.numerics.names import METRIC_TYPES, METRICS
 from inspector.replay.interpreter import Unknown
@@ -63,10 +64,7 @@ def outcome(actual: Any, expected: Any) -> dict[str, Any]:
         return {"status": unknown.reason}
     if not all(isinstance(side, torch.Tensor | int | float) for side in (actual, expected)):
         return {"status": "not a tensor or a number"}
-    actual, expected = (
-        torch.tensor(side, dtype=torch.float64) if isinstance(side, float) else torch.as_tensor(side)
-        for side in (actual, expected)
-    )
+    actual, expected = as_tensor(actual), as_tensor(expected)
     if actual.shape != expected.shape:
         return {"status": f"shape differs: the reference is {list(expected.shape)}"}
     return {"status": COMPARED, **asdict(measure(actual, expected))}

@@ -114,8 +114,10 @@ class Collector:
     def previous(self, evidence: Evidence) -> Evidence | None:
         """The same method's run before this one."""
         identities, number = self.mapper.identities, evidence.run.number
-        same = [run for run in self.runs[:number] if identities[run.number].method == identities[number].method]
-        return self.evidence(same[-1]) if same else None
+        same = (
+            earlier for earlier in reversed(range(number)) if identities[earlier].method == identities[number].method
+        )
+        return next((self.evidence(self.runs[earlier]) for earlier in same), None)
 
     def _run_inputs(self, run: Run, plan: Plan, steps: list[Step]) -> tuple[Values, frozenset[str]]:
         graph = plan.graph

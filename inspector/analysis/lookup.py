@@ -59,7 +59,11 @@ def value_named(graph: Graph, name: str, output: int) -> str:
 def _node_named(graph: Graph, name: str) -> Node:
     """A module stands for the node that makes its result."""
     nodes, modules = {node.name: node for node in graph.walk()}, graph.modules
-    name = completed(name, [*nodes, *filter(None, modules)], "the graph has no node or module")
+    name = (
+        ""
+        if name == "(model)"
+        else completed(name, [*nodes, *filter(None, modules)], "the graph of this run's method has no node or module")
+    )
     if name in nodes:
         return nodes[name]
     held = set(modules[name])
@@ -70,5 +74,5 @@ def _node_named(graph: Graph, name: str) -> Node:
     ]
     if len(results) != 1:
         choices = listed([node.name for node in results or modules[name]])
-        raise InspectorError(f"the module {name} has no single result; name one of its nodes: {choices}")
+        raise InspectorError(f"the module {name or '(model)'} has no single result; name one of its nodes: {choices}")
     return results[0]

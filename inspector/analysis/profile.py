@@ -45,7 +45,9 @@ def profile(events: Events, runs: list[Run], identities: list[Identity], clock: 
     if query.module:
         paths = [path.split(".") for *_, timings in methods for path in timings.items["within"].dropna().unique()]
         modules = dict.fromkeys(".".join(path[: depth + 1]) for path in paths for depth in range(len(path)))
-        query = replace(query, module=completed(query.module, modules, "no time is tied to a module"))
+        query = replace(
+            query, module=completed(query.module, modules, "no time is tied to a module", "the profile by module")
+        )
     frames = [_method_profile(events, chosen, timings, query).assign(method=name) for name, chosen, timings in methods]
     table = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
     if table.empty:
@@ -69,7 +71,9 @@ def select_runs(
     wanted = set(range(len(runs)) if numbers is None else numbers)
     chosen = [run for run in runs if warm[run.number] and run.number in wanted]
     if warmup < 0 or (runs and not chosen):
-        raise InspectorError(f"{events.name}: none of its {len(runs)} runs is left; choose more runs, or less warm-up")
+        raise InspectorError(f"{events.name}: no run of {len(runs)} is left; choose more runs, or less warm-up")
+    for method in sorted(set(places[list(wanted)]) - set(places[[run.number for run in chosen]])):
+        warn(f"{events.name}: no run of {method or 'one method'} is left after the warm-up, so it has no times")
     return chosen
 
 

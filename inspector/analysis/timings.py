@@ -124,9 +124,12 @@ def _kind(events: Events, row: int, is_call: bool) -> str:
 
 def _per_run(item: Column, run: Column, total: Column, own: Column) -> pd.DataFrame:
     """Adds up the passes of a loop. Unlike pandas' sums, these keep a NaN."""
-    group, keys = pd.factorize(item.astype(np.int64) << 32 | run)
+    keys = run.astype(np.int64) << 32 | item
+    if (keys[1:] > keys[:-1]).all():  # nothing ran twice
+        return pd.DataFrame({"item": item, "run": run, "count": 1, "total": total, "own": own}, copy=False)
+    group, keys = pd.factorize(keys)
     sums = {"count": np.bincount(group), "total": np.bincount(group, total), "own": np.bincount(group, own)}
-    return pd.DataFrame({"item": keys >> 32, "run": keys & 0xFFFFFFFF, **sums})
+    return pd.DataFrame({"item": keys & 0xFFFFFFFF, "run": keys >> 32, **sums})
 
 
 def _with_overhead(timings: Timings, runs: list[Run]) -> Timings:

@@ -35,7 +35,7 @@ class Clock:
         if self.ticks_per(unit) is None:
             raise InspectorError(
                 f"ticks of {self.tick_unit} cannot be reported in {unit}, since the clock rate is unknown; "
-                "give it with clock_rate= or --clock-rate"
+                f"give it with clock_rate= or --clock-rate, and state that ticks are {self.tick_unit}"
             )
         return unit
 

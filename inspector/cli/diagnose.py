@@ -26,9 +26,8 @@ def run(arguments: Namespace) -> int:
     else:
         print(export(findings.culprits, arguments.format))
         print(report, file=sys.stderr)  # the table alone cannot say what was checked
-    gate.write_files(
-        arguments, findings.verdict, diagnosis_checks(findings), report, [arguments.path, *dump._files.values()]
-    )
+    verdict = findings.verdict + ", with a NaN in an output" * findings.nan_in_output
+    gate.write_files(arguments, verdict, diagnosis_checks(findings), report, [arguments.path, *dump._files.values()])
     if findings.verdict == FAULTY or findings.nan_in_output:
         return options.FINDING
     return options.OK if findings.verdict == HEALTHY else options.INCONCLUSIVE

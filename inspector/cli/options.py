@@ -66,6 +66,8 @@ def runs(arguments: Namespace) -> dict[str, Any]:
 
 def numbers(text: str) -> list[int]:
     ranges = [[count(end.strip()) for end in part.split("-", 1)] for part in text.split(",")]
+    if any(ends[0] > ends[-1] for ends in ranges):
+        raise ArgumentTypeError(f"a range in {text!r} runs backwards")
     return [number for ends in ranges for number in range(ends[0], min(ends[-1], 10**7) + 1)]
 
 

@@ -8,7 +8,7 @@ import torch
 from inspector.analysis.evidence import Evidence, Key, weights_of
 from inspector.compat.numerical_comparator import DebugHandle, IntermediateOutputMapping, Names
 from inspector.dump import Dump
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, warn
 from inspector.formats.etrecord import EDGE, EXPORTED, Record
 from inspector.formats.graph import Graph, Node
 from inspector.formats.runs import DELEGATE_CALL
@@ -26,6 +26,8 @@ class Pairs:
 
 def gap_pairs(dump: Dump, reference_graph: str | None) -> Pairs:
     record, evidence = dump._required_record(), _run_with_known_inputs(dump)
+    if len({identity.method for identity in dump._mapper.identities if identity.plan}) > 1:
+        warn(f"{dump._events.name}: the gaps are those of {evidence.plan.method.name} only; errors(run) has any run's")
     slots = {key: slot for key, slot in evidence.logged.items() if _is_result(evidence.graph, slot)}
     program = record.program_named(
         EDGE if reference_graph in (None, EXPORTED) else reference_graph, evidence.plan.method

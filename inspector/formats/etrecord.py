@@ -88,8 +88,9 @@ class Record:
 
     def weights(self, program: str) -> dict[str, Any]:
         """Parameters, buffers and constants, by their keys in the graph's placeholders."""
+        self._source.check_unchanged()  # what is mapped would change with it
         if program not in self._weights:
-            state, constants = (self._tensors(f"{program}_{part}") for part in ("state_dict", "constants"))
+            state, constants = (self._mapped(f"{program}_{part}") for part in ("state_dict", "constants"))
             self._weights[program] = {
                 key: value for part in (constants, state) if isinstance(part, dict) for key, value in part.items()
             }
@@ -159,6 +160,15 @@ class Record:
     def _read(self, member: str) -> bytes:
         with self._archive() as archive:
             return read_member(archive, member)
+
+    def _mapped(self, member: str) -> Any:
+        from inspector.formats.mapped_weights import map_weights
+
+        if member not in self._members:
+            return None
+        with self._archive() as archive, self._source.open() as file:
+            mapped = map_weights(file, archive, member)
+        return self._tensors(member) if mapped is None else mapped
 
     def _tensors(self, member: str) -> Any:
         from inspector.formats.pickles import load_tensors  # imports torch, which timings do without

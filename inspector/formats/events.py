@@ -7,6 +7,7 @@ A code, an instruction or an identifier that is absent is `MISSING`.
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,11 @@ class TensorRef:
     strides: tuple[int, ...]
     offset: int
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """An element type's name has its bits, but for bool and the packed ones, which take a byte."""
         bits = re.search(r"\d+", self.dtype)

@@ -55,7 +55,7 @@ class Bytes:
 
 
 class StringPool:
-    """Numbers the distinct byte strings of a file, in order of first use."""
+    """Numbers the distinct byte strings of a file."""
 
     def __init__(self) -> None:
         self.codes: dict[bytes, int] = {}
@@ -116,11 +116,20 @@ class Tables:
     def strings(self, slot: int, pool: StringPool) -> NDArray[np.int32]:
         """Each table's string or byte vector as its code in `pool`; -1 if absent."""
         present, positions = self._field(slot, 4)
-        which, distinct = pd.factorize(self.file.follow(positions))
-        starts, counts = self._extents(distinct, 1)
-        data, codes = self.file.data, pool.codes
-        spans = zip(starts.tolist(), (starts + counts).tolist(), strict=True)
-        found = np.array([codes.setdefault(data[start:stop], len(codes)) for start, stop in spans], np.int32)
+        if not len(positions):
+            return np.full(len(self), -1, np.int32)
+        vectors, which = self.file.follow(positions), np.arange(len(positions))
+        if not (vectors[1:] < vectors[:-1]).all():  # in that order, which is the runtime's, none can be shared
+            which, vectors = pd.factorize(vectors)
+        starts, counts = self._extents(vectors, 1)
+        found = np.empty(len(starts), np.int32)
+        # Those of one length are fetched at once, and in most dumps they are all one name.
+        for length, rows in pd.Series(counts).groupby(counts, sort=False).indices.items():
+            texts = self.file.gather(starts[rows], f"V{length}")
+            if texts.tobytes() == texts[0].tobytes() * len(texts):
+                texts = texts[:1]
+            kinds, distinct = pd.factorize(texts.astype(object))
+            found[rows] = np.array([pool.codes.setdefault(text, len(pool.codes)) for text in distinct])[kinds]
         column = np.full(len(self), -1, np.int32)
         column[present] = found[which]
         return column
@@ -132,6 +141,8 @@ class Tables:
         offsets[listed] = self.file.gather(self._vtables[listed] + entry, "<u2")
         if ((offsets > 0) & ((offsets < 4) | (offsets + width > self._table_sizes))).any():
             raise MalformedError("a field lies outside its table")
+        if not offsets.any():
+            return np.zeros(len(self), bool), self.positions[:0]
         offsets = offsets[self._layout]
         present = offsets > 0
         return present, (self.positions + offsets)[present]

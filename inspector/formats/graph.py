@@ -92,11 +92,11 @@ class Node:
                 name, earlier = str(earlier[0]["name"]), earlier[0]["from_node"]
         return name
 
-    @property
+    @cached_property
     def bodies(self) -> list["Graph"]:
         return [value for _, value in self.arguments if isinstance(value, Graph)]
 
-    @property
+    @cached_property
     def family(self) -> str:
         """The operator's name without namespace and overload: "add"."""
         return self.op.split(".")[1] if "." in self.op else self.op
@@ -137,8 +137,7 @@ class Graph:
     @cached_property
     def parent_modules(self) -> frozenset[str]:
         """The modules that hold others."""
-        paths = {tuple((node.origin.module or "").split(".")) for node in self.walk()}
-        return frozenset(".".join(path[:depth]) for path in paths for depth in range(len(path)))
+        return frozenset(module.rpartition(".")[0] for module in self.modules)
 
     @cached_property
     def modules(self) -> dict[str, list[Node]]:

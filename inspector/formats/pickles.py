@@ -17,7 +17,7 @@ from inspector.formats.archives import open_zip, read_member
 _LEGACY_PICKLES = 5  # torch's older format starts with this many, end to end
 
 
-def _vet(stream: io.BytesIO) -> None:
+def vet(stream: io.BytesIO) -> None:
     """Refuses what would stop the unpickler itself: a vast memo, or a tuple too deep or too shared to hash."""
     stack: list[tuple[int, int] | None] = []  # each item's depth and size as a tuple; None for a mark
     memo: dict[int, tuple[int, int] | None] = {}
@@ -44,7 +44,7 @@ def _vet(stream: io.BytesIO) -> None:
             stack += [None if item is pickletools.markobject else (depth, size) for item in code.stack_after]
 
 
-def _check_contents(content: Any) -> None:
+def check_contents(content: Any) -> None:
     """A few bytes can hold a list that is in itself, or a tensor whose elements all share one place."""
     level, count = [content], 0
     for _ in range(limits.NESTING):
@@ -65,17 +65,17 @@ def _restricted_load(data: bytes) -> Any:
     if data.startswith(b"PK"):
         with open_zip(io.BytesIO(data), "it") as archive:
             for member in (name for name in archive.namelist() if name.lower().endswith(".pkl")):
-                _vet(io.BytesIO(read_member(archive, member)))
+                vet(io.BytesIO(read_member(archive, member)))
     else:
         stream = io.BytesIO(data)
         for _ in range(_LEGACY_PICKLES):
-            _vet(stream)
+            vet(stream)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about storage classes and pickle protocols, which the user cannot change
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-class _TensorUnpickler(pickle.Unpickler):
+class TensorUnpickler(pickle.Unpickler):
     """For the plain pickles of releases up to 1.2, which torch.load does not open."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -106,9 +106,9 @@ def load_tensors(data: bytes, where: str) -> Any:
         if data.startswith(b"PK"):
             content = _restricted_load(data)
         else:
-            _vet(io.BytesIO(data))
-            content = _TensorUnpickler(io.BytesIO(data)).load()
-        _check_contents(content)
+            vet(io.BytesIO(data))
+            content = TensorUnpickler(io.BytesIO(data)).load()
+        check_contents(content)
         return content
     except InspectorError as error:
         raise InspectorError(

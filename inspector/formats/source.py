@@ -84,6 +84,9 @@ class Source:
         except OSError as error:
             raise InspectorError(f"{self.name}: {error.strerror}; make the file readable and load it again") from None
 
+    def check_unchanged(self) -> None:
+        self.open().close()
+
     def unpacked(self) -> "Source":
         if self.head(3) != _GZIP:
             return self

@@ -56,6 +56,11 @@ class Blocks:
         return block
 
 
+def as_tensor(value: torch.Tensor | float) -> torch.Tensor:
+    """A Python float keeps all its digits."""
+    return torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else torch.as_tensor(value)
+
+
 def numeric(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as real numbers."""
     tensor = tensor.detach()

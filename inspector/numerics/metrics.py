@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from inspector.numerics.blocks import Block, Blocks, difference
+from inspector.numerics.blocks import Block, Blocks, as_tensor, difference
 from inspector.numerics.closeness import Closeness
 
 
@@ -34,7 +34,7 @@ def measure(actual: torch.Tensor, expected: torch.Tensor) -> Metrics:
 
 def identical(first: Any, second: Any) -> bool:
     """Whether two tensors or numbers are the same in every element, NaN being the same as NaN."""
-    first, second = torch.as_tensor(first), torch.as_tensor(second)
+    first, second = as_tensor(first), as_tensor(second)
     return first.shape == second.shape and not Scan(first, second, Closeness(0, 0)).mismatches
 
 

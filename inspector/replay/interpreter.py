@@ -36,6 +36,7 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
     if implementation is None:
         return [Unknown(f"no reference for {node.op}")] * len(node.outputs)
     try:
+        values = {name: _aligned(values[name]) for name in node.inputs}
         positional = [resolve(value, values) for name, value in node.arguments if not name]
         named = {name: resolve(value, values) for name, value in node.arguments if name}
         if operators.spelling(node.op):
@@ -47,6 +48,11 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
     except Exception as error:  # operators raise every kind, and one node's failure must cost only its own rows
         return _failure(node, error)
     return results[: len(node.outputs)]
+
+
+def _aligned(value: Any) -> Any:
+    """Weights that are mapped from a record may lie at any address, and not every BLAS can take that."""
+    return value.clone() if isinstance(value, torch.Tensor) and value.data_ptr() % value.itemsize else value
 
 
 def _failure(node: Node, error: Exception) -> list[Any]:

@@ -32,6 +32,8 @@ def closeup_text(closeup: Closeup, top: int) -> str:
     sections = ["\n".join(lines), f"Against the reference, computed from {origin}:\n{metrics}"]
     if len(worst := contrast.worst(top)):
         sections.append(f"The worst elements:\n{_worst_table(worst)}")
+    if closeup.metrics.nonfinite and len(broken := contrast.nonfinite(top)):
+        sections.append(f"The first with NaN or Inf on the device:\n{_worst_table(broken)}")
     sections.append(error_map(contrast.actual, contrast.expected, contrast.wrong).lstrip("\n"))
     return "\n\n".join(sections)
 

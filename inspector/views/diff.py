@@ -8,7 +8,7 @@ import pandas as pd
 from inspector.analysis.diffing.aligning import ADDED, REMOVED, REWRITTEN
 from inspector.analysis.diffing.changes import Changes
 from inspector.analysis.diffing.intervals import CONFIDENCE, FEWEST_RUNS
-from inspector.analysis.diffing.latency import JUDGED, SLOWER, TOO_FEW
+from inspector.analysis.diffing.latency import FASTER, JUDGED, SLOWER, TOO_FEW, UNCLEAR
 from inspector.views.card import Card, Entry
 from inspector.views.checks import Check
 from inspector.views.text import counted, layer_list, module_name, number, paragraph, short_op, top_rows
@@ -31,8 +31,10 @@ def verdict_of(checks: list[Check]) -> str:
 def diff_card(changes: Changes) -> Card:
     checks = diff_checks(changes)
     entries = [Entry("", [(check.result, f"{check.name}: {check.message}") for check in checks])]
+    skipped = [check.name for check in checks if check.result == "skipped"]
+    gaps = f"; not checked: {', '.join(skipped)}" if skipped else ""
     tables = [(title, rows) for title, rows in _tables(changes) if len(rows)]
-    return Card(verdict_of(checks), f"lined up by {changes.level}.", entries, tables, changes.notes)
+    return Card(verdict_of(checks), f"lined up by {changes.level}{gaps}.", entries, tables, changes.notes)
 
 
 def diff_text(changes: Changes, top: int = 8) -> str:
@@ -63,9 +65,11 @@ def _tables(changes: Changes) -> Iterator[tuple[str, pd.DataFrame]]:
     yield f"Changes in self time, in {changes.latency['unit'].iloc[0]}", shown
     worst = errors[(errors["rel_l2"] > 0) | errors["differs"].fillna(False)]
     if changes.first_difference is not None or (worst["rel_l2"] > 1e-4).any():
-        worst = worst.sort_values(["differs", "rel_l2"], ascending=False, na_position="first")
+        size = worst["rel_l2"].mask(worst["differs"].fillna(False) & ~(worst["rel_l2"] > worst["allowed"]))
+        worst = worst.assign(size=size).sort_values(["differs", "size"], ascending=False, na_position="first")
         worst = worst.drop_duplicates(["method", "node", "output"])
-        yield "Largest differences in values", worst[[*names, "rel_l2", "snr_db", "max_abs"]]
+        nonfinite = ["nonfinite"] * bool(worst["nonfinite"].fillna(0).any())
+        yield "Largest differences in values", worst[[*names, "rel_l2", "snr_db", "max_abs", *nonfinite]]
     yield "Added and removed", operators.loc[operators["presence"].isin([ADDED, REMOVED]), ["presence", *names]]
     moved = operators.loc[operators["moved"], [*names, "baseline_backend", "candidate_backend"]]
     yield "Moved", moved.rename(columns={"baseline_backend": "from", "candidate_backend": "to"})
@@ -80,7 +84,10 @@ def _latency(row: dict[Any, Any], changes: Changes) -> Check:
     times = f"{number(row['baseline'])} to {number(row['candidate'])} {row['unit']}, {_signed(row['change'])}"
     if row["status"] in JUDGED:
         interval = f"{CONFIDENCE:.0%} interval {_signed(row['low'])} to {_signed(row['high'])}"
-        message = f"{row['status']}: {times} ({interval}), where {_signed(changes.limits.slowdown)} is allowed"
+        status = row["status"]
+        if status == UNCLEAR and not row["low"] <= 0 <= row["high"]:
+            status = f"{SLOWER if row['low'] > 0 else FASTER}, but not clearly beyond the allowance"
+        message = f"{status}: {times} ({interval}), where {_signed(changes.limits.slowdown)} is allowed"
         return Check(name, "failed" if row["status"] == SLOWER else "passed", message)
     reason = row["status"]
     if reason == TOO_FEW:
@@ -114,6 +121,8 @@ def _distance(row: dict[Any, Any]) -> str:
         return f"is not comparable ({row['status']})"
     if row["differs"] and not row["rel_l2"] > row["allowed"]:
         return "has NaN or Inf on one side only"
+    if pd.isna(row["rel_l2"]):
+        return "is the same NaN or Inf in both" if row["nonfinite"] else "has no elements"
     return f"is off by {number(row['rel_l2'])} (relative L2), where {number(row['allowed'])} is allowed"
 
 

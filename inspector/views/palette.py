@@ -1,6 +1,6 @@
 """The colours of plots and pages. They are Okabe and Ito's, which colour-blind readers can tell apart."""
 
-BLUE, VERMILION, ORANGE, SKY, GREEN, GREY = "#0072B2", "#D55E00", "#E69F00", "#56B4E9", "#009E73", "#777777"
+BLUE, VERMILION, ORANGE, SKY, GREY = "#0072B2", "#D55E00", "#E69F00", "#56B4E9", "#777777"
 
 # Each kind of timed item: its name in a legend, and its colour.
 KINDS = {

@@ -58,9 +58,10 @@ def _run_times(runs: pd.DataFrame) -> str:
     if len(times) == 1:
         text += f" of {number(times.iloc[0])} {unit}"
     elif len(times):
+        which = f", run {first}," if (first := runs["run"][times.index[0]]) else ""
         low, middle, high = map(number, times.quantile([0.1, 0.5, 0.9]))
         text += f", median {middle} {unit} (p10 {low}, p90 {high}, mean {number(times.mean())})"
-        text += f". The first took {number(times.iloc[0])} {unit}"
+        text += f". The first{which} took {number(times.iloc[0])} {unit}"
         text += f", {times.iloc[0] / rest:.1f} times the median of the rest" if (rest := times[1:].median()) else ""
     loading = runs["load_time"].sum(min_count=1)
     return text + ("." if pd.isna(loading) else f". Loading took {number(loading)} {unit}.")
@@ -92,7 +93,7 @@ def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:
     elif assumed:
         cautions.append("ticks are assumed to be ns; --tick-unit says otherwise.")
     if runs["tensors"].any():
-        cautions.append("tensors were logged, which inflates the timings; capture without a debug buffer.")
+        cautions.append("tensors were logged, which inflates the timings; capture without them to profile.")
     return cautions
 
 

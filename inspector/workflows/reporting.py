@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -62,13 +63,13 @@ def report(
                 old, dump, max_slowdown=max_slowdown, max_error=max_error, max_fallbacks=max_fallbacks, warmup=warmup
             )
             parts |= {"diff": diff_card(found._changes), "baseline": _title(old)}
+        run = run if run is None else dump._run(run).number
         if isinstance(dump, OpStatistics):
             parts["times"] = _totals(dump.profile())
             unchecked.append("Values: a table of operator times has none.")
         else:
-            run = run if run is None else dump._run(run).number
             parts |= _values(dump, run, {"allowed": allowed, "precision": precision}, unchecked)
-            parts["times"] = _times(dump, run, warmup, unchecked)
+            parts["times"] = _attempt("Time", lambda: _times(dump, run, warmup), unchecked)
             parts["quantization"] = _quantization(dump, float_model, quantization, unchecked)
     doubts = dict.fromkeys([*(doubt for side in dumps for doubt in side._doubts), *warnings])
     page = Page(_title(dump), dump._card(), **parts, warnings=list(doubts), unchecked=unchecked)
@@ -93,6 +94,11 @@ def _values(dump: Dump, run: int | None, policy: dict[str, Any], unchecked: list
     if not logging:
         unchecked.append(f"Values: {dump._events.salvage or 'no tensors were logged; capture with a debug buffer'}.")
         return {}
+    if dump._is_captured:
+        unchecked.append(
+            "Values, NaN included, against a reference: a dump of modules can only be held against a baseline."
+        )
+        return {}
     if lacking := [role for role in ("record", "buffer") if dump._files[role] is None]:
         unchecked.append(f"Values: they need the {' and the '.join(lacking)}; give --{' and --'.join(lacking)}.")
         return {}
@@ -105,7 +111,7 @@ def _values(dump: Dump, run: int | None, policy: dict[str, Any], unchecked: list
     errors = _attempt("Errors by operator", lambda: dump.errors(chosen, **policy), unchecked)
     outputs = _attempt("The model's outputs", lambda: dump.output_errors(chosen), unchecked)
     return {
-        "diagnosis": card,
+        "diagnosis": replace(card, notes=[note for note in card.notes if note.removesuffix(".") not in dump._doubts]),
         "operators": None
         if errors is None
         else operators(errors, dump._evidence(chosen), dump._replayers(**policy)[0]),
@@ -119,10 +125,7 @@ def _gravest_run(findings: Findings, otherwise: int) -> int:
     return otherwise if findings.first_nonfinite is None else int(findings.first_nonfinite["run"])
 
 
-def _times(dump: Dump, run: int | None, warmup: int, unchecked: list[str]) -> Times | None:
-    if not dump._runs:
-        unchecked.append("Time: no method was executed.")
-        return None
+def _times(dump: Dump, run: int | None, warmup: int) -> Times:
     runs, profile = dump.runs().iloc[[run.number for run in dump._selected(warmup=warmup)]], dump.profile(warmup=warmup)
     table = profile_columns(profile.sort_values("self_time", ascending=False, kind="stable"))
     if profile["method"].nunique() > 1:

@@ -15,6 +15,7 @@ from inspector.formats.events import flatten
 from inspector.formats.origins import is_quantizer
 from inspector.formats.runs import Run, run_outputs
 from inspector.mapping.links import layers
+from inspector.numerics.blocks import as_tensor
 from inspector.numerics.closeness import Closeness
 from inspector.numerics.metrics import Scan, identical
 from inspector.progress import progress
@@ -121,10 +122,7 @@ class Comparer:
     def _measured(self, actual: Any, expected: Any, limit: float) -> Row:
         if actual is None or expected is None:
             return {"status": "not a tensor or a number"}
-        actual, expected = (
-            torch.tensor(side, dtype=torch.float64) if isinstance(side, float) else torch.as_tensor(side)
-            for side in (actual, expected)
-        )
+        actual, expected = as_tensor(actual), as_tensor(expected)
         row: Row = {"shape": tuple(actual.shape), "dtype": _dtype(actual)}
         if actual.shape != expected.shape:
             return row | {"status": f"shape differs: the baseline is {list(expected.shape)}", "differs": True}

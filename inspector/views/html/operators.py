@@ -29,6 +29,7 @@ def operators(errors: pd.DataFrame, evidence: Evidence, judge: Judge) -> dict[st
     ranked = _gravest_first(errors)
     return {
         "run": evidence.run.number,
+        "method": evidence.plan.method.name,
         "empty": int(is_empty.sum()),
         "first": ranked[0],
         "table": table_columns(_table(errors)),

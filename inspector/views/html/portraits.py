@@ -19,6 +19,7 @@ def portrait(contrast: Contrast) -> dict[str, Any]:
     actual, expected = numeric(contrast.actual).double(), numeric(contrast.expected).double()
     errors = errors_of(contrast.actual, contrast.expected)
     worst, key = worst_cells(contrast.worst(_WORST))
+    nonfinite = int((~actual.isfinite()).sum())
     differing = int((errors > 0).sum())
     return {
         "count": errors.numel(),
@@ -28,6 +29,8 @@ def portrait(contrast: Contrast) -> dict[str, Any]:
         "errors": _histogram({"device - reference": actual - expected}) if differing else None,
         "values": _histogram({"device": actual, "reference": expected}),
         "worst": table_columns(worst),
+        "nonfinite": nonfinite,
+        "broken": table_columns(worst_cells(contrast.nonfinite(_WORST))[0]) if nonfinite else None,
         "key": key,
     }
 

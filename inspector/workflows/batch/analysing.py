@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from inspector.exceptions import InspectorError, InspectorWarning
+from inspector.exceptions import InspectorError, InspectorWarning, warn
 from inspector.formats.etrecord import Record
 from inspector.formats.source import Source
 from inspector.loading import load
@@ -46,12 +46,16 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
     dump, (summary,) = load(job.path, record=record, inputs=job.inputs, **options["load"]), rows["dumps"]
     runs = dump.runs()
     rows["runs"] = _rows(runs, "runs")
-    summary |= {"runs": len(runs), "duration": runs["duration"].median(), "unit": dump._clock.unit(None)}
-    profile = dump.profile(**options["profile"])
-    operators = profile["self_time"].where(profile["kind"] != "framework")
-    rows["profile"] = _rows(
-        profile.assign(rank=operators.rank(method="first", ascending=False).astype("Int64")), "profile"
-    )
+    summary |= {"runs": len(runs), "unit": dump._clock.unit(None)}
+    if len(runs) and runs["method"].value_counts(dropna=False).max() <= options["profile"].get("warmup", 0):
+        warn(f"{dump._events.name}: no run is left after the warm-up, so it has no times")
+    else:
+        timed = runs.iloc[[run.number for run in dump._selected(**options["profile"])]]
+        summary["duration"] = timed["duration"].median() if runs["method"].nunique() < 2 else None
+        profile = dump.profile(**options["profile"])
+        operators = profile["self_time"].where(profile["kind"] != "framework")
+        ranks = operators.rank(method="first", ascending=False).astype("Int64")
+        rows["profile"] = _rows(profile.assign(rank=ranks), "profile")
     if dump._record and runs["tensors"].any():
         import torch
 

@@ -29,7 +29,8 @@ export function closeup(holder, run, choose) {
     const text = (title) => run.text(title, row);
     holder.querySelectorAll(".js-plotly-plot").forEach((chart) => Plotly.purge(chart));
     holder.replaceChildren();
-    add(holder, "h3", "", `${text("op")} in ${text("module")}, instruction ${text("instr")}`);
+    const which = ["output", "pass"].filter((title) => Number(text(title))).map((title) => `, ${title} ${text(title)}`);
+    add(holder, "h3", "", `${text("op")} in ${text("module")}, instruction ${text("instr")}`, ...which);
     const neighbours = add(holder, "div", "neighbours");
     [run.sources[row] ?? [], [row], readers[row] ?? []].filter((side) => side.length).forEach((side, index) => {
       if (index) neighbours.append("→");
@@ -42,10 +43,11 @@ export function closeup(holder, run, choose) {
   };
 }
 
-function pictures(holder, { count, differing, wrong, maps, errors, values, worst, key }, shape, faulty) {
-  const [all, some, beyond] = [count, differing, wrong].map((number) => number.toLocaleString("en"));
-  const tally = differing ? `${some} differ from the reference, and ${wrong ? beyond : "none"} by more than is allowed` : "none differs from the reference";
-  add(holder, "p", "", `Of ${all} elements (${shape}), ${tally}. The reference is computed from the device's own inputs to this operator.`);
+function pictures(holder, { count, differing, wrong, nonfinite, maps, errors, values, worst, broken, key }, shape, faulty) {
+  const tallies = [[count, `in all (${shape})`], [differing, "unlike the reference"], [wrong, "off by more than is allowed"]];
+  if (nonfinite) tallies.push([nonfinite, "NaN or Inf on the device"]);
+  const tally = tallies.map(([number, what]) => `${number.toLocaleString("en")} ${what}`).join(", ");
+  add(holder, "p", "", `Elements: ${tally}. The reference is computed from the device's own inputs to this operator.`);
   const hue = colour(faulty ? "vermilion" : "blue");
   const row = add(holder, "div", "pictures");
   const jobs = maps.map((map) => (chart) => heatMap(chart, map, hue));
@@ -53,11 +55,12 @@ function pictures(holder, { count, differing, wrong, maps, errors, values, worst
   if (values) jobs.push((chart) => histogram(chart, values, "Values", [colour("sky"), colour("ink")]));
   const charts = jobs.map(() => add(row, "div")); // all first, so that each knows its width
   if (maps.some((map) => map.cells.flat().includes(null))) add(holder, "p", "quiet", "A grey cell has NaN or Inf on one side only.");
-  if (differing) {
-    add(holder, "p", "title", "The worst elements");
-    plainTable(holder, worst);
-    if (key) add(holder, "p", "quiet", key);
+  for (const [title, columns] of [["The first with NaN or Inf", broken], ["The worst elements", differing && worst]]) {
+    if (!columns) continue;
+    add(holder, "p", "title", title);
+    plainTable(holder, columns);
   }
+  if (key && (differing || broken)) add(holder, "p", "quiet", key);
   return Promise.all(jobs.map((job, index) => job(charts[index])));
 }
 

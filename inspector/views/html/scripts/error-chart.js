@@ -18,7 +18,7 @@ export async function errorChart(holder, run, choose) {
   function describe(row) {
     const text = (title) => escaped(run.text(title, row));
     const figures = ["introduced", "allowed", "accumulated"].map((title) => `${title} ${text(title)}`).join(", ");
-    return `<b>${text("node")}</b>: ${text("verdict")}<br>${text("module")}<br>${figures}`;
+    return `<b>${text("node")}</b>: ${text("verdict")}<br>${text("module")}, instruction ${text("instr")}<br>${figures}`;
   }
 
   await zoomable(holder, [-0.5, count - 0.5], (from, to) => {
@@ -43,6 +43,7 @@ export async function errorChart(holder, run, choose) {
       flags("has NaN or Inf", high - 0.2, (group) => group.some((row) => run.nonfinite[row]), { color: colour("grey"), symbol: "x-thin-open", size: 6 }),
       flags("off the scale", high - 0.2, (group) => group.some(offScale), { color: colour("vermilion"), symbol: "triangle-up", size: 8 }),
     ].filter((trace) => trace.y.some((value) => value !== null));
+    const tickvals = groups.filter((_, index) => index % Math.ceil(groups.length / 16) === 0).map(([row]) => row);
     // Unseen, and behind every row, so that one without a bar can be chosen too.
     const target = { mode: "none", y: rows.map(() => 10 ** (high - 0.5)), customdata: rows, hovertext: rows.map(describe), hoverinfo: "text", showlegend: false };
     return draw(holder, [...traces, target].map((trace) => ({ x, hoverinfo: "skip", ...trace })), {
@@ -52,7 +53,7 @@ export async function errorChart(holder, run, choose) {
       hoverdistance: -1,
       showlegend: true,
       shapes,
-      xaxis: { title: { text: `operator outputs, in the order they ran${size > 1 ? `; a bar is the gravest of ${size}` : ""}` }, range: [from, to], showgrid: false, tickformat: ",d", dtick: to - from < 10 ? 1 : undefined },
+      xaxis: { title: { text: `instruction, with a bar for each output${size > 1 ? `; each shows the gravest of ${size}` : ""}` }, range: [from, to], showgrid: false, tickvals, ticktext: tickvals.map((row) => run.text("instr", row)) },
       yaxis: { title: { text: "relative L2 error" }, type: "log", range: [low, high], tickformat: ".0e", dtick: Math.ceil((high - low) / 9), fixedrange: true },
     });
   });
