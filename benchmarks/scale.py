@@ -27,7 +27,8 @@ def finding(name: str) -> str:
     planted = json.loads((case(name) / "truth.json").read_text())["culprits"]
     diagnosis = inspector.load(case(name)).diagnose()
     hits = sum(bool(set(layers) & set(planted)) for layers in diagnosis.culprits["layers"])
-    return f"{diagnosis.verdict}: {hits} found, {len(diagnosis.culprits) - hits} false, {len(diagnosis.unchecked)} unchecked"
+    false, unchecked = len(diagnosis.culprits) - hits, len(diagnosis.unchecked)
+    return f"{diagnosis.verdict}: {hits} found, {false} false, {unchecked} unchecked"
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import os
+import subprocess
 import sys
 
 import numpy as np
@@ -84,3 +86,10 @@ def test_progress_is_drawn_only_on_a_terminal(watched, command, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: watched)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     assert ("run 0" in command("errors", CORPUS / "nan")[2]) == watched
+
+
+def test_a_terminal_without_unicode_still_gets_the_table():
+    command = [sys.executable, "-m", "inspector", "profile", CORPUS / "gpt", "--top", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0
+    assert "more; --top 0 shows all" in done.stdout

@@ -1,6 +1,7 @@
 """Parses the command line, runs one verb, and turns expected failures into exit statuses."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -54,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def guarded(run: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", InspectorWarning)
