@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from inspector.results.report import Report
     from inspector.workflows.capturing import capture
     from inspector.workflows.diffing import diff
-    from inspector.workflows.registry import Validations
     from inspector.workflows.reporting import report
     from inspector.workflows.validation import validate
+    from inspector.workflows.validations import Validations
 
 __all__ = [
     "Comparison",
@@ -55,7 +55,7 @@ _HOMES = {
     "InspectorWarning": "exceptions",
     "Report": "results.report",
     "Tolerance": "numerics.tolerance",
-    "Validations": "workflows.registry",
+    "Validations": "workflows.validations",
     "assert_close": "comparing",
     "capture": "workflows.capturing",
     "compare": "comparing",

@@ -158,11 +158,14 @@ class Dump:
         """
         from inspector.analysis.outputs import output_table
 
+        against_float = _is_float(reference, float_model)
+        if case is not None and (against_float or keep_float is not None):
+            raise InspectorError("a bundled case and the float model are two references; give one")
         if keep_float is not None:
             evidence = self._collector.evidence(self._run(run), tensors=False)
             return self._workshop(float_model).output_errors(evidence, None, keep_float)
         outputs = self.outputs(run)
-        if _is_float(reference, float_model):
+        if against_float:
             return self._workshop(float_model).output_errors(self._evidence(run), outputs, None)
         return output_table(self._collector, self._replayers()[1], self._run(run), outputs, case)
 

@@ -23,7 +23,17 @@ class OpStatistics(Dump):
         return f"<Operator times from {self._name!r}>"
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_events", "_runs", "_record", "_mapper", "_inputs", "_clock", "_shop", "_replays"):
+        if name in (
+            "_events",
+            "_runs",
+            "_record",
+            "_mapper",
+            "_inputs",
+            "_buffer_source",
+            "_clock",
+            "_shop",
+            "_replays",
+        ):
             raise InspectorError(f"{self._name}: has only totals by operator type; use profile, or give a dump")
         raise AttributeError(name)
 

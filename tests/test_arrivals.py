@@ -142,3 +142,19 @@ def test_the_table_answers_only_profile(tmp_path, command):
     assert "MatMul  AI_CORE" in command("profile", tmp_path / "op_statistic.csv")[1]
     for verb in ("info", "errors", "diagnose", "quantization"):
         assert "has only totals" in command(verb, tmp_path / "op_statistic.csv")[2]
+
+
+def test_a_crowded_folder_loses_no_file(copy_of):
+    folder = copy_of("cnn")
+    for index in range(2100):
+        (folder / f"{index}.txt").touch()
+    assert all(inspector.load(folder)._files.values())
+    with pytest.raises(InspectorError, match="over the limit of 2,000 files below"):
+        inspector.load(folder.parent)
+
+
+@pytest.mark.parametrize("verb", ["report", "export"])
+def test_a_zipped_capture_is_never_written_over(command, tmp_path, verb):
+    archive = shutil.make_archive(tmp_path / "capture", "zip", CORPUS / "profile_only")
+    status, _, error = command(verb, archive, "-o", archive)
+    assert (status, "one of the files being read" in error) == (2, True)

@@ -138,7 +138,7 @@ def test_runs_can_be_chosen_and_warm_up_skipped():
     durations = dump.runs()["duration"]
     assert dump.profile(warmup=5)["self_time"].sum() == pytest.approx(durations[5:].mean())
     assert dump.profile(runs=[0, 7, 9], warmup=1)["self_time"].sum() == pytest.approx(durations[[7, 9]].mean())
-    with pytest.raises(InspectorError, match="none of its 20 runs is left"):
+    with pytest.raises(InspectorError, match="no run of 20 is left"):
         dump.profile(warmup=20)
 
 

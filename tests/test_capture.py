@@ -136,3 +136,28 @@ def test_a_failure_loses_nothing_and_other_files_are_not_replaced(model, copy_of
 def test_training_mode_is_announced(tmp_path):
     with pytest.warns(inspector.InspectorWarning, match="training mode"):
         inspector.capture(nn.Sequential(nn.Dropout()), X, tmp_path)
+
+
+class Subtract(nn.Module):
+    def forward(self, a, b):
+        return torch.relu(a - b)
+
+
+A, B = torch.arange(4.0), torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [
+        ((A, B), (B, A), "other inputs"),
+        ((A, A), (A, B), "other inputs"),
+        ((A, 1.0), (A, 2.0), "other inputs"),
+        ({"a": A, "b": B}, {"a": B, "b": A}, "other inputs"),
+        ({"a": A, "b": B}, {"b": B, "a": A}, "compared"),
+        ({"a": A, "b": B}, (A, B), "compared"),
+    ],
+)
+def test_other_inputs_are_no_regression(tmp_path, old, new, status):
+    found = inspector.diff(*(inspector.capture(Subtract(), run, tmp_path / str(n)) for n, run in enumerate((old, new))))
+    assert found.outputs["status"].tolist() == [status]
+    assert found.verdict != "regressed"

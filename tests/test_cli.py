@@ -93,3 +93,15 @@ def test_a_terminal_without_unicode_still_gets_the_table():
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0
     assert "more; --top 0 shows all" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["export", "--to", "model-explorer", "--table", "runs", "--column", "duration", "-o", "x"], "has no nodes"),
+        (["errors", "--outputs", "--allowed", "1"], "leave out --outputs"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(command, arguments, message):
+    status, _, error = command(*arguments, CORPUS / "cnn")
+    assert (status, message in error) == (2, True)

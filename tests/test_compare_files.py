@@ -108,3 +108,16 @@ def test_unreadable_files_get_one_line(name, keep, files, command):
     (files / name).write_bytes((files / name).read_bytes()[:keep])
     status, _, err = command("compare", files / name, files / "a" / "y.PT")
     assert (status, len(err.splitlines()), name in err) == (2, 1, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_quantized_failure_reopens_with_its_scale(command, tmp_path):
+    actual = torch.quantize_per_tensor(torch.tensor([1.0, 2.0]), 0.1, 0, torch.qint8)
+    assert not inspector.compare(actual, torch.tensor([1.0, 2.5]), qtol=1, save=tmp_path / "failure.pt")
+    assert command("compare", tmp_path / "failure.pt")[0] == 1
+    assert command("compare", tmp_path / "failure.pt", "--qtol", 6)[0] == 0
+
+
+def test_a_failure_that_cannot_be_checked_again_does_not_pass(command, tmp_path):
+    assert not inspector.compare({"x": 1.0, "word": "a"}, {"x": 1.0, "word": "b"}, save=tmp_path / "failure.pt")
+    assert command("compare", tmp_path / "failure.pt")[0] == 2

@@ -197,3 +197,10 @@ def test_the_command_takes_what_is_allowed(command):
     assert command("diagnose", CORPUS / "fault_gelu", "--allowed", "gelu=1e-3")[0] == 0
     assert command("diagnose", CORPUS / "fault_gelu", "--precision", "cpu=float16")[0] == 0
     assert "--allowed" in command("diagnose", CORPUS / "fault_gelu", "--allowed", "gelu")[2]
+
+
+def test_the_same_instruction_of_two_methods_is_two_culprits(copy_of):
+    folder = copy_of("two_methods")
+    for run in (0, 1):
+        dump = plant(folder, "aten_addmm_default", lambda tensor: tensor + 1, run=run)
+    assert "4 culprits" in repr(dump.diagnose())

@@ -21,7 +21,7 @@ def test_bars_name_operators_and_reach_their_values():
     assert ax.get_xscale() == "log"
     ends = [path.vertices[:, 0].max() for bars in ax.collections for path in bars.get_paths()]
     assert sorted(ends) == sorted(errors["rel_l2"][errors["rel_l2"] > 0])
-    assert "faulty, or NaN on one side" in [text.get_text() for text in ax.get_legend().get_texts()]
+    assert "faulty" in [text.get_text() for text in ax.get_legend().get_texts()]
 
 
 def test_infinite_and_missing_values_are_marked_not_dropped():

@@ -16,7 +16,7 @@ GELU = "aten_gelu_default"
 
 def test_show_lists_the_worst_elements_with_their_inputs(command):
     dump = load("fault_gelu")
-    (worst,) = json.loads(command("show", CORPUS / "fault_gelu", GELU, "--format", "json", "--top", 1)[1])
+    worst, *_ = json.loads(command("show", CORPUS / "fault_gelu", GELU, "--format", "json")[1])
     x = dump.tensor("aten_addmm_default_2").view(1, 8, 32)
     errors = (dump.tensor(GELU) - torch.nn.functional.gelu(x)).abs()
     index = tuple(worst["index"])

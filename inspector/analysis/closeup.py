@@ -1,7 +1,8 @@
 """One output up close: both tensors, the wrong elements, and the operator's inputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 import torch
@@ -19,7 +20,10 @@ from inspector.formats.graph import Node
 from inspector.numerics.blocks import numeric
 from inspector.numerics.closeness import Closeness
 from inspector.numerics.metrics import Metrics, measure
+from inspector.numerics.names import COMPARED
 from inspector.replay.operators import is_pointwise
+
+Kept = TypeVar("Kept")
 
 _MOST_INPUTS = 3
 
@@ -50,7 +54,7 @@ class Contrast:
 
     def _elements(self, chosen: torch.Tensor, errors: torch.Tensor) -> pd.DataFrame:
         sides = {"device": self.actual, "reference": self.expected, "error": errors, "wrong": self.wrong, **self.inputs}
-        indices = torch.stack(torch.unravel_index(chosen, self.actual.shape or (1,)), -1).tolist()
+        indices = torch.stack(torch.unravel_index(chosen, numeric(self.actual).shape or (1,)), -1).tolist()
         columns = {name: numeric(side).flatten()[chosen].tolist() for name, side in sides.items()}
         return pd.DataFrame({"index": indices, **columns})
 
@@ -77,6 +81,18 @@ def hear(evidence: Evidence, judge: Judge, key: Key) -> tuple[Judgement, tuple[S
     return judge.judge(evidence, watch), kept[0] if kept else None
 
 
+def contrasts(evidence: Evidence, judge: Judge, keys: set[Key], keep: Callable[[Contrast], Kept]) -> dict[Key, Kept]:
+    """Judges the run, and holds of these outputs only what `keep` makes of each."""
+    kept = {}
+
+    def watch(scene: Scene, verdict: Verdict) -> None:
+        if (key := (scene.value, scene.slot.step.iteration)) in keys:
+            kept[key] = keep(Contrast.judged(scene, verdict))
+
+    judge.judge(evidence, watch)
+    return kept
+
+
 def close_up(
     evidence: Evidence, judge: Judge, reference: Reference, key: Key, accumulated: bool, previous: Evidence | None
 ) -> Closeup:
@@ -91,7 +107,7 @@ def close_up(
     reference.replay(evidence, observe)
     row = as_table([comparer.row(evidence.logged[key], judgement)]).iloc[0]
     actual = evidence.device(*key)
-    if actual is None or (row["status"] != "compared" if accumulated else heard is None):
+    if actual is None or (row["status"] != COMPARED if accumulated else heard is None):
         reason = row["status"] if accumulated or key not in judgement.rulings else judgement.rulings[key].reason
         raise InspectorError(f"{row['node']} has no reference in run {row['run']}: {reason}; diagnose says what helps")
     if accumulated or heard is None:

@@ -14,10 +14,8 @@ from inspector.mapping.links import CPU, kernel_op, modules_behind
 from inspector.mapping.slots import Slot
 from inspector.numerics.blocks import as_tensor
 from inspector.numerics.metrics import measure
-from inspector.numerics.names import METRIC_TYPES, METRICS
+from inspector.numerics.names import COMPARED, METRIC_TYPES, METRICS
 from inspector.replay.interpreter import Unknown
-
-COMPARED = "compared"
 
 _LABELS = (
     *("run", "instruction", "iteration", "debug_handle", "node", "output", "op", "kind"),

@@ -12,22 +12,25 @@ from inspector.formats.runs import Step
 from inspector.mapping.inside import nodes_inside
 from inspector.mapping.links import Link
 from inspector.mapping.slots import Slot
+from inspector.numerics.names import dtype_name
 
 
 class InnerTensors:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         self._slots = [pair for step in evidence.steps if step.inner for pair in self._paired(step)]
-        self._wanted = {(slot.value, slot.step.iteration) for _, slot in self._slots}
+        self._wanted: dict[tuple[str | None, int], list[tuple[str, Slot]]] = {}
+        for identifier, slot in self._slots:
+            self._wanted.setdefault((slot.value, slot.step.iteration), []).append((identifier, slot))
         self._outcomes: dict[Slot, dict[str, Any]] = {}
 
     def observe(self, name: str, iteration: int, expected: Any) -> None:
-        for identifier, slot in self._slots if (name, iteration) in self._wanted else ():
-            if (slot.value, slot.step.iteration) == (name, iteration) and slot.tensor and can_inflate(slot.tensor):
+        for identifier, slot in self._wanted.get((name, iteration), ()):
+            if slot.tensor and can_inflate(slot.tensor):
                 actual = self._evidence.buffer.read(slot.tensor)
                 if transform := backend_for(slot.link.backend if slot.link else None).transform:
                     actual = transform(identifier, actual)
-                fits = self._evidence.graph.specs[name].admits(str(actual.dtype).removeprefix("torch."), actual.shape)
+                fits = self._evidence.graph.specs[name].admits(dtype_name(actual.dtype), actual.shape)
                 self._outcomes[slot] = outcome(actual, expected) if fits else {"status": "needs a backend's transform"}
 
     def rows(self) -> list[dict[str, Any]]:

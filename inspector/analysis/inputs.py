@@ -14,6 +14,7 @@ from inspector.formats.graph import Graph
 from inspector.formats.source import Source
 from inspector.formats.tensor_files import read_tensor_file
 from inspector.mapping.links import Plan
+from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import Values
 
 
@@ -36,8 +37,9 @@ class GivenInputs:
             raise InspectorError(f"{self.name}: the list is empty; give at least one tuple of arguments")
         return [self.bind(graph, run) for run in range(count)]
 
-    def leaves(self, run: int) -> list[Any]:
-        return leaves(self._of(run))
+    def keyed(self, run: int) -> list[tuple[str, Any]]:
+        """Each value with its path of keywords, which is empty for one that has only a position."""
+        return _keyed_leaves(self._of(run), "")
 
     def _of(self, run: int) -> Any:
         return self._inputs[run] if isinstance(self._inputs, list) else self._inputs
@@ -103,7 +105,7 @@ def _checked(graph: Graph, name: str, value: Any) -> Any:
         raise ValueError(f"has a {type(value).__name__} for {name}, which is {graph.specs[name]}")
     if value.is_meta or value.layout != torch.strided:
         raise ValueError(f"has a meta or sparse tensor for {name}")
-    dtype = str(value.dtype).removeprefix("torch.")
+    dtype = dtype_name(value.dtype)
     if not graph.specs[name].admits(dtype, tuple(value.shape)):
         raise ValueError(f"has {dtype}{list(value.shape)} for {name}, which is {graph.specs[name]}")
     return value.detach().cpu()

@@ -147,6 +147,9 @@ def list_allocations(events: Events, runs: list[Run]) -> pd.DataFrame:
         [block.stop for block in events.blocks], np.arange(events.allocations.position.max(initial=0) + 1), "right"
     )
     rows = _allocation_rows(events, block)
-    owners = [next((run.number for run in runs if run.start <= place < run.stop), None) for place in rows.index]
+    latest = np.searchsorted([run.start for run in runs], rows.index, "right") - 1
+    owners = [
+        run if run >= 0 and place < runs[run].stop else None for run, place in zip(latest, rows.index, strict=True)
+    ]
     groups = rows.assign(run=pd.array(owners, "Int64")).groupby(["run", "allocator"], dropna=False, sort=False)
     return groups["bytes"].agg(count="size", bytes="sum", largest="max").reset_index()

@@ -21,7 +21,7 @@ def logged_output(evidence: Evidence, node: str, output: int, iteration: int) ->
         keys = [
             key for key, slot in evidence.logged.items() if (slot.step.instruction, key[1]) == (int(node), iteration)
         ]
-        if output >= len(keys):
+        if not 0 <= output < len(keys):
             raise InspectorError(f"run {run} has no output {output} of instruction {node}; errors lists those it has")
         return keys[output]
     key = value_named(evidence.graph, node, output), iteration

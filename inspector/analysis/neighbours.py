@@ -1,7 +1,7 @@
 """What each logged output is made from."""
 
 from inspector.analysis.evidence import Evidence, Key
-from inspector.analysis.judging.scene import outside_inputs
+from inspector.formats.graph import outside_inputs
 
 
 def sources(evidence: Evidence) -> dict[Key, list[Key | str]]:

@@ -12,7 +12,7 @@ from inspector.analysis.reference import Reference
 from inspector.exceptions import InspectorError
 from inspector.formats.runs import Run
 from inspector.numerics.metrics import identical
-from inspector.numerics.names import METRIC_TYPES, METRICS
+from inspector.numerics.names import METRIC_TYPES, METRICS, dtype_name
 from inspector.replay.interpreter import resolve
 
 
@@ -60,7 +60,7 @@ def output_rows(
             "output": index,
             "reference": reference,
             "shape": tuple(actual.shape) if torch.is_tensor(actual) else (),
-            "dtype": str(actual.dtype).removeprefix("torch.") if torch.is_tensor(actual) else type(actual).__name__,
+            "dtype": dtype_name(actual.dtype) if torch.is_tensor(actual) else type(actual).__name__,
             **({"status": "not in the test case"} if wanted is None else outcome(actual, wanted)),
         }
         for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=True))

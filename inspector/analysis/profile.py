@@ -14,6 +14,7 @@ from inspector.analysis.units import Clock
 from inspector.backends.base import RAW
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.events import MISSING, Events
+from inspector.formats.graph import enclosing
 from inspector.formats.runs import Run
 from inspector.mapping.methods import Identity
 
@@ -43,8 +44,8 @@ def profile(events: Events, runs: list[Run], identities: list[Identity], clock: 
     if not methods:
         raise InspectorError(f"{events.name}: has no timed run; execute the method before writing the dump")
     if query.module:
-        paths = [path.split(".") for *_, timings in methods for path in timings.items["within"].dropna().unique()]
-        modules = dict.fromkeys(".".join(path[: depth + 1]) for path in paths for depth in range(len(path)))
+        paths = [path for *_, timings in methods for path in timings.items["within"].dropna().unique()]
+        modules = dict.fromkeys(module for path in paths for module in enclosing(path)[1:])
         query = replace(
             query, module=completed(query.module, modules, "no time is tied to a module", "the profile by module")
         )

@@ -1,6 +1,7 @@
 """Carries mutable buffers from one run's replay to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from inspector.analysis.evidence import Collector, Evidence
 from inspector.formats.runs import Run
@@ -15,13 +16,13 @@ class StateChain:
         self._latest: dict[str, tuple[int, Values]] = {}
 
     def before(self, evidence: Evidence) -> Values:
-        earlier = self._earlier_runs(evidence) if evidence.graph.state else []
-        if not earlier:
+        if not evidence.graph.state:
             return {}
         method = evidence.plan.method.name
-        numbers = [run.number for run in earlier]
         done = self._latest.get(method, (None,))[0]
-        for run in earlier[numbers.index(done) + 1 if done in numbers else 0 :]:
+        if next(self._earlier_runs(evidence), None) is None:
+            return {}
+        for run in reversed([*takewhile(lambda run: run.number != done, self._earlier_runs(evidence))]):
             self._advance(self._collector.evidence(run))
         return self._latest[method][1]
 
@@ -29,10 +30,12 @@ class StateChain:
         state = {buffer: final[value] for buffer, value in evidence.graph.state.items()}
         self._latest[evidence.plan.method.name] = evidence.run.number, state
 
-    def _earlier_runs(self, evidence: Evidence) -> list[Run]:
-        runs = self._collector.runs[: evidence.run.number + 1]
-        # Loading a method again resets its buffers. With several methods, a dump does not say which was loaded.
-        if len(self._collector.record.methods) == 1:
-            runs = runs[max((run.number for run in runs if run.after_load), default=0) :]
-        identities = self._collector.mapper.identities
-        return [run for run in runs[:-1] if identities[run.number].method == evidence.plan.method.name]
+    def _earlier_runs(self, evidence: Evidence) -> Iterator[Run]:
+        """Those of its method, the latest first."""
+        runs, identities = self._collector.runs, self._collector.mapper.identities
+        for number in reversed(range(evidence.run.number)):
+            # Loading a method again resets its buffers. With several methods, a dump does not say which was loaded.
+            if runs[number + 1].after_load and len(self._collector.record.methods) == 1:
+                return
+            if identities[number].method == evidence.plan.method.name:
+                yield runs[number]

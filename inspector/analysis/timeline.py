@@ -58,12 +58,10 @@ def _slices(events: Events, run: Run, is_frame: Column, method: str | None, timi
     origins = np.concatenate([np.flatnonzero(is_frame[run.spans]) + run.spans.start, rows[timings.is_call[part]], rows])
     start = elapsed(np.full(len(rows), spans.start[origins[0]] if len(origins) else 0, np.uint64), spans.start[rows])
     duration, track = timings.total[part].copy(), np.zeros(len(rows), np.int64)
-    for index in np.flatnonzero(~timings.is_call[part])[::-1] if not on_host.all() else ():
-        if not on_host[index]:
-            # Another clock has no place on this one. Its events are put at their delegate's start, then spaced below.
-            later = np.flatnonzero(timings.is_call[part][index:])
-            start[index] = start[index + later[0]] if len(later) else 0
-            track[index] = NO_TIME if np.isnan(scales[item[index]]) else OTHER_CLOCK
+    # Another clock has no place on this one. Its events are put at their delegate's start, then spaced below.
+    calls, foreign = np.flatnonzero(timings.is_call[part]), np.flatnonzero(~timings.is_call[part] & ~on_host)
+    start[foreign] = np.append(start[calls], 0)[np.searchsorted(calls, foreign)]
+    track[foreign] = np.where(np.isnan(scales[item[foreign]]), NO_TIME, OTHER_CLOCK)
     others = np.flatnonzero(track == OTHER_CLOCK)
     for anchor in np.unique(start[others]):
         group = others[start[others] == anchor]

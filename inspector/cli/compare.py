@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector.cli import options
 from inspector.exceptions import InspectorError, warn
-from inspector.numerics.names import METRICS
+from inspector.numerics.names import METRICS, UNPAIRED
 from inspector.views.exports import export
 
 _NUMBERS = ("atol", "rtol", "qtol", "scale", *METRICS)
@@ -38,10 +38,12 @@ def run(arguments: Namespace) -> int:
     from inspector.views.comparison import comparison_text
 
     settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
-    actual, expected, tolerance = _both_sides(arguments) if arguments.expected else _sides_of_one(arguments.actual)
+    actual, expected, tolerance, whole = (
+        _both_sides(arguments) if arguments.expected else _sides_of_one(arguments.actual)
+    )
     comparison = compare(actual, expected, tolerance=tolerance, **settings)
     frame = comparison.to_frame()
-    paired = not frame["status"].str.startswith("only in").all()
+    paired = not frame["status"].isin(UNPAIRED).all()
     if arguments.format != "table":
         print(export(frame, arguments.format))
     else:
@@ -50,10 +52,12 @@ def run(arguments: Namespace) -> int:
             print(f"\n{comparison.error_map().lstrip()}")
     if not paired:
         warn("no name is on both sides, so nothing was compared")
-    return options.OK if comparison.passed else options.FINDING if paired else options.INCONCLUSIVE
+    if comparison.passed:
+        return options.OK if whole else options.INCONCLUSIVE
+    return options.FINDING if paired else options.INCONCLUSIVE
 
 
-def _both_sides(arguments: Namespace) -> tuple[Any, Any, None]:
+def _both_sides(arguments: Namespace) -> tuple[Any, Any, None, bool]:
     from inspector.analysis.comparing.trees import named_leaves
     from inspector.formats.saved_tensors import RawLayout, read_saved
 
@@ -61,22 +65,23 @@ def _both_sides(arguments: Namespace) -> tuple[Any, Any, None]:
     actual, expected = (named_leaves(read_saved(path, raw)) for path in (arguments.actual, arguments.expected))
     if len(actual) == len(expected) == 1 and "" in (*actual, *expected):  # a bare tensor has no name to match
         name = max(*actual, *expected)
-        return {name: actual.popitem()[1]}, {name: expected.popitem()[1]}, None
-    return actual, expected, None
+        return {name: actual.popitem()[1]}, {name: expected.popitem()[1]}, None, True
+    return actual, expected, None, True
 
 
-def _sides_of_one(path: Path) -> tuple[Any, Any, Any]:
+def _sides_of_one(path: Path) -> tuple[Any, Any, Any, bool]:
+    """Both sides, the tolerance, and whether those are all that was compared."""
     from inspector.formats.failures import is_failure, unpack_failure
     from inspector.formats.saved_tensors import RawLayout, read_runners, read_saved
 
     if (runners := read_runners(path)) is not None and len(runners) == 2:
-        return runners[0][1], runners[1][1], None
+        return runners[0][1], runners[1][1], None, True
     if runners is not None or not is_failure(content := read_saved(path, RawLayout(None, None))):
         raise InspectorError(f"{path}: neither a saved failure nor the results of two runners; give a second file")
     actual, expected, tolerance, custom = unpack_failure(content, str(path))
     if custom:
         warn(f"{path}: {', '.join(custom)} cannot be checked again, since only tensors and numbers are saved")
-    return actual, expected, tolerance
+    return actual, expected, tolerance, not custom
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
         print(export(findings.culprits, arguments.format))
         print(report, file=sys.stderr)  # the table alone cannot say what was checked
     verdict = findings.verdict + ", with a NaN in an output" * findings.nan_in_output
-    gate.write_files(arguments, verdict, diagnosis_checks(findings), report, [arguments.path, *dump._files.values()])
+    gate.write_files(arguments, verdict, diagnosis_checks(findings), report, dump._files.values())
     if findings.verdict == FAULTY or findings.nan_in_output:
         return options.FINDING
     return options.OK if findings.verdict == HEALTHY else options.INCONCLUSIVE

@@ -33,6 +33,6 @@ def run(arguments: Namespace) -> int:
     else:
         print(export(getattr(found, arguments.table), arguments.format))
         print(report, file=sys.stderr)
-    read = [arguments.baseline, arguments.path, *(name for dump in dumps for name in dump._files.values())]
+    read = [name for dump in dumps for name in dump._files.values()]
     gate.write_files(arguments, found.verdict, diff_checks(found._changes), report, read)
     return {PASSED: options.OK, REGRESSED: options.FINDING}.get(found.verdict, options.INCONCLUSIVE)

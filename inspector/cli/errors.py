@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
+from inspector.exceptions import InspectorError
+from inspector.numerics.names import COMPARED
 from inspector.views.errors import errors_text, outputs_text
 from inspector.views.exports import export
 
@@ -24,6 +26,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.outputs and (arguments.allowed or arguments.precision):
+        raise InspectorError("--allowed and --precision judge operators, not the model's outputs; leave out --outputs")
     dump = options.open_dump(arguments)
     if arguments.outputs:
         frame = dump.output_errors(arguments.run, **options.reference(arguments))
@@ -36,4 +40,4 @@ def run(arguments: Namespace) -> int:
     else:
         against = "the float model" if arguments.reference == "float" or arguments.float_model else "reference"
         print(errors_text(frame, arguments.sort, arguments.top, against))
-    return options.OK if (frame["status"] == "compared").any() else options.INCONCLUSIVE
+    return options.OK if (frame["status"] == COMPARED).any() else options.INCONCLUSIVE

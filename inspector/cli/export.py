@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> int:
         content = parquet(_table(dump, arguments))
     else:
         content = node_data(_table(dump, arguments), arguments.column).encode()
-    write_whole(arguments.output, content, spare=[arguments.path, *dump._files.values()])
+    write_whole(arguments.output, content, spare=dump._files.values())
     print(arguments.output)
     return options.OK
 

@@ -25,5 +25,5 @@ def run(arguments: Namespace) -> int:
     if arguments.format == "table":
         print(closeup_text(closeup, arguments.top))
     else:
-        print(export(closeup.contrast.worst(arguments.top), arguments.format))
+        print(export(closeup.contrast.worst(0), arguments.format))
     return options.OK

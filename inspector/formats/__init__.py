@@ -1,1 +1,1 @@
-"""Files in, plain records out. Wire formats stop here."""
+"""Files to plain records, and back. Wire formats stop here."""

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from inspector.formats.etdump import IDENTIFIER
-from inspector.formats.events import DTYPES, VALUE_KINDS, TensorRef
+from inspector.formats.events import DTYPE_CODES, VALUE_KINDS, TensorRef
+from inspector.numerics.names import dtype_name
 
-_CODES = {name: code for code, name in DTYPES.items()}
 _ALIGNMENT = 64
 _PROFILE_EVENT, _DEBUG_EVENT = 0, 2
 # For each type of number: its kind, its table's slot in a Value, and the type of that table's field.
@@ -31,7 +31,7 @@ class DumpWriter:
 
     def store(self, tensor: torch.Tensor) -> TensorRef | None:
         """None if a dump has no name for its element type."""
-        if (dtype := str(tensor.dtype).removeprefix("torch.")) not in _CODES:
+        if (dtype := dtype_name(tensor.dtype)) not in DTYPE_CODES:
             return None
         stored = (tensor.int_repr() if tensor.is_quantized else tensor).detach().resolve_conj().resolve_neg().cpu()
         self._buffer.write(bytes(-self._buffer.tell() % _ALIGNMENT))
@@ -46,7 +46,7 @@ class DumpWriter:
         if isinstance(value, TensorRef):
             sizes, strides = (self._builder.CreateNumpyVector(np.array(v, "<i8")) for v in (value.shape, value.strides))
             layout = (1, _TABLE, sizes), (2, _TABLE, strides), (3, "Int64", value.offset)
-            kind, payload = "tensor", [(1, _TABLE, self._table((0, "Int8", _CODES[value.dtype]), *layout))]
+            kind, payload = "tensor", [(1, _TABLE, self._table((0, "Int8", DTYPE_CODES[value.dtype]), *layout))]
         elif value is not None:
             kind, slot, width = _NUMBERS[type(value)]
             payload = [(slot, _TABLE, self._table((0, width, value)))]

@@ -129,6 +129,7 @@ DTYPES = {
     28: "uint32",
     29: "uint64",
 }
+DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
 # The element types that the runtime's writer knows. Any other leaves the dump malformed.
 LOGGABLE = frozenset(["uint8", "int8", "int16", "int32", "int64", "float32", "float64", "bool", "bits16", "uint16"])

@@ -26,7 +26,13 @@ class Folder:
     def at(cls, path: Path, depth: int = 3) -> "Folder":
         files: dict[PurePath, Source] = {}
         for pattern in ("*", "*/*", "*/*/*")[:depth]:
-            for file in list(path.glob(pattern))[: limits.FILES]:
+            found = list(path.glob(pattern))
+            if pattern != "*" and len(found) > limits.FILES:
+                raise InspectorError(
+                    f"{path}: has no dump at its top, and over the limit of {limits.FILES:,} files below; "
+                    "give the folder that has the dump"
+                )
+            for file in found:
                 with suppress(InspectorError):  # folders, and what cannot be read
                     files[file.relative_to(path)] = Source.at(file, "file", unpack=False)
             if "dump" in (folder := cls(str(path), files))._found:

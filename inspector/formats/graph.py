@@ -1,7 +1,7 @@
 """A method's graph, as plain data that needs no torch. Value names are unique across nested graphs."""
 
 import json
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -121,12 +121,12 @@ class Graph:
     sizes: dict[str, str] = field(default_factory=dict)  # integer value -> its expression's text
     writes: dict[str, str] = field(default_factory=dict)  # mutated buffer or input -> its value after a run
 
-    @property
+    @cached_property
     def state(self) -> dict[str, str]:
         """The writes that last until the next run."""
         return {target: value for target, value in self.writes.items() if target not in self.inputs}
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         return [placeholder.name for placeholder in self.placeholders if placeholder.kind == "input"]
 
@@ -144,9 +144,8 @@ class Graph:
         """Each module's nodes, with those of all that it holds."""
         modules: dict[str, list[Node]] = {}
         for node in self.walk():
-            path = node.origin.module.split(".") if node.origin.module else []
-            for depth in range(len(path) + 1):
-                modules.setdefault(".".join(path[:depth]), []).append(node)
+            for module in enclosing(node.origin.module or ""):
+                modules.setdefault(module, []).append(node)
         return modules
 
     def walk(self) -> Iterator[Node]:
@@ -199,6 +198,18 @@ class Graph:
 
     def admits(self, value: str, tensor: TensorRef) -> bool:
         return value in self.specs and self.specs[value].admits(tensor.dtype, tensor.shape)
+
+
+def enclosing(module: str) -> list[str]:
+    """The model, and each module from there down to this one."""
+    names = module.split(".") if module else []
+    return [".".join(names[:depth]) for depth in range(len(names) + 1)]
+
+
+def outside_inputs(nodes: Collection[Node]) -> list[str]:
+    """What the nodes read and do not make."""
+    made = {name for node in nodes for name in node.outputs}
+    return list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
 
 
 def references(argument: Any) -> Iterator[str]:

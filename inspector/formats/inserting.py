@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from inspector.formats.events import (
-    DTYPES,
+    DTYPE_CODES,
     MISSING,
     VALUE_KINDS,
     Column,
@@ -18,7 +18,6 @@ from inspector.formats.events import (
 )
 
 _KINDS = {type(None): "null", int: "int", bool: "bool", float: "double", TensorRef: "tensor", list: "tensor_list"}
-_CODES = {name: code for code, name in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def _columns(position: Column, insertions: list[Insertion]) -> tuple[Values, Ten
         tensor_count=counts,
     )
     return values, Tensors(
-        dtype=np.array([_CODES[tensor.dtype] for tensor in tensors], np.int8),
+        dtype=np.array([DTYPE_CODES[tensor.dtype] for tensor in tensors], np.int8),
         offset=np.array([tensor.offset for tensor in tensors], np.int64),
         rank=np.array([len(tensor.shape) for tensor in tensors], np.int64),
         sizes=np.array([size for tensor in tensors for size in tensor.shape], np.int64),

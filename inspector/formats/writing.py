@@ -17,7 +17,9 @@ def write_whole(path: Path, content: bytes | Iterable[bytes], spare: Iterable[st
 @contextmanager
 def whole_file(path: Path, spare: Iterable[str | None] = ()) -> Iterator[BinaryIO]:
     """What is written takes the name `path` only if the block ends well."""
-    if path.exists() and any(name and os.path.exists(name) and path.samefile(name) for name in spare):
+    # A zip file's members go by its path and their own.
+    read = (place for name in spare if name for place in [Path(name), *Path(name).parents] if os.path.isfile(place))
+    if path.exists() and any(map(path.samefile, read)):
         raise InspectorError(f"{path}: is one of the files being read; choose another name")
     partial = path.parent / f".{path.name}.{os.getpid()}.part"
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 from inspector.formats.etrecord import Delegate
 from inspector.formats.events import TensorRef, flatten
-from inspector.formats.graph import Graph, Node
+from inspector.formats.graph import Graph, Node, outside_inputs
 from inspector.formats.runs import Step
 from inspector.mapping.links import Link, shown
 from inspector.mapping.schedule import Schedule
@@ -121,8 +121,7 @@ def _boundary(
         return None
     if not logged and not step.partial:
         return (), tuple(outputs)
-    made = {name for node in nodes for name in node.outputs}
-    read = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
+    read = outside_inputs(nodes)
     # A backend may keep a mutable buffer to itself, new value and all.
     written = {graph.producers[name].inputs[0] for buffer, name in graph.state.items() if buffer in read}
     without_state = [name for name in outputs if name not in written or len(graph.consumers[name]) > 1]
@@ -138,7 +137,7 @@ def _inputs(graph: Graph, read: list[str], logged: list[Any]) -> tuple[str, ...]
     """Which of the values `read` the `logged` arguments are. Empty if they fit, but in no certain order."""
     weights = [name for name in read if name in graph.weights]
     # A backend keeps most weights, so those come last, and the ones that it cannot keep first among them.
-    by_need = [name for name in read if name not in weights] + sorted(
+    by_need = [name for name in read if name not in graph.weights] + sorted(
         weights, key=lambda name: name not in graph.writes
     )
     passed = _aligned(graph, by_need, logged)

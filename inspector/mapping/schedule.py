@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from inspector.formats.etrecord import Method
-from inspector.formats.graph import Graph, Node
+from inspector.formats.graph import Graph, Node, outside_inputs
 from inspector.formats.runs import KERNEL_CALL, Step
 from inspector.mapping.links import fits
 
@@ -81,8 +81,7 @@ class Schedule:
             if (maker := pending.pop()) not in self.done and self.can_vanish(maker):
                 self.done.add(maker)
                 pending += self.makers(maker)
-        made = {name for node in nodes for name in node.outputs}
-        depth, _ = self._arrival([name for node in nodes for name in node.inputs if name not in made])
+        depth, _ = self._arrival(outside_inputs(nodes))
         for name in outputs:
             self._arrivals[name] = (depth + 1 + packed, len(self._arrivals))
 

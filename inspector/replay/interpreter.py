@@ -24,6 +24,7 @@ class Unknown:
     """Stands for a value that cannot be computed, and passes to all that depends on it."""
 
     reason: str
+    failed: bool = False  # its operator was run, and raised
 
 
 def evaluate(node: Node, values: Values, implementation: operators.Implementation | None = None) -> list[Any]:
@@ -57,7 +58,7 @@ def _aligned(value: Any) -> Any:
 
 def _failure(node: Node, error: Exception) -> list[Any]:
     cause = str(error).strip().partition("\n")[0][:120]
-    return [Unknown(f"reference for {node.op} failed: {cause}")] * len(node.outputs)
+    return [Unknown(f"reference for {node.op} failed: {cause}", failed=True)] * len(node.outputs)
 
 
 def resolve(argument: Any, values: Values) -> Any:

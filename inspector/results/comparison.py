@@ -11,7 +11,7 @@ from inspector.analysis.comparing.pairs import WORST, Outcome
 from inspector.exceptions import InspectorError
 from inspector.formats.failures import pack_failure
 from inspector.numerics.blocks import numeric
-from inspector.numerics.names import LIKENESSES
+from inspector.numerics.names import LIKENESSES, dtype_name
 from inspector.numerics.tolerance import Tolerance, bounds
 from inspector.views.comparison import comparison_card, comparison_text
 from inspector.views.error_map import error_map
@@ -85,7 +85,7 @@ class Comparison:
         rows = [
             {"name": name, "passed": not outcome.failures, "status": outcome.status}
             | {"shape": None if outcome.actual is None else tuple(outcome.actual.shape)}
-            | {"dtype": None if outcome.actual is None else str(outcome.actual.dtype).removeprefix("torch.")}
+            | {"dtype": None if outcome.actual is None else dtype_name(outcome.actual.dtype)}
             | outcome.metrics
             | {"failure": "; ".join(outcome.failures) or None}
             for name, outcome in self._outcomes.items()
@@ -114,6 +114,7 @@ class Comparison:
             {name: tensor for name, outcome in self._outcomes.items() if (tensor := getattr(outcome, side)) is not None}
             for side in ("actual", "expected")
         )
+        actual |= {name: outcome.quantized for name, outcome in self._outcomes.items() if outcome.quantized is not None}
         custom = [bound.name for bound in bounds(self.tolerance) if bound.function]
         custom += [
             name for name, outcome in self._outcomes.items() if outcome.failures and name not in actual | expected

@@ -1,1 +1,1 @@
-"""Frames in; text and figures out."""
+"""Frames in; text, figures and pages out."""

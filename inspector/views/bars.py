@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from inspector.exceptions import InspectorError
 from inspector.numerics.names import LIKENESSES
 from inspector.views import palette, style
+from inspector.views.errors import suspect
+from inspector.views.exports import numeric_column
 from inspector.views.text import module_name, number, short_op
 
 Floats = NDArray[np.float64]
@@ -27,12 +29,9 @@ def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool 
     unless `log` says otherwise. Infinite values reach the edge in a colour of their own, and rows with no value
     are marked as such.
     """
-    numeric = [str(name) for name in frame if pd.api.types.is_numeric_dtype(frame[name])]
-    if metric not in numeric:
-        raise InspectorError(f"the table has no numeric column {metric!r}; choose from {', '.join(numeric)}")
+    values = numeric_column(frame, metric)
     if frame.empty:
         raise InspectorError("the table has no rows to plot")
-    values = frame[metric].to_numpy(np.float64, na_value=np.nan)
     several = {key for key in ("method", "run", "iteration") if key in frame and frame[key].nunique() > 1}
     names = [_name(row, several) for row in frame.to_dict("records")]
     flagged = _flagged(frame)
@@ -43,7 +42,8 @@ def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool 
     ax.set_xscale("log" if log else "linear")
     ax.set(xlim=(low, high), ylim=(len(values) - 0.4, -0.6), xlabel=_axis_label(frame, metric))
     ax.grid(axis="x", color="0.9")
-    _draw(ax, values, flagged, base=low if log else 0, height=0.75 if named else 1)
+    flag = "faulty" if "faulty" in frame else "NaN or Inf with mismatches"
+    _draw(ax, values, flagged, flag, base=low if log else 0, height=0.75 if named else 1)
     if named:
         ax.set_yticks(range(len(values)), names, fontsize=8)
         ax.tick_params(axis="y", length=0)
@@ -59,12 +59,11 @@ def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool 
 
 
 def _flagged(frame: pd.DataFrame) -> NDArray[np.bool_]:
-    """Faults, and NaN or Inf on one side only, which leaves no trace in the other metrics."""
     flags = pd.Series(False, frame.index)
     if "faulty" in frame:
         flags |= frame["faulty"].fillna(False)
     elif {"nonfinite", "mismatches"} <= set(frame):
-        flags |= ((frame["nonfinite"] > 0) & (frame["mismatches"] > 0)).fillna(False)
+        flags |= suspect(frame)
     return flags.to_numpy(bool)
 
 
@@ -105,7 +104,7 @@ def _limits(values: Floats, log: bool) -> tuple[float, float]:
     return low - span * below * (low < 0 or -np.inf in values), high + span * above
 
 
-def _draw(ax: Axes, values: Floats, flagged: NDArray[np.bool_], base: float, height: float) -> None:
+def _draw(ax: Axes, values: Floats, flagged: NDArray[np.bool_], flag: str, base: float, height: float) -> None:
     rows, (low, high) = np.arange(len(values)), ax.get_xlim()
     finite = np.isfinite(values) & ((values > base) | (base == 0))
     for chosen, ends, colour, legend in (
@@ -122,7 +121,7 @@ def _draw(ax: Axes, values: Floats, flagged: NDArray[np.bool_], base: float, hei
             ax.add_collection(PolyCollection(list(corners), color=colour, linewidth=0.5, label=legend), autolim=False)
     if flagged.any():
         edge = [high] * flagged.sum()
-        ax.plot(edge, rows[flagged], "<", color=palette.VERMILION, clip_on=False, label="faulty, or NaN on one side")
+        ax.plot(edge, rows[flagged], "<", color=palette.VERMILION, clip_on=False, label=flag)
     for chosen, marker, legend in ((np.isnan(values), "x", "no value"), (values == 0, "o", "exactly 0")):
         if chosen.any():
             size = 4 if len(values) <= _MOST_NAMED else 2

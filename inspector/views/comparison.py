@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from inspector.analysis.comparing.pairs import Outcome
+from inspector.numerics.names import COMPARED, UNPAIRED, dtype_name
 from inspector.views.card import Card, Entry
 from inspector.views.text import cell, counted, digits, paragraph, table, top_rows
 
@@ -39,13 +40,13 @@ def _tally(outcomes: dict[str, Outcome]) -> str:
 
 def _overview(frame: pd.DataFrame) -> pd.DataFrame:
     rows = frame.sort_values(["passed", "rel_l2"], ascending=[True, False], na_position="first")
-    result = rows["status"].mask(rows["status"] == "compared", rows["passed"].map({True: "passed", False: "failed"}))
+    result = rows["status"].mask(rows["status"] == COMPARED, rows["passed"].map({True: "passed", False: "failed"}))
     return rows[["name", "shape", "max_abs", "rel_l2", "pcc", "mismatches"]].assign(result=result)
 
 
 def _detailed(outcomes: dict[str, Outcome]) -> list[tuple[str, Outcome]]:
     failed = [(name, outcome) for name, outcome in outcomes.items() if outcome.failures]
-    return [(name, outcome) for name, outcome in failed if not outcome.status.startswith("only in")][:_MOST_DETAILED]
+    return [(name, outcome) for name, outcome in failed if outcome.status not in UNPAIRED][:_MOST_DETAILED]
 
 
 def _details(title: str, outcome: Outcome) -> str:
@@ -56,7 +57,7 @@ def _details(title: str, outcome: Outcome) -> str:
 
 def _what(outcome: Outcome) -> str:
     actual = outcome.actual
-    return "" if actual is None else f"{str(actual.dtype).removeprefix('torch.')} {cell(tuple(actual.shape))}"
+    return "" if actual is None else f"{dtype_name(actual.dtype)} {cell(tuple(actual.shape))}"
 
 
 def _facts(outcome: Outcome) -> list[tuple[str, str]]:

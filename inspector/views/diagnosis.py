@@ -21,7 +21,7 @@ _REMEDIES = {
 
 def diagnosis_card(findings: Findings, top: int = _MOST_CULPRITS) -> Card:
     """`top` 0 describes every culprit."""
-    groups = [rows for _, rows in findings.culprits.groupby(["instruction", "node", "output"], sort=False)]
+    groups = findings.by_culprit
     entries = [_culprit(index, rows, findings.runs) for index, rows in enumerate(groups[: top or None], 1)]
     if top and len(groups) > top:
         entries.append(Entry(f"… and {len(groups) - top:,} more; diagnose --top 0 describes all"))
@@ -54,7 +54,7 @@ def diagnosis_checks(findings: Findings) -> list[Check]:
             "failed",
             f"{row['cause']}: {row['evidence']}" + f"; from {row['source']}" * isinstance(row["source"], str),
         )
-        for row in findings.culprits.drop_duplicates(["instruction", "node", "output"]).to_dict("records")
+        for row in (rows.iloc[0] for rows in findings.by_culprit)
     ] or [Check("operators", "passed" if findings.verdict == HEALTHY else "inconclusive", _headline(findings))]
     if findings.nan_in_output:
         start = findings.first_nonfinite
@@ -69,8 +69,7 @@ def diagnosis_checks(findings: Findings) -> list[Check]:
 def _headline(findings: Findings) -> str:
     scope = f"{counted(findings.checked, 'output')} checked in {counted(findings.runs, 'run')}"
     if findings.verdict == FAULTY:
-        count = len(findings.culprits.drop_duplicates(["instruction", "node", "output"]))
-        return f"{counted(count, 'culprit')}; {scope}."
+        return f"{counted(len(findings.by_culprit), 'culprit')}; {scope}."
     if findings.verdict == HEALTHY:
         rest = " Others were not checked." if len(findings.unchecked) else ""
         return f"the device agrees with the reference; {scope}.{rest}"

@@ -9,6 +9,7 @@ from inspector.analysis.diffing.aligning import ADDED, REMOVED, REWRITTEN
 from inspector.analysis.diffing.changes import Changes
 from inspector.analysis.diffing.intervals import CONFIDENCE, FEWEST_RUNS
 from inspector.analysis.diffing.latency import FASTER, JUDGED, SLOWER, TOO_FEW, UNCLEAR
+from inspector.numerics.names import COMPARED
 from inspector.views.card import Card, Entry
 from inspector.views.checks import Check
 from inspector.views.text import counted, layer_list, module_name, number, paragraph, short_op, top_rows
@@ -117,7 +118,7 @@ def _values(changes: Changes) -> Check:
 
 
 def _distance(row: dict[Any, Any]) -> str:
-    if row["status"] != "compared":
+    if row["status"] != COMPARED:
         return f"is not comparable ({row['status']})"
     if row["differs"] and not row["rel_l2"] > row["allowed"]:
         return "has NaN or Inf on one side only"

@@ -2,14 +2,14 @@
 
 import pandas as pd
 
-from inspector.numerics.names import LIKENESSES
+from inspector.numerics.names import COMPARED, LIKENESSES
 from inspector.views.text import counted, paragraph, short_op, top_rows
 
 
 def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "reference") -> str:
-    compared = errors[errors["status"] == "compared"]
+    compared = errors[errors["status"] == COMPARED]
     lines = [f"Run {errors['run'].iloc[0]}: {len(compared):,} of {counted(len(errors), 'operator output')} compared."]
-    for status, count in errors["status"][errors["status"] != "compared"].value_counts().items():
+    for status, count in errors["status"][errors["status"] != COMPARED].value_counts().items():
         remedy = "; give the inputs that the device ran with --inputs" if status == "input unknown" else ""
         lines.append(paragraph(f"{count:,} not compared: {status}{remedy}"))
     if nonfinite := int((compared["nonfinite"] > 0).sum()):
@@ -22,11 +22,10 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
     compared = compared[~is_empty]
     if compared.empty:
         return "\n".join(lines)
-    order = (
-        "in the order they ran"
-        if sort == "instruction"
-        else f"{'faults, then ' if faulty and sort in _OVERALL else ''}worst {sort} first"
+    firsts = ["faults"] * bool(faulty and sort in _OVERALL) + ["NaN or Inf with mismatches"] * bool(
+        suspect(compared).any()
     )
+    order = "in the order they ran" if sort == "instruction" else ", then ".join([*firsts, f"worst {sort} first"])
     rows = worst_first(compared, sort)
     metrics = list(
         dict.fromkeys(["introduced", "rel_l2", "snr_db" if sort in ("instruction", "rel_l2", "introduced") else sort])
@@ -44,7 +43,7 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
         ],
         axis=1,
     )
-    return "\n".join([*lines, "", f"Device against {against}, {order}:", top_rows(shown, top)])
+    return "\n".join([*lines, "", paragraph(f"Device against {against}, {order}:"), top_rows(shown, top)])
 
 
 def outputs_text(outputs: pd.DataFrame, top: int) -> str:
@@ -58,17 +57,21 @@ def outputs_title(outputs: pd.DataFrame) -> str:
 
 def output_columns(outputs: pd.DataFrame) -> pd.DataFrame:
     columns = ["output", "shape", "rel_l2", "snr_db", "max_abs", "mismatches", "nonfinite"]
-    return outputs[columns + ["status"] * bool((outputs["status"] != "compared").any())]
+    return outputs[columns + ["status"] * bool((outputs["status"] != COMPARED).any())]
 
 
 _OVERALL = ("rel_l2", "introduced")
 
 
+def suspect(errors: pd.DataFrame) -> "pd.Series[bool]":
+    """The rows that may have a NaN or Inf on one side only. That leaves no trace in the other metrics."""
+    return ((errors["nonfinite"] > 0) & (errors["mismatches"] > 0)).fillna(False)
+
+
 def worst_first(errors: pd.DataFrame, metric: str) -> pd.DataFrame:
     if metric == "instruction":
         return errors
-    # A NaN or Inf on one side leaves no trace in the metrics, and is worse than any number.
-    urgency = ((errors["nonfinite"] > 0) & (errors["mismatches"] > 0)).fillna(False).astype(int)
+    urgency = suspect(errors).astype(int)
     if metric in _OVERALL:
         urgency += 2 * errors["faulty"].fillna(False).astype(int)
     ranked = errors.assign(urgency=urgency).sort_values(["urgency", metric], ascending=[False, metric in LIKENESSES])

@@ -5,9 +5,12 @@ import math
 import re
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from tabulate import tabulate
 
+from inspector.exceptions import InspectorError
 from inspector.views.text import printable
 
 FORMATS = ("csv", "tsv", "json", "markdown")
@@ -71,3 +74,10 @@ def _markdown_cell(value: Any) -> str:
     if not isinstance(value := _text(value), str):
         return "" if pd.isna(value) else str(value)
     return re.sub(r"[\\`*\[\]<>|&~@#$]|\b_|_\b", r"\\\g<0>", printable(value))
+
+
+def numeric_column(frame: pd.DataFrame, name: str) -> NDArray[np.float64]:
+    numeric = [str(column) for column in frame if pd.api.types.is_numeric_dtype(frame[column])]
+    if name not in numeric:
+        raise InspectorError(f"the table has no numeric column {name!r}; choose from {', '.join(numeric)}")
+    return np.asarray(frame[name].astype("Float64").to_numpy(np.float64, na_value=np.nan), np.float64)

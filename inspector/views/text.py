@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 WIDTH = 100
 
-_NARROWEST = 8
+_NARROWEST, _MOST_LAYERS = 8, 12
 _PATHS = ("module", "layer", "name", "caller", "node", "source")
 
 
@@ -60,9 +60,9 @@ def module_name(module: Any) -> Any:
     return "(model)" if isinstance(module, str) and not module else module
 
 
-def layer_list(modules: list[str], most: int = 12) -> str:
-    more = f", and {len(modules) - most} before them" if len(modules) > most else ""
-    return ", ".join(map(module_name, modules[-most:])) + more
+def layer_list(modules: list[str]) -> str:
+    more = f", and {len(modules) - _MOST_LAYERS} before them" if len(modules) > _MOST_LAYERS else ""
+    return ", ".join(map(module_name, modules[-_MOST_LAYERS:])) + more
 
 
 def cell(value: Any) -> str:

@@ -14,7 +14,9 @@ def validations_text(report: pd.DataFrame, calls: pd.DataFrame) -> str:
         f"{int(calls['passed'].sum()):,} of {counted(len(calls), 'call')} passed. Times in ms, without warm-up calls."
     )
     shown = report[["name"]].assign(caller=report["caller"].map(short_source), calls=report["calls"])
-    shown = shown.assign(passed=report["pass_rate"].map(lambda rate: f"{int(rate * 100)}%"))
+    shown = shown.assign(
+        passed=report["pass_rate"].map(lambda rate: f"{int(round(rate * 100, 9))}%")
+    )  # down, so that 100% means all
     shown = pd.concat([shown, report[["max_abs", "rel_l2", "pcc", "time_ms", "reference_ms", "speedup"]]], axis=1)
     shown = shown.rename(columns={"time_ms": "time", "reference_ms": "ref"})
     troubled = calls[~calls["passed"].fillna(False)].drop_duplicates("name").head(_MOST_EXPLAINED)

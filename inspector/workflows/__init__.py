@@ -1,1 +1,1 @@
-"""What runs live code."""
+"""Jobs of several stages: validating and capturing live code, diffs, reports and batches."""

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inspector.analysis.inputs import leaves
 from inspector.analysis.names import nearest
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError, warn
@@ -76,7 +75,7 @@ def capture(
     if not tensors:
         (folder / _BUFFER).unlink()
     with whole_file(folder / _INPUTS) as file:
-        torch.save([tuple(_saved(leaf) for leaf in leaves(run)) for run in runs] * repeats, file)
+        torch.save([_saved(run if isinstance(run, Mapping | tuple) else (run,)) for run in runs] * repeats, file)
     write_whole(folder / _DUMP, dump)
     if recorder.unlogged:
         warn(f"a dump cannot hold {', '.join(sorted(recorder.unlogged))}, so those outputs are logged as None")
@@ -126,8 +125,12 @@ def _call(run: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return ((), run) if isinstance(run, dict) else (run if isinstance(run, tuple) else (run,), {})
 
 
-def _saved(leaf: Any) -> Any:
+def _saved(given: Any) -> Any:
     """Only what can be opened again without running code."""
-    if torch.is_tensor(leaf):
-        return leaf.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
-    return leaf if type(leaf) in (bool, int, float, str) else None
+    if isinstance(given, Mapping):
+        return {str(key): _saved(value) for key, value in given.items()}
+    if isinstance(given, list | tuple):
+        return tuple(map(_saved, given))
+    if torch.is_tensor(given):
+        return given.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
+    return given if type(given) in (bool, int, float, str) else None

@@ -11,6 +11,7 @@ import pandas as pd
 
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError, heard_warnings
+from inspector.formats.origins import is_quantizer
 from inspector.formats.source import Location
 from inspector.loading import load
 from inspector.op_statistics import OpStatistics
@@ -148,7 +149,7 @@ def _totals(profile: pd.DataFrame) -> Times:
 
 def _quantization(dump: Dump, float_model: FloatSource, wanted: bool, unchecked: list[str]) -> Quantization | None:
     graphs = {identity.plan.graph for identity in dump._mapper.identities if identity.plan}
-    if not any("quantize" in node.op for graph in graphs for node in graph.walk()):
+    if not any(is_quantizer(node) for graph in graphs for node in graph.walk()):
         return None
     if not wanted:
         unchecked.append("Quantization: left out on request.")

@@ -21,7 +21,7 @@ from inspector.exceptions import InspectorError, warn
 from inspector.numerics.tolerance import Tolerance
 from inspector.results.comparison import Comparison
 from inspector.workflows import transfers
-from inspector.workflows.registry import Failure, Validations, current
+from inspector.workflows.validations import Failure, Validations, current
 
 P = ParamSpec("P")
 R = TypeVar("R")

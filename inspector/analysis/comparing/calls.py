@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from inspector.numerics.names import LIKENESSES, METRICS
+from inspector.numerics.names import LIKENESSES, METRIC_TYPES, METRICS
 
 _COLUMNS = ("call", "name", "caller", "shapes", "passed", "failure", "error", "time_ms", "reference_ms", "warmup")
 _TYPES = {"passed": "boolean", "warmup": "bool", "time_ms": "float64", "reference_ms": "float64"}
-_TYPES |= {name: "Int64" if name in ("mismatches", "nonfinite") else "float64" for name in METRICS}
+_TYPES |= METRIC_TYPES
 
 
 def call_table(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -15,11 +15,10 @@ from inspector.numerics.blocks import difference, numeric
 from inspector.numerics.closeness import Closeness
 from inspector.numerics.extremes import needed_rtol, worst_places
 from inspector.numerics.metrics import Scan
-from inspector.numerics.names import METRICS
+from inspector.numerics.names import COMPARED, METRICS, ONLY_ACTUAL, ONLY_EXPECTED
 from inspector.numerics.tolerance import Tolerance
 
 WORST = 10
-COMPARED = "compared"
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Outcome:
     expected: torch.Tensor | None = None  # as given
     reference: torch.Tensor | None = None  # after saturating and cleaning
     closeness: Closeness | None = None
+    quantized: torch.Tensor | None = None  # `actual` as given, if it came with its scale
 
 
 def hold(path: str, actual: Any, expected: Any, tolerance: Tolerance, inputs: dict[str, torch.Tensor]) -> Outcome:
@@ -48,6 +48,7 @@ def hold(path: str, actual: Any, expected: Any, tolerance: Tolerance, inputs: di
         tolerance = replace(tolerance, saturate=a.dtype)
     if a.numel() == 1 and tolerance.pcc is not None:
         tolerance = replace(tolerance, pcc=None)  # one number has no correlation; the rest, or the default, judges it
+    quantized = a if a.is_quantized else None
     a, e = (side.dequantize() if side.is_quantized else side for side in (a, e))
     if a.shape != e.shape:
         return Outcome("shapes differ", [f"the shape is {list(a.shape)}, not {list(e.shape)}"], actual=a, expected=e)
@@ -59,12 +60,13 @@ def hold(path: str, actual: Any, expected: Any, tolerance: Tolerance, inputs: di
     metrics |= {bound.name: float(bound.function(a, reference)) for bound in rules.bounds(tolerance) if bound.function}
     worst = {by: _elements(scan, numeric(a).shape, by == "rel", inputs) for by in ("abs", "rel")}
     failures, remedies = _judge(scan, metrics, tolerance, a.dtype)
-    return Outcome(COMPARED, failures, metrics, len(scan.blocks.sides[0]), worst, remedies, a, e, reference, closeness)
+    count = len(scan.blocks.sides[0])
+    return Outcome(COMPARED, failures, metrics, count, worst, remedies, a, e, reference, closeness, quantized)
 
 
 def _unlike(path: str, actual: Any, expected: Any) -> Outcome:
     if actual is Absent or expected is Absent:
-        status = "only in expected" if actual is Absent else "only in actual"
+        status = ONLY_EXPECTED if actual is Absent else ONLY_ACTUAL
         return Outcome(status, [f"it is {status}"])
     for side in (actual, expected):
         if not (side is None or isinstance(side, str) or is_nest(side) or to_tensor(side) is not None):

@@ -9,12 +9,13 @@ from inspector.analysis.diagnosis import patterns
 from inspector.analysis.diagnosis.patterns import Cause, Pair, distinct
 from inspector.analysis.evidence import Evidence
 from inspector.analysis.judging import traits
-from inspector.analysis.judging.scene import Scene, outside_inputs
+from inspector.analysis.judging.scene import Scene
 from inspector.analysis.judging.verdict import Verdict, errors_of
-from inspector.formats.graph import Node
+from inspector.formats.graph import Node, outside_inputs
 from inspector.mapping.links import layers
 from inspector.numerics.blocks import numeric
 from inspector.numerics.metrics import identical
+from inspector.numerics.names import dtype_name
 from inspector.numerics.rounding import MASK, norm
 from inspector.replay.interpreter import Values
 
@@ -131,7 +132,7 @@ def _reduced_precision(scene: Scene, pair: Pair) -> Cause | None:
     if not scene.actual.is_floating_point() or distinct(pair.expected) < 4:
         return None
     for dtype in _NARROW:
-        name = str(dtype).removeprefix("torch.")
+        name = dtype_name(dtype)
         scale = norm(pair.expected[pair.expected > MASK].nan_to_num(0, 0, 0))
         if norm(pair.error) > 20 * torch.finfo(dtype).eps * scale:
             continue

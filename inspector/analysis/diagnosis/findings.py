@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -45,6 +46,13 @@ class Findings:
     runs: int
     checked: int
     nan_in_output: bool
+    methods: list[str | None]  # by run
+
+    @cached_property
+    def by_culprit(self) -> list[pd.DataFrame]:
+        """Each culprit's rows, one for each run and pass in which it is at fault."""
+        methods = pd.Series([self.methods[run] for run in self.culprits["run"]], dtype=object)
+        return [rows for _, rows in self.culprits.groupby([methods, "instruction", "node", "output"], sort=False)]
 
 
 def examine(collector: Collector, judge: Judge, reference: Reference) -> Findings:
@@ -139,6 +147,7 @@ class _Examination:
             runs=len(self._collector.runs),
             checked=self._checked,
             nan_in_output=self._nan_in_output,
+            methods=[identity.method for identity in self._collector.mapper.identities],
         )
 
     def _count(self, evidence: Evidence, judgement: Judgement) -> None:

@@ -8,9 +8,8 @@ import torch
 
 from inspector.analysis.evidence import Evidence
 from inspector.analysis.judging.judge import Judgement
-from inspector.analysis.judging.scene import outside_inputs
 from inspector.formats.events import TensorRef, flatten
-from inspector.formats.graph import Node, references
+from inspector.formats.graph import Node, outside_inputs, references
 from inspector.mapping.slots import Slot
 from inspector.replay.interpreter import Values, replay
 

@@ -14,7 +14,7 @@ from inspector.analysis.profile import timed_methods
 from inspector.analysis.timings import Timings
 from inspector.analysis.units import Clock
 from inspector.formats.events import Events, Logged
-from inspector.formats.graph import Graph
+from inspector.formats.graph import Graph, enclosing
 from inspector.formats.runs import MODULE_CALL, Run
 from inspector.mapping.links import CPU, merged_links
 from inspector.mapping.methods import CONSTANT, Identity
@@ -114,12 +114,6 @@ def shared_level(first: MethodRuns, second: MethodRuns) -> Level:
     if first.graph and second.graph:
         return "node"
     return "module" if all(side.graph or side.names_modules for side in (first, second)) else "instruction"
-
-
-def enclosing(module: str) -> list[str]:
-    """The model, and each module from there down to this one."""
-    names = module.split(".") if module else []
-    return [".".join(names[:depth]) for depth in range(len(names) + 1)]
 
 
 def _modules(nodes: list[Part]) -> list[Part]:

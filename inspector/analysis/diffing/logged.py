@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from inspector.analysis.diffing.build import Level, MethodRuns, enclosing
+from inspector.analysis.diffing.build import Level, MethodRuns
 from inspector.analysis.evidence import Evidence
 from inspector.analysis.lookup import module_steps
 from inspector.formats.buffer import can_inflate
 from inspector.formats.events import TensorRef
-from inspector.formats.graph import Graph, Node
+from inspector.formats.graph import Graph, Node, enclosing
 from inspector.formats.runs import DELEGATE_CALL, Run, run_steps
 
 Place = tuple[str, int, int]  # a part's name, its iteration and its output

@@ -18,6 +18,7 @@ from inspector.mapping.links import layers
 from inspector.numerics.blocks import as_tensor
 from inspector.numerics.closeness import Closeness
 from inspector.numerics.metrics import Scan, identical
+from inspector.numerics.names import COMPARED, dtype_name
 from inspector.progress import progress
 
 Row = dict[str, Any]
@@ -61,14 +62,14 @@ class Comparer:
         given = [self._inputs(side.build) for side in self._sides]
         if given[0] is None or given[1] is None:
             return None
-        old, new = (
-            [torch.as_tensor(leaf) for leaf in inputs.leaves(run.number) if hasattr(leaf, "shape")]
-            for inputs, run in ((given[0], runs[0]), (given[1], runs[1]))
-        )
-        if len(old) != len(new):
-            return None
-        # Keywords can come in another order, and a narrow model's inputs are rounded.
-        return all(any(identical(a, b.to(a.dtype)) or identical(a.to(b.dtype), b) for b in new) for a in old)
+        sides = given[0].keyed(runs[0].number), given[1].keyed(runs[1].number)
+        if sorted(key for key, _ in sides[0]) == sorted(key for key, _ in sides[1]):  # keywords come in any order
+            for side in sides:
+                side.sort(key=lambda leaf: leaf[0])
+        old, new = ([leaf for _, leaf in side] for side in sides)
+        if len(old) != len(new):  # arguments that export froze may be left out
+            old, new = ([leaf for leaf in side if hasattr(leaf, "shape")] for side in (old, new))
+        return all(map(_same_input, old, new)) if len(old) == len(new) else None
 
     def _compare(self, runs: tuple[Run, Run]) -> None:
         old, new = (logged_tensors(side, run, self._level) for side, run in zip(self._sides, runs, strict=True))
@@ -130,7 +131,14 @@ class Comparer:
         is_exact = not (actual.is_floating_point() or actual.is_complex() or (self._quantized and actual.itemsize == 1))
         metrics, limit = scan.metrics(), 0 if is_exact and self._limit is None else limit
         differs = bool(scan.nonfinite_mismatches or metrics.rel_l2 > limit)
-        return row | {"status": "compared", **asdict(metrics), "allowed": limit, "differs": differs}
+        return row | {"status": COMPARED, **asdict(metrics), "allowed": limit, "differs": differs}
+
+
+def _same_input(old: Any, new: Any) -> bool:
+    if not all(hasattr(side, "shape") for side in (old, new)):
+        return not hasattr(old, "shape") and not hasattr(new, "shape") and bool(old == new)
+    a, b = torch.as_tensor(old), torch.as_tensor(new)
+    return identical(a, b.to(a.dtype)) or identical(a.to(b.dtype), b)  # a narrow model's inputs are rounded
 
 
 def _given_inputs(build: Build) -> GivenInputs | None:
@@ -138,4 +146,4 @@ def _given_inputs(build: Build) -> GivenInputs | None:
 
 
 def _dtype(value: Any) -> str:
-    return str(getattr(value, "dtype", "")).removeprefix("torch.")
+    return dtype_name(getattr(value, "dtype", ""))

@@ -10,10 +10,10 @@ import torch
 from inspector.analysis.evidence import INPUT_UNKNOWN, Collector, Evidence, Key
 from inspector.analysis.judging import traits
 from inspector.analysis.judging.policy import Policy
-from inspector.analysis.judging.scene import Scene, outside_inputs
+from inspector.analysis.judging.scene import Scene
 from inspector.analysis.judging.verdict import Verdict, judge_output
 from inspector.analysis.state import StateChain
-from inspector.formats.graph import Node
+from inspector.formats.graph import Node, outside_inputs
 from inspector.mapping.links import CPU
 from inspector.replay.interpreter import Unknown, Values, replay
 
@@ -101,7 +101,7 @@ class _Hearing:
         outside = outside_inputs(nodes)
         reads = frozenset(evidence.given.keys() & {*outside, *(x for y in outside for x in self._inherited.get(y, ()))})
         assumed = evidence.assumed & reads
-        if isinstance(expected, Unknown) and not (assumed and "failed" in expected.reason):
+        if isinstance(expected, Unknown) and not (assumed and expected.failed):
             self.judgement.refuted |= assumed if expected is INPUT_UNKNOWN else set()
             return Ruling(reason=expected.reason, reads=reads)
         verdict = scene = None

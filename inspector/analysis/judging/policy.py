@@ -8,7 +8,7 @@ import torch
 
 from inspector.analysis.names import nearest
 from inspector.exceptions import InspectorError
-from inspector.formats.graph import Node
+from inspector.formats.graph import Node, enclosing
 from inspector.mapping.links import CPU
 
 T = TypeVar("T")
@@ -55,8 +55,7 @@ def _most_specific(table: dict[str, T], node: Node, backend: str | None) -> T | 
 
 def _names(node: Node, backend: str | None) -> list[str]:
     """All that the node answers to, the most specific first."""
-    path = (node.origin.module or "").split(".")
-    modules = [".".join(path[:depth]) for depth in range(len(path), 0, -1)]
+    modules = enclosing(node.origin.module or "")[:0:-1] or [""]
     short = node.family.lstrip("_").removeprefix("native_").removesuffix("_legit_no_training")
     operators = [node.op, node.op.rpartition(".")[0], node.family, short]
     places = [backend, DELEGATES] if backend else [CPU]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from inspector.analysis.evidence import Evidence
-from inspector.formats.graph import Node
+from inspector.formats.graph import Node, outside_inputs
 from inspector.mapping.slots import Slot
 from inspector.replay.interpreter import Values, Visit, replay
 
@@ -39,8 +39,3 @@ class Scene:
         value = value or self.value
         visit = visit or self.evidence.visit
         return replay(self.evidence.graph, given or self.given(), visit, self.nodes, keep=[value])[value]
-
-
-def outside_inputs(nodes: list[Node]) -> list[str]:
-    made = {name for node in nodes for name in node.outputs}
-    return list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))

@@ -24,7 +24,7 @@ from inspector.formats.graph import Node
 from inspector.formats.runs import Run
 from inspector.formats.source import Source
 from inspector.formats.tensor_files import read_tensor_file
-from inspector.numerics.metrics import identical
+from inspector.numerics.metrics import digest
 from inspector.replay.interpreter import Values
 
 # A state dict, a module, a file with a state dict, or the label of a graph in the record.
@@ -96,14 +96,13 @@ class Workshop:
             return None
         if self._inputs:
             return Study(model, evidence, self._inputs.bind_all(evidence.graph))
-        samples: list[Values] = []
+        samples: dict[object, Values] = {}
         for run in runs:
             given = self._collector.evidence(run, tensors=False).given
             sample = {name: given[name] for name in evidence.graph.inputs}
             # Runs of one input teach nothing new, unless state carries over.
-            if evidence.graph.state or not any(_same(sample, other) for other in samples):
-                samples.append(sample)
-        return Study(model, evidence, samples)
+            samples.setdefault(run.number if evidence.graph.state else digest(list(sample.values())), sample)
+        return Study(model, evidence, list(samples.values()))
 
     def _replayer(self, as_variant: Callable[[FloatModel, Evidence], Evidence]) -> Reference:
         return Reference(self._collector, self._judge, lambda evidence: as_variant(self._model(evidence), evidence))
@@ -145,7 +144,3 @@ class Workshop:
         if not isinstance(state, Mapping):
             raise InspectorError(f"{source}: holds no state dict; save it with torch.save(model.state_dict(), ...)")
         return {key: torch.as_tensor(value) if hasattr(value, "dtype") else value for key, value in state.items()}
-
-
-def _same(first: Values, second: Values) -> bool:
-    return all(value is second[name] or identical(value, second[name]) for name, value in first.items())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from inspector.formats.events import MISSING, Logged, TensorRef
-from inspector.formats.graph import Graph, Ref
+from inspector.formats.graph import Graph, Ref, outside_inputs
 from inspector.formats.runs import DELEGATE_CALL, Step
 from inspector.formats.sizes import size_of
 from inspector.mapping.links import Link, Plan
@@ -76,8 +76,7 @@ def _of_step(graph: Graph, link: Link | None, step: Step) -> Group:
 
 
 def _of_delegate(graph: Graph, link: Link, step: Step, where: str) -> Group:
-    made = {name for node in link.nodes for name in node.outputs}
-    read = dict.fromkeys(name for node in link.nodes for name in node.inputs if name not in made)
+    read = outside_inputs(link.nodes)
     lost = [Entry(name, None, lost=True) for name in read if not graph.is_loggable(name)]
     # A backend keeps most weights to itself, but not the buffers that the model writes to.
     weights = [entry for entry in lost if entry.name in graph.weights and entry.name not in graph.writes]

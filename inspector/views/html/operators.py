@@ -4,13 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from inspector.analysis.closeup import Contrast
-from inspector.analysis.errors import COMPARED
-from inspector.analysis.evidence import Evidence, Key
+from inspector.analysis.closeup import contrasts
+from inspector.analysis.evidence import Evidence
 from inspector.analysis.judging.judge import Judge
-from inspector.analysis.judging.scene import Scene
-from inspector.analysis.judging.verdict import Verdict
 from inspector.analysis.neighbours import sources
+from inspector.numerics.names import COMPARED
 from inspector.views.html.portraits import portrait
 from inspector.views.html.tables import plotted, table_columns
 
@@ -27,6 +25,7 @@ def operators(errors: pd.DataFrame, evidence: Evidence, judge: Judge) -> dict[st
         return None
     rows = {key: row for row, key in enumerate(errors["key"]) if isinstance(key, tuple)}
     ranked = _gravest_first(errors)
+    portraits = contrasts(evidence, judge, set(errors["key"][ranked[:MOST_PORTRAITS]].dropna()), portrait)
     return {
         "run": evidence.run.number,
         "method": evidence.plan.method.name,
@@ -40,9 +39,7 @@ def operators(errors: pd.DataFrame, evidence: Evidence, judge: Judge) -> dict[st
             for key, reads in sources(evidence).items()
             if key in rows
         },
-        "portraits": _portraits(
-            {key: rows[key] for key in errors["key"][ranked[:MOST_PORTRAITS]].dropna()}, evidence, judge
-        ),
+        "portraits": {rows[key]: drawn for key, drawn in portraits.items()},
     }
 
 
@@ -68,14 +65,3 @@ def _gravest_first(errors: pd.DataFrame) -> list[int]:
         }
     )
     return gravity.sort_values(["faulty", "starts", "nearness"], ascending=False).index.tolist()
-
-
-def _portraits(rows: dict[Key, int], evidence: Evidence, judge: Judge) -> dict[int, Any]:
-    portraits = {}
-
-    def watch(scene: Scene, verdict: Verdict) -> None:
-        if (key := (scene.value, scene.slot.step.iteration)) in rows:
-            portraits[rows[key]] = portrait(Contrast.judged(scene, verdict))
-
-    judge.judge(evidence, watch)
-    return portraits
