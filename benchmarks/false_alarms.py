@@ -13,6 +13,7 @@ from tabulate import tabulate
 import inspector
 from inspector.analysis.diffing.changes import MAX_SLOWDOWN
 from inspector.analysis.diffing.intervals import relative_change
+from inspector.analysis.diffing.latency import SLOWER, statuses
 
 CAPTURES, RUNS = 40, 30
 ON_RUNTIME = """
@@ -47,15 +48,10 @@ def main() -> None:
     old, new = (np.array(side) for side in zip(*itertools.permutations(times, 2), strict=True))
     rows = []
     for runs in (5, 10, RUNS):
-        lows = [relative_change(old[:, :runs], factor * new[:, :runs])[:, 1] for factor in (1, 1.25, 1.5)]
-        rows.append([runs, np.mean(lows[0] > 0), *(np.mean(low > MAX_SLOWDOWN) for low in lows)])
-    headers = [
-        "runs",
-        "false alarms, allowing 0%",
-        "false alarms, allowing 10%",
-        "found: 25% slower",
-        "found: 50% slower",
-    ]
+        changes = [relative_change(old[:, :runs], factor * new[:, :runs]) for factor in (1, 1.25, 1.5, 2)]
+        trials = [(changes[0], 0), *((change, MAX_SLOWDOWN) for change in changes)]
+        rows.append([runs, *(np.mean(statuses(*change.T[1:], runs, bound) == SLOWER) for change, bound in trials)])
+    headers = ["runs", "false alarms, allowing 0%", "allowing 10%", "found: 25% slower", "50% slower", "twice as slow"]
     print(f"{len(old):,} pairs of {CAPTURES} captures")
     print(tabulate(rows, headers, "github", floatfmt=".1%"))
 

@@ -98,6 +98,8 @@ def test_too_few_runs_are_not_a_regression(command, tmp_path):
     assert found.latency["low"].isna().all()
     assert found.verdict == "inconclusive"
     assert inspector.diff(timed(10, 11, 10, 11, 10), timed(90, 91, 90, 91, 90)).verdict == "regressed"
+    assert "each side needs 10" in repr(inspector.diff(timed(*[100] * 9), timed(*[130] * 9)))
+    assert inspector.diff(timed(*[100] * 10), timed(*[130] * 10)).verdict == "regressed"
     assert command("diff", CORPUS / "cnn", CORPUS / "cnn_xnnpack")[0] == 0
     assert command("diff", CORPUS / "cnn", CORPUS / "cnn_xnnpack", "--max-slowdown", 0.1)[0] == 2
 

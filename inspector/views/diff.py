@@ -8,7 +8,7 @@ import pandas as pd
 from inspector.analysis.diffing.aligning import ADDED, REMOVED, REWRITTEN
 from inspector.analysis.diffing.changes import Changes
 from inspector.analysis.diffing.intervals import CONFIDENCE, FEWEST_RUNS
-from inspector.analysis.diffing.latency import FASTER, JUDGED, SLOWER, TOO_FEW, UNCLEAR
+from inspector.analysis.diffing.latency import ENOUGH_RUNS, FASTER, JUDGED, SLOWER, TOO_FEW, UNCLEAR
 from inspector.numerics.names import COMPARED
 from inspector.views.card import Card, Entry
 from inspector.views.checks import Check
@@ -93,7 +93,8 @@ def _latency(row: dict[Any, Any], changes: Changes) -> Check:
     reason = row["status"]
     if reason == TOO_FEW:
         runs = "none" if pd.isna(row["baseline_runs"]) else f"{row['baseline_runs']} and {row['candidate_runs']}"
-        reason += f" to tell a change from noise: {runs}, where each side needs {FEWEST_RUNS}"
+        needed = FEWEST_RUNS if pd.isna(row["low"]) else ENOUGH_RUNS
+        reason += f" to tell a change from noise: {runs}, where each side needs {needed}"
     message = reason + ("" if pd.isna(row["change"]) else f". As measured, {times}")
     return Check(name, "skipped" if changes.limits.max_slowdown is None else "inconclusive", message)
 

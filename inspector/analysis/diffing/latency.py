@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from inspector.analysis.diffing.build import Level, MethodRuns
 from inspector.analysis.diffing.intervals import FEWEST_RUNS, Times, relative_change
@@ -11,6 +12,16 @@ from inspector.analysis.diffing.intervals import FEWEST_RUNS, Times, relative_ch
 SLOWER, FASTER, UNCLEAR, TOO_FEW = "slower", "faster", "no clear change", "too few runs"
 JUDGED = (SLOWER, FASTER, UNCLEAR)
 COLUMNS = ("unit", "baseline", "candidate", "change", "low", "high", "status")
+
+# A short capture can fall wholly within a slow spell of its device, which no interval shows.
+ENOUGH_RUNS, _GROSS = 10, 0.5
+
+
+def statuses(low: Times, high: Times, runs: int, allowed: float) -> NDArray[np.str_]:
+    """From the ends of each change's interval. With few runs, only a gross change counts."""
+    needed = allowed if runs >= ENOUGH_RUNS else max(allowed, _GROSS)
+    beyond = [test for bound in (needed, allowed) for test in (low > bound, high < 1 / (1 + bound) - 1)]
+    return np.select([np.isnan(low), *beyond], ["not timed", SLOWER, FASTER, TOO_FEW, TOO_FEW], UNCLEAR)
 
 
 class Stopwatch:
@@ -58,9 +69,9 @@ class Stopwatch:
             table[["change", "low", "high"]] = relative_change(*times)
         if obstacle := self._obstacle():
             return table.assign(low=np.nan, high=np.nan, status=obstacle)
-        bound = self._max_slowdown
-        tests = [table["low"].isna(), table["low"] > bound, table["high"] < 1 / (1 + bound) - 1]
-        return table.assign(status=np.select(tests, ["not timed", SLOWER, FASTER], UNCLEAR))
+        return table.assign(
+            status=statuses(table["low"].to_numpy(), table["high"].to_numpy(), min(self.counts), self._max_slowdown)
+        )
 
     def _obstacle(self) -> str | None:
         if self._unit is None:
