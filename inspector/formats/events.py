@@ -162,7 +162,7 @@ class Events:
 
     def named(self, codes: Column, *names: str) -> NDArray[np.bool_]:
         """Which of a text column's entries are among `names`."""
-        return np.array([*(text in names for text in self.strings), False])[codes]
+        return np.array([*(text in names for text in self.strings), False]).take(codes)
 
     def value(self, row: int) -> Logged:
         """What a row of `values` logged."""

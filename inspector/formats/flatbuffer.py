@@ -42,7 +42,10 @@ class Bytes:
         return overlapping[positions]
 
     def check(self, starts: Ints, lengths: Ints | int) -> None:
-        if len(starts) and (starts.min() < 0 or (starts + lengths).max() > len(self.data)):
+        if not len(starts):
+            return
+        end = starts.max() + lengths if isinstance(lengths, int) else (starts + lengths).max()
+        if starts.min() < 0 or end > len(self.data):
             raise MalformedError("an offset points outside the file")
 
     def follow(self, positions: Ints) -> Ints:
@@ -71,7 +74,7 @@ class Tables:
         self.file = file
         self.positions = positions
         # Writers share vtables, so a million tables have a handful.
-        self._layout, self._vtables = pd.factorize(positions - file.gather(positions, "<i4"))
+        self._layout, self._vtables = pd.factorize(positions - file.gather(positions, "<i4"), size_hint=64)
         self._vtable_sizes = file.gather(self._vtables, "<u2").astype(np.int64)
         file.check(self._vtables, self._vtable_sizes)
         if ((self._vtable_sizes < 4) | (self._vtable_sizes % 2 == 1)).any():
@@ -128,7 +131,7 @@ class Tables:
             texts = self.file.gather(starts[rows], f"V{length}")
             if texts.tobytes() == texts[0].tobytes() * len(texts):
                 texts = texts[:1]
-            kinds, distinct = pd.factorize(texts.astype(object))
+            kinds, distinct = pd.factorize(texts.astype(object), size_hint=64)
             found[rows] = np.array([pool.codes.setdefault(text, len(pool.codes)) for text in distinct])[kinds]
         column = np.full(len(self), -1, np.int32)
         column[present] = found[which]
@@ -144,6 +147,8 @@ class Tables:
         if not offsets.any():
             return np.zeros(len(self), bool), self.positions[:0]
         offsets = offsets[self._layout]
+        if offsets.all():
+            return np.ones(len(self), bool), self.positions + offsets
         present = offsets > 0
         return present, (self.positions + offsets)[present]
 

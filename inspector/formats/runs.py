@@ -52,9 +52,9 @@ def find_runs(events: Events) -> list[Run]:
     is_frame = events.named(spans.name, EXECUTE, STEP)
     runs: list[Run] = []
     loads_seen = 0
-    for block in events.blocks:
+    loads_by_block = np.searchsorted(loads, [block.stop for block in events.blocks]).tolist()
+    for block, loads_so_far in zip(events.blocks, loads_by_block, strict=True):
         # Stepping opens no block, so a run can share one with the loading that went before it.
-        loads_so_far = int(np.searchsorted(loads, block.stop))
         start = max(block.start, int(loads[loads_so_far - 1]) + 1 if loads_so_far else 0)
         span_rows, value_rows = (rows_between(column.position, start, block.stop) for column in (spans, events.values))
         frames = np.flatnonzero(is_frame[span_rows]) + span_rows.start

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from inspector.formats.etrecord import Method
 from inspector.formats.events import TensorRef, flatten
@@ -74,9 +75,12 @@ def kernel_op(kernel: str) -> str:
 
 
 def names_fit(step: Step, node: Node) -> bool:
-    if step.kernel is None:
-        return True
-    ours, theirs = (name.rstrip("_") for name in (node.family, kernel_op(step.kernel).partition(".")[0]))
+    return step.kernel is None or _same_kernel(step.kernel, node.family)
+
+
+@lru_cache(maxsize=4096)
+def _same_kernel(kernel: str, family: str) -> bool:
+    ours, theirs = (name.rstrip("_") for name in (family, kernel_op(kernel).partition(".")[0]))
     return _SAME_KERNEL.get(ours, ours) == _SAME_KERNEL.get(theirs, theirs)
 
 
