@@ -28,7 +28,7 @@ bindings: .venv-runtime/installed
 bench: .venv-runtime/installed
 	for name in speed compare keep_float; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
-# Its captures take 20 GB of disk, and as much memory to make.
+# Its captures take 20 GB of disk, and the largest needs over 8 GB of memory to make.
 bench-scale: .venv-runtime/installed
 	$(RUNTIME)/python $(INSTALL) playwright
 	for name in scale report batch false_alarms; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done

@@ -17,11 +17,14 @@ from inspector.analysis.diffing.latency import SLOWER, statuses
 
 CAPTURES, RUNS = 40, 30
 ON_RUNTIME = """
-import sys, torch
+import sys, time, torch
 from executorch.runtime import Runtime
 program = Runtime.get().load_program(open(sys.argv[1], "rb").read(), enable_etdump=True, debug_buffer_size=0)
 method, tokens = program.load_method("forward"), torch.arange(8)[None]
-for _ in range(int(sys.argv[3]) + 2):
+for _ in range(2 + int(sys.argv[3])):
+    method.execute([tokens])
+for _ in range(int(sys.argv[3])):
+    time.sleep(0.1)
     method.execute([tokens])
 program.write_etdump_result_to_file(sys.argv[2], None)
 """
@@ -45,13 +48,14 @@ def main() -> None:
         for index in range(CAPTURES):
             python(ON_RUNTIME, program, dump := Path(scratch, f"{index}.etdp"), RUNS)
             times.append(inspector.load(dump).runs()["duration"][2:].to_numpy())
-    old, new = (np.array(side) for side in zip(*itertools.permutations(times, 2), strict=True))
     rows = []
-    for runs in (5, 10, RUNS):
-        changes = [relative_change(old[:, :runs], factor * new[:, :runs]) for factor in (1, 1.25, 1.5, 2)]
-        trials = [(changes[0], 0), *((change, MAX_SLOWDOWN) for change in changes)]
-        rows.append([runs, *(np.mean(statuses(*change.T[1:], runs, bound) == SLOWER) for change, bound in trials)])
-    headers = ["runs", "false alarms, allowing 0%", "allowing 10%", "found: 25% slower", "50% slower", "twice as slow"]
+    for spacing, first in (("back to back", 0), ("0.1 s apart", RUNS)):
+        old, new = (np.array(side)[:, first:] for side in zip(*itertools.permutations(times, 2), strict=True))
+        for runs in (5, 10, RUNS):
+            changes = [relative_change(old[:, :runs], factor * new[:, :runs]) for factor in (1, 1.25, 1.5, 2)]
+            alarms = (statuses(*change.T[1:], runs, MAX_SLOWDOWN) == SLOWER for change in changes)
+            rows.append([f"{runs}, {spacing}", *map(np.mean, alarms)])
+    headers = ["runs", "false alarms", "found: 25% slower", "50% slower", "twice as slow"]
     print(f"{len(old):,} pairs of {CAPTURES} captures")
     print(tabulate(rows, headers, "github", floatfmt=".1%"))
 

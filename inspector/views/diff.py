@@ -89,6 +89,8 @@ def _latency(row: dict[Any, Any], changes: Changes) -> Check:
         if status == UNCLEAR and not row["low"] <= 0 <= row["high"]:
             status = f"{SLOWER if row['low'] > 0 else FASTER}, but not clearly beyond the allowance"
         message = f"{status}: {times} ({interval}), where {_signed(changes.limits.slowdown)} is allowed"
+        if status == SLOWER and row["unit"] == "ms" and row["candidate"] * row["candidate_runs"] < 1000:
+            message += ". Runs this short must be spread over seconds, or a busy moment looks the same"
         return Check(name, "failed" if row["status"] == SLOWER else "passed", message)
     reason = row["status"]
     if reason == TOO_FEW:
