@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n auto
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 # Fresh captures on the real runtime. ExecuTorch looks for its flatc on the PATH.
 test-runtime: .venv-runtime/installed

@@ -1,9 +1,12 @@
+import gc
 import shutil
 
 import pytest
 from cases import CORPUS
 
 from inspector.cli.main import main
+
+gc.set_threshold(200_000)  # as the command does
 
 
 @pytest.fixture
