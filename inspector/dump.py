@@ -18,7 +18,7 @@ from inspector.analysis.units import Clock
 from inspector.exceptions import InspectorError
 from inspector.formats.etrecord import Record
 from inspector.formats.events import Events, Logged, TensorRef
-from inspector.formats.runs import MODULE_CALL, Run, find_runs, run_outputs, run_steps
+from inspector.formats.runs import Run, find_runs, is_of_modules, run_outputs, run_steps
 from inspector.formats.source import Source
 from inspector.mapping.methods import Mapper
 from inspector.views.card import Card
@@ -242,10 +242,6 @@ class Dump:
         others = {"record": self._record, "buffer": self._buffer_source, "inputs": inputs}
         return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
 
-    @property
-    def _is_captured(self) -> bool:
-        return MODULE_CALL in self._events.strings
-
     def _card(self) -> Card:
         return info_card(self._files, self.runs())
 
@@ -281,7 +277,7 @@ class Dump:
         return self._collector.evidence(run)
 
     def _required_record(self) -> Record:
-        if self._record is None and self._is_captured:
+        if self._record is None and is_of_modules(self._events):
             raise InspectorError(
                 f"{self._events.name}: a dump of modules has no graph; compare it with another by diff"
             )

@@ -15,7 +15,7 @@ from inspector.formats.etdump import is_dump, read_dump, read_dumps
 from inspector.formats.etrecord import Record, is_record
 from inspector.formats.folder import Folder
 from inspector.formats.op_statistics import is_op_statistics, read_op_statistics
-from inspector.formats.runs import MODULE_CALL
+from inspector.formats.runs import is_of_modules
 from inspector.formats.source import Location, Source
 from inspector.mapping.links import Plan
 from inspector.mapping.salvage.expected import Shapes
@@ -74,7 +74,7 @@ def _open(
         files["buffer"] = Source.named(given.name, logged)
     files = {role: folder.find(role) if folder and file is None else file for role, file in files.items()}
     ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else None)
-    ticks = ticks or ("ns" if MODULE_CALL in events.strings else None)
+    ticks = ticks or ("ns" if is_of_modules(events) else None)
     clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
     opened = files["record"]
     if not isinstance(opened, Record | None):  # a batch opens a shared one once

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -40,20 +41,25 @@ class Contrast:
         wrong = errors_of(scene.actual, scene.expected) > verdict.limit()
         return cls(scene.actual, scene.expected, wrong, _lined_up(scene))
 
+    @cached_property
+    def errors(self) -> torch.Tensor:
+        return errors_of(self.actual, self.expected)
+
     def worst(self, count: int) -> pd.DataFrame:
         """The elements with the largest errors; 0 asks for all that differ."""
-        errors = errors_of(self.actual, self.expected).flatten()
+        errors = self.errors.flatten()
         differing = int((errors > 0).sum())
-        return self._elements(errors.topk(min(count or differing, differing)).indices, errors)
+        return self._elements(errors.topk(min(count or differing, differing)).indices)
 
     def nonfinite(self, count: int) -> pd.DataFrame:
         """The device's first NaNs or, if it has none, its first infinities."""
         values = numeric(self.actual).flatten().double()
         places = (values.isnan() if values.isnan().any() else values.isinf()).nonzero().flatten()
-        return self._elements(places[: count or None], errors_of(self.actual, self.expected).flatten())
+        return self._elements(places[: count or None])
 
-    def _elements(self, chosen: torch.Tensor, errors: torch.Tensor) -> pd.DataFrame:
-        sides = {"device": self.actual, "reference": self.expected, "error": errors, "wrong": self.wrong, **self.inputs}
+    def _elements(self, chosen: torch.Tensor) -> pd.DataFrame:
+        sides = {"device": self.actual, "reference": self.expected, "error": self.errors, "wrong": self.wrong}
+        sides |= self.inputs
         indices = torch.stack(torch.unravel_index(chosen, numeric(self.actual).shape or (1,)), -1).tolist()
         columns = {name: numeric(side).flatten()[chosen].tolist() for name, side in sides.items()}
         return pd.DataFrame({"index": indices, **columns})

@@ -76,7 +76,7 @@ def _restricted_load(data: bytes) -> Any:
 
 
 class TensorUnpickler(pickle.Unpickler):
-    """For the plain pickles of releases up to 1.2, which torch.load does not open."""
+    """For what torch.load cannot do: the plain pickles of releases up to 1.2, and mapping weights."""
 
     def find_class(self, module: str, name: str) -> Any:
         match f"{module}.{name}":

@@ -120,6 +120,11 @@ def run_outputs(events: Events, run: Run) -> list[Logged]:
     return [events.value(row) for row in rows]
 
 
+def is_of_modules(events: Events) -> bool:
+    """Whether the dump times modules, as `capture` does, and not instructions."""
+    return MODULE_CALL in events.strings
+
+
 def split_module(kernel: str) -> tuple[str, str | None]:
     """The operator and the module in the name of a module's span: "Linear@blocks.0.qkv"."""
     op, mark, module = kernel.partition("@")

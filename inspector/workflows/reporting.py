@@ -12,6 +12,7 @@ import pandas as pd
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError, heard_warnings
 from inspector.formats.origins import is_quantizer
+from inspector.formats.runs import is_of_modules
 from inspector.formats.source import Location
 from inspector.loading import load
 from inspector.op_statistics import OpStatistics
@@ -95,7 +96,7 @@ def _values(dump: Dump, run: int | None, policy: dict[str, Any], unchecked: list
     if not logging:
         unchecked.append(f"Values: {dump._events.salvage or 'no tensors were logged; capture with a debug buffer'}.")
         return {}
-    if dump._is_captured:
+    if is_of_modules(dump._events):
         unchecked.append(
             "Values, NaN included, against a reference: a dump of modules can only be held against a baseline."
         )

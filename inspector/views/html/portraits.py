@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from inspector.analysis.closeup import Contrast
-from inspector.analysis.judging.verdict import errors_of
 from inspector.numerics.blocks import numeric
 from inspector.views.closeup import worst_cells
 from inspector.views.html.tables import table_columns
@@ -17,7 +16,7 @@ _ROWS, _COLUMNS, _BINS, _WORST = 32, 40, 41, 6
 
 def portrait(contrast: Contrast) -> dict[str, Any]:
     actual, expected = numeric(contrast.actual).double(), numeric(contrast.expected).double()
-    errors = errors_of(contrast.actual, contrast.expected)
+    errors = contrast.errors
     worst, key = worst_cells(contrast.worst(_WORST))
     nonfinite = int((~actual.isfinite()).sum())
     differing = int((errors > 0).sum())

@@ -28,12 +28,11 @@ def _ranks(values: "pd.Series[Any]", texts: list[str]) -> list[int | None] | Non
 
 
 def plotted(values: "pd.Series[Any]", digits: int = 4) -> list[float | str | None]:
+    return [_json_number(value, digits) for value in values.astype(float).tolist()]
+
+
+def _json_number(value: float, digits: int) -> float | str | None:
     """JSON has no NaN and no infinity. A script's `Number` reads "Infinity"."""
-    return [
-        None
-        if math.isnan(value)
-        else str(value).replace("inf", "Infinity")
-        if math.isinf(value)
-        else float(f"{value:.{digits}g}")
-        for value in values.astype(float).tolist()
-    ]
+    if math.isnan(value):
+        return None
+    return str(value).replace("inf", "Infinity") if math.isinf(value) else float(f"{value:.{digits}g}")
