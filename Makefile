@@ -24,6 +24,7 @@ test-install:
 
 bindings: .venv-runtime/installed
 	$(RUNTIME)/flatc --python --gen-onefile --gen-all --gen-object-api -o tests/bindings schema/etdump.fbs
+	$(RUNTIME)/python schema/generate.py
 
 bench: .venv-runtime/installed
 	for name in speed compare keep_float; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done

@@ -1,4 +1,4 @@
-"""Decodes a dump into columns. Slot numbers are field positions in schema/etdump.fbs."""
+"""Decodes a dump into columns."""
 
 from dataclasses import fields
 from typing import TypeVar
@@ -7,10 +7,10 @@ import numpy as np
 from flatbuffers import util
 
 from inspector.exceptions import InspectorError, warn
+from inspector.formats import etdump_schema as wire
 from inspector.formats import limits
 from inspector.formats.events import (
     MISSING,
-    VALUE_KINDS,
     Allocations,
     Block,
     Column,
@@ -19,11 +19,9 @@ from inspector.formats.events import (
     Tensors,
     Values,
 )
-from inspector.formats.flatbuffer import Bytes, Ints, LimitError, MalformedError, Mask, StringPool, Tables
+from inspector.formats.flatbuffer import Bytes, Field, Ints, LimitError, MalformedError, Mask, StringPool, Tables
 from inspector.formats.malformed import check_found, count_openings, find_events, is_malformed
 from inspector.formats.source import Source
-
-IDENTIFIER = b"ED00"
 
 # Events are decoded this many at a time, so that the working arrays stay in the cache.
 BATCH = 1 << 15
@@ -32,7 +30,7 @@ Columns = TypeVar("Columns", Spans, Values, Tensors, Allocations)
 
 
 def is_dump(head: bytes) -> bool:
-    return any(util.BufferHasIdentifier(head, 0, IDENTIFIER, prefixed) for prefixed in (True, False))
+    return any(util.BufferHasIdentifier(head, 0, wire.IDENTIFIER, prefixed) for prefixed in (True, False))
 
 
 def read_dump(source: Source) -> Events:
@@ -59,7 +57,7 @@ def read_dumps(name: str, parts: list[tuple[Source, int]]) -> Events:
 
 def _root_position(source: Source) -> int:
     head = source.head(12)
-    if util.BufferHasIdentifier(head, 0, IDENTIFIER, size_prefixed=True):
+    if util.BufferHasIdentifier(head, 0, wire.IDENTIFIER, size_prefixed=True):
         # Bytes past the stated size are harmless: a dump cut from memory often has some.
         if (stated := util.GetSizePrefix(head, 0) % (1 << 32) + 4) > source.size:
             raise InspectorError(
@@ -98,8 +96,8 @@ class _Decoder:
             check_found(self.events(""), before, count_openings(file))
             self._malformed = True
             return
-        _, blocks = Tables(file, file.follow(np.array([root]))).tables(1, limits.BLOCKS, "runs")
-        counts, slots = blocks.vector(3, 4, limits.EVENTS - before, "events")
+        _, blocks = Tables(file, file.follow(np.array([root]))).tables(wire.ETDump.run_data, limits.BLOCKS, "runs")
+        counts, slots = blocks.vector(wire.RunData.events, limits.EVENTS - before, "events")
         self._blocks += _blocks(blocks, counts, before)
         self._decode(file, file.follow(slots), before, buffer_start)
 
@@ -107,16 +105,20 @@ class _Decoder:
         for first in range(0, max(len(starts), 1), BATCH):
             events = Tables(file, starts[first : first + BATCH])
             position = np.arange(len(events), dtype=np.int32) + (before + first)
-            (is_span, span), (is_allocation, allocation), (is_value, value) = (events.table(slot) for slot in range(3))
-            is_later = ~(is_span | is_allocation | is_value) & events.has_slot_from(3)
+            is_span, span = events.table(wire.Event.profile_event)
+            is_allocation, allocation = events.table(wire.Event.allocation_event)
+            is_value, value = events.table(wire.Event.debug_event)
+            is_later = ~(is_span | is_allocation | is_value) & events.has_field_after(wire.Event.debug_event)
             self.unknown += int(is_later.sum())
             if (is_span.astype(np.int8) + is_allocation + is_value + is_later != 1).any():
                 raise MalformedError("an event is not of exactly one kind")
             spans = _spans(span, position[is_span], self._strings, self._metadata)
             values, tensors = _values(value, position[is_value], self._strings)
             tensors.offset[tensors.offset >= 0] += buffer_start
-            # The wire counts allocators from 1.
-            sizes = Allocations(position[is_allocation], allocation.scalar(0, "<i4") - 1, allocation.scalar(1, "<u8"))
+            allocator = allocation.scalar(wire.AllocationEvent.allocator_id) - 1  # the wire counts them from 1
+            sizes = Allocations(
+                position[is_allocation], allocator, allocation.scalar(wire.AllocationEvent.allocation_size)
+            )
             self._batches.append((spans, values, tensors, sizes))
 
     def events(self, name: str) -> Events:
@@ -129,11 +131,14 @@ class _Decoder:
 
 def _blocks(tables: Tables, event_counts: Ints, before: int) -> list[Block]:
     pool = StringPool()
-    names = tables.strings(0, pool)
-    allocator_counts, allocators = tables.tables(2, limits.BLOCKS, "allocators")
-    allocator_names = np.split(allocators.strings(0, pool), np.cumsum(allocator_counts))
+    names = tables.strings(wire.RunData.name, pool)
+    allocator_counts, allocators = tables.tables(wire.RunData.allocators, limits.BLOCKS, "allocators")
+    allocator_names = np.split(allocators.strings(wire.Allocator.name, pool), np.cumsum(allocator_counts))
     texts = [*pool.texts(), ""]
-    bundled, stops = tables.scalar(1, "<i4", -1).tolist(), (before + np.cumsum(event_counts)).tolist()
+    bundled, stops = (
+        tables.scalar(wire.RunData.bundled_input_index).tolist(),
+        (before + np.cumsum(event_counts)).tolist(),
+    )
     return [
         Block(
             name=texts[names[index]],
@@ -146,65 +151,61 @@ def _blocks(tables: Tables, event_counts: Ints, before: int) -> list[Block]:
     ]
 
 
-def _instructions(chain: Column, identifier: Column) -> Column:
-    # Events outside any instruction carry id 0; only their chain tells them apart.
-    return np.where((chain == -1) | (identifier < 0), MISSING, identifier)
+def _instructions(tables: Tables, kind: type[wire.ProfileEvent | wire.DebugEvent]) -> Column:
+    # Events outside any instruction carry id 0; only their chain, which is all ones, tells them apart.
+    chain, identifier = tables.scalar(kind.chain_index), tables.scalar(kind.instruction_id)
+    return np.where((~chain == 0) | (identifier < 0), MISSING, identifier)
 
 
 def _spans(tables: Tables, position: Column, strings: StringPool, metadata: StringPool) -> Spans:
     return Spans(
         position=position,
-        name=tables.strings(0, strings),
-        instruction=_instructions(tables.scalar(1, "<i4"), tables.scalar(2, "<i4", -1)),
-        delegate_number=tables.scalar(3, "<i4", MISSING),
-        delegate_text=tables.strings(4, strings),
-        metadata=tables.strings(5, metadata),
-        start=tables.scalar(6, "<u8"),
-        end=tables.scalar(7, "<u8"),
+        name=tables.strings(wire.ProfileEvent.name, strings),
+        instruction=_instructions(tables, wire.ProfileEvent),
+        delegate_number=tables.scalar(wire.ProfileEvent.delegate_debug_id_int),
+        delegate_text=tables.strings(wire.ProfileEvent.delegate_debug_id_str, strings),
+        metadata=tables.strings(wire.ProfileEvent.delegate_debug_metadata, metadata),
+        start=tables.scalar(wire.ProfileEvent.start_time),
+        end=tables.scalar(wire.ProfileEvent.end_time),
     )
 
 
 def _values(events: Tables, position: Column, strings: StringPool) -> tuple[Values, Tensors]:
-    has_entry, entries = events.table(2)
-    if not has_entry.all():
-        raise MalformedError("a debug event has no value")
-    kind = entries.scalar(0, "<i1")
+    entries = events.required(wire.DebugEvent.debug_entry, "a debug event has no value")
+    kinds = entries.scalar(wire.Value.val)
 
-    def payload(slot: int, name: str) -> tuple[Mask, Tables]:
-        wanted = kind == VALUE_KINDS.index(name)
-        present, tables = Tables(entries.file, entries.positions[wanted]).table(slot)
-        if not present.all():
-            raise MalformedError(f"a value of kind {name} has no payload")
-        return wanted, tables
+    def payload(kind: wire.ValueType, field: Field) -> tuple[Mask, Tables]:
+        wanted = kinds == kind
+        return wanted, entries.where(wanted).required(field, f"a value of kind {kind.name} has no payload")
 
     integer, real = np.zeros(len(events), np.int64), np.zeros(len(events), np.float64)
-    for column, slot, name, dtype in (
-        (integer, 3, "int", "<i8"),
-        (real, 4, "float", "<f4"),
-        (real, 5, "double", "<f8"),
-        (integer, 6, "bool", "<u1"),
+    for column, kind, holder, number in (
+        (integer, wire.ValueType.Int, wire.Value.int_value, wire.Int.int_val),
+        (real, wire.ValueType.Float, wire.Value.float_value, wire.Float.float_val),
+        (real, wire.ValueType.Double, wire.Value.double_value, wire.Double.double_val),
+        (integer, wire.ValueType.Bool, wire.Value.bool_value, wire.Bool.bool_val),
     ):
-        wanted, tables = payload(slot, name)
-        column[wanted] = tables.scalar(0, dtype)
+        wanted, tables = payload(kind, holder)
+        column[wanted] = tables.scalar(number)
 
-    is_output, flags = entries.table(7)
-    is_output[is_output] = flags.scalar(0, "<u1") != 0
+    is_output, flags = entries.table(wire.Value.output)
+    is_output[is_output] = flags.scalar(wire.Bool.bool_val) != 0
 
-    is_single, singles = payload(1, "tensor")
-    is_list, lists = payload(2, "tensor_list")
+    is_single, singles = payload(wire.ValueType.Tensor, wire.Value.tensor)
+    is_list, lists = payload(wire.ValueType.TensorList, wire.Value.tensor_list)
     counts = is_single.astype(np.int64)
-    counts[is_list], members = lists.tables(0, limits.BLOCKS, "tensors in lists")
+    counts[is_list], members = lists.tables(wire.TensorList.tensors, limits.BLOCKS, "tensors in lists")
     in_order = np.empty(counts.sum(), np.int64)
     single = np.repeat(is_single, counts)
     in_order[single], in_order[~single] = singles.positions, members.positions
 
     values = Values(
         position=position,
-        name=events.strings(5, strings),
-        instruction=_instructions(events.scalar(0, "<i8"), events.scalar(1, "<i4", -1)),
-        delegate_number=events.scalar(3, "<i4", MISSING),
-        delegate_text=events.strings(4, strings),
-        kind=kind,
+        name=events.strings(wire.DebugEvent.name, strings),
+        instruction=_instructions(events, wire.DebugEvent),
+        delegate_number=events.scalar(wire.DebugEvent.delegate_debug_id_int),
+        delegate_text=events.strings(wire.DebugEvent.delegate_debug_id_str, strings),
+        kind=kinds,
         is_output=is_output,
         integer=integer,
         real=real,
@@ -214,15 +215,20 @@ def _values(events: Tables, position: Column, strings: StringPool) -> tuple[Valu
 
 
 def _tensors(tables: Tables) -> Tensors:
-    rank, size_positions = tables.vector(1, 8)
-    stride_count, stride_positions = tables.vector(2, 8)
-    sizes = tables.file.gather(size_positions, "<i8")
-    if (rank != stride_count).any() or (sizes < 0).any():
+    rank, sizes = tables.numbers(wire.Tensor.sizes)
+    stride_count, strides = tables.numbers(wire.Tensor.strides)
+    if (rank != stride_count).any():
         raise MalformedError("a tensor has impossible sizes or strides")
-    strides = tables.file.gather(stride_positions, "<i8")
+    check_shapes(rank, sizes)
+    return Tensors(tables.scalar(wire.Tensor.scalar_type), tables.scalar(wire.Tensor.offset), rank, sizes, strides)
+
+
+def check_shapes(rank: Ints, sizes: Ints) -> None:
+    """`sizes` has those of all tensors, end to end."""
+    if (sizes < 0).any():
+        raise MalformedError("a tensor has impossible sizes or strides")
     if len(sizes) and (rank.max() > limits.RANK or _largest(rank, sizes) > limits.ELEMENTS):
         raise LimitError(f"a tensor is over the limit of {limits.RANK} dimensions or {limits.ELEMENTS:,} elements")
-    return Tensors(tables.scalar(0, "<i1"), tables.scalar(3, "<i8"), rank, sizes, strides)
 
 
 def _largest(rank: Ints, sizes: Ints) -> float:

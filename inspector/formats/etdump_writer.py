@@ -1,4 +1,4 @@
-"""Writes a dump with the flatbuffers package. Slot numbers are field positions in schema/etdump.fbs."""
+"""Writes a dump with the flatbuffers package."""
 
 from typing import BinaryIO
 
@@ -6,17 +6,24 @@ import flatbuffers
 import numpy as np
 import torch
 
-from inspector.formats.etdump import IDENTIFIER
-from inspector.formats.events import DTYPE_CODES, VALUE_KINDS, TensorRef
+from inspector.formats import etdump_schema as wire
+from inspector.formats.events import DTYPE_CODES, TensorRef
+from inspector.formats.flatbuffer import Field
 from inspector.numerics.names import dtype_name
 
 _ALIGNMENT = 64
-_PROFILE_EVENT, _DEBUG_EVENT = 0, 2
-# For each type of number: its kind, its table's slot in a Value, and the type of that table's field.
-_NUMBERS = {bool: ("bool", 6, "Bool"), int: ("int", 3, "Int64"), float: ("double", 5, "Float64")}
-_TABLE = "UOffsetTRelative"
+# For each type of number: its kind, the field of a Value that holds its table, and that table's field.
+_NUMBERS = {
+    bool: (wire.ValueType.Bool, wire.Value.bool_value, wire.Bool.bool_val),
+    int: (wire.ValueType.Int, wire.Value.int_value, wire.Int.int_val),
+    float: (wire.ValueType.Double, wire.Value.double_value, wire.Double.double_val),
+}
 
 Loggable = TensorRef | bool | int | float | None
+
+
+class _Offset(int):
+    """Where the builder has put a table, a vector or a string."""
 
 
 class DumpWriter:
@@ -26,8 +33,8 @@ class DumpWriter:
         self._buffer = buffer
         self._builder = flatbuffers.Builder()
         self._builder.ForceDefaults(True)
-        self._events: list[int] = []
-        self._runs: list[int] = []
+        self._events: list[_Offset] = []
+        self._runs: list[_Offset] = []
 
     def store(self, tensor: torch.Tensor) -> TensorRef | None:
         """None if a dump has no name for its element type."""
@@ -42,52 +49,64 @@ class DumpWriter:
 
     def value(self, instruction: int | None, value: Loggable) -> None:
         """Outside any instruction, it is one of the run's outputs."""
-        kind, payload = "null", []
+        entry: dict[Field, float] = {wire.Value.val: wire.ValueType.Null}
         if isinstance(value, TensorRef):
-            sizes, strides = (self._builder.CreateNumpyVector(np.array(v, "<i8")) for v in (value.shape, value.strides))
-            layout = (1, _TABLE, sizes), (2, _TABLE, strides), (3, "Int64", value.offset)
-            kind, payload = "tensor", [(1, _TABLE, self._table((0, "Int8", DTYPE_CODES[value.dtype]), *layout))]
+            entry = {wire.Value.val: wire.ValueType.Tensor, wire.Value.tensor: self._tensor(value)}
         elif value is not None:
-            kind, slot, width = _NUMBERS[type(value)]
-            payload = [(slot, _TABLE, self._table((0, width, value)))]
+            kind, holder, number = _NUMBERS[type(value)]
+            entry = {wire.Value.val: kind, holder: self._table({number: value})}
         if instruction is None:
-            payload.append((7, _TABLE, self._table((0, "Bool", True))))
-        entry = self._table((0, "Int8", VALUE_KINDS.index(kind)), *payload)
-        chain = (1 << 64) - 1 if instruction is None else 0
-        self._add(_DEBUG_EVENT, (0, "Uint64", chain), (1, "Int32", instruction or 0), (2, _TABLE, entry))
+            entry[wire.Value.output] = self._table({wire.Bool.bool_val: True})
+        event: dict[Field, float] = {
+            wire.DebugEvent.chain_index: (1 << 64) - 1 if instruction is None else 0,
+            wire.DebugEvent.instruction_id: instruction or 0,
+            wire.DebugEvent.debug_entry: self._table(entry),
+        }
+        self._events.append(self._table({wire.Event.debug_event: self._table(event)}))
 
     def span(self, instruction: int | None, name: str, start: int, end: int, metadata: bytes | None = None) -> None:
-        self._add(
-            _PROFILE_EVENT,
-            (0, _TABLE, self._builder.CreateSharedString(name, errors="backslashreplace")),
-            (1, "Int32", -1 if instruction is None else 0),
-            (2, "Int32", instruction or 0),
-            *([(5, _TABLE, self._builder.CreateByteVector(metadata))] if metadata else []),
-            (6, "Uint64", start),
-            (7, "Uint64", end),
-        )
+        event: dict[Field, float] = {
+            wire.ProfileEvent.name: self._string(name),
+            wire.ProfileEvent.chain_index: -1 if instruction is None else 0,
+            wire.ProfileEvent.instruction_id: instruction or 0,
+            wire.ProfileEvent.start_time: start,
+            wire.ProfileEvent.end_time: end,
+        }
+        if metadata:
+            event[wire.ProfileEvent.delegate_debug_metadata] = _Offset(self._builder.CreateByteVector(metadata))
+        self._events.append(self._table({wire.Event.profile_event: self._table(event)}))
 
     def end_run(self) -> None:
-        name, events = self._builder.CreateSharedString("Execute"), self._vector(self._events)
-        self._runs.append(self._table((0, _TABLE, name), (3, _TABLE, events)))
+        name, events = self._string("Execute"), self._vector(self._events)
+        self._runs.append(self._table({wire.RunData.name: name, wire.RunData.events: events}))
         self._events = []
 
     def finish(self) -> bytes:
-        self._builder.FinishSizePrefixed(self._table((1, _TABLE, self._vector(self._runs))), IDENTIFIER)
+        root = self._table({wire.ETDump.run_data: self._vector(self._runs)})
+        self._builder.FinishSizePrefixed(root, wire.IDENTIFIER)
         return bytes(self._builder.Output())
 
-    def _add(self, kind: int, *fields: tuple[int, str, object]) -> None:
-        self._events.append(self._table((kind, _TABLE, self._table(*fields))))
+    def _tensor(self, tensor: TensorRef) -> _Offset:
+        fields: dict[Field, float] = {
+            wire.Tensor.scalar_type: DTYPE_CODES[tensor.dtype],
+            wire.Tensor.offset: tensor.offset,
+        }
+        for field, numbers in ((wire.Tensor.sizes, tensor.shape), (wire.Tensor.strides, tensor.strides)):
+            fields[field] = _Offset(self._builder.CreateNumpyVector(np.array(numbers, field.dtype)))
+        return self._table(fields)
 
-    def _table(self, *fields: tuple[int, str, object]) -> int:
-        """Each field is its slot, its type as the builder names it, and its value."""
-        self._builder.StartObject(1 + max(slot for slot, _, _ in fields))
-        for slot, kind, value in fields:
-            getattr(self._builder, f"Prepend{kind}Slot")(slot, value, 0)
-        return int(self._builder.EndObject())
+    def _table(self, fields: dict[Field, float]) -> _Offset:
+        self._builder.StartObject(1 + max(field.slot for field in fields))
+        for field, value in fields.items():
+            kind = "UOffsetTRelative" if isinstance(value, _Offset) else np.dtype(field.dtype).name.capitalize()
+            getattr(self._builder, f"Prepend{kind}Slot")(field.slot, value, field.default)
+        return _Offset(self._builder.EndObject())
 
-    def _vector(self, tables: list[int]) -> int:
+    def _string(self, text: str) -> _Offset:
+        return _Offset(self._builder.CreateSharedString(text, errors="backslashreplace"))
+
+    def _vector(self, tables: list[_Offset]) -> _Offset:
         self._builder.StartVector(4, len(tables), 4)
         for table in reversed(tables):
             self._builder.PrependUOffsetTRelative(table)
-        return int(self._builder.EndVector())
+        return _Offset(self._builder.EndVector())

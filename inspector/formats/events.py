@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inspector.formats.etdump_schema import ScalarType, ValueType
+
 MISSING = -1
 
 Column = NDArray[Any]
 
-VALUE_KINDS = ("null", "int", "bool", "float", "double", "tensor", "tensor_list", "string")
+VALUE_KINDS = tuple(re.sub(r"(?<=.)(?=[A-Z])", "_", kind.name).lower() for kind in ValueType)  # such as "tensor_list"
 
 
 @dataclass(frozen=True)
@@ -100,35 +102,7 @@ class Allocations:
     size: Column
 
 
-# The schema's ScalarType, under torch's names. It has no complex types; those have torch's own numbers.
-DTYPES = {
-    0: "uint8",
-    1: "int8",
-    2: "int16",
-    3: "int32",
-    4: "int64",
-    5: "float16",
-    6: "float32",
-    7: "float64",
-    8: "complex32",
-    9: "complex64",
-    10: "complex128",
-    11: "bool",
-    12: "qint8",
-    13: "quint8",
-    14: "qint32",
-    15: "bfloat16",
-    16: "quint4x2",
-    17: "quint2x4",
-    22: "bits16",
-    23: "float8_e5m2",
-    24: "float8_e4m3fn",
-    25: "float8_e5m2fnuz",
-    26: "float8_e4m3fnuz",
-    27: "uint16",
-    28: "uint32",
-    29: "uint64",
-}
+DTYPES = {member.value: member.name.lower() for member in ScalarType}  # under torch's names
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
 # The element types that the runtime's writer knows. Any other leaves the dump malformed.

@@ -4,7 +4,7 @@ Every position is checked before it is read. Nothing here knows a schema.
 """
 
 import mmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,14 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _MOST_ELEMENTS = 50_000_000
+
+
+class Field(NamedTuple):
+    """One field of a table, as its schema states it. `dtype` is a scalar's type, or that of a vector's elements."""
+
+    slot: int
+    dtype: str
+    default: int = 0
 
 
 class MalformedError(Exception):
@@ -68,7 +76,7 @@ class StringPool:
 
 
 class Tables:
-    """Many tables of one type. Fields are asked for by slot: their position in the schema."""
+    """Many tables of one type."""
 
     def __init__(self, file: Bytes, positions: Ints) -> None:
         self.file = file
@@ -84,25 +92,36 @@ class Tables:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def scalar(self, slot: int, dtype: str, default: int = 0) -> NDArray[Any]:
-        present, positions = self._field(slot, np.dtype(dtype).itemsize)
-        column = np.full(len(self), default, dtype)
-        column[present] = self.file.gather(positions, dtype)
+    def where(self, chosen: Mask) -> "Tables":
+        return Tables(self.file, self.positions[chosen])
+
+    def scalar(self, field: Field) -> NDArray[Any]:
+        present, positions = self._field(field, np.dtype(field.dtype).itemsize)
+        column = np.full(len(self), field.default, field.dtype)
+        column[present] = self.file.gather(positions, field.dtype)
         return column
 
-    def table(self, slot: int) -> tuple[Mask, "Tables"]:
+    def table(self, field: Field) -> tuple[Mask, "Tables"]:
         """Which tables have the field, and the tables that it points to."""
-        present, positions = self._field(slot, 4)
+        present, positions = self._field(field, 4)
         return present, Tables(self.file, self.file.follow(positions))
 
-    def has_slot_from(self, slot: int) -> Mask:
-        """Which tables were written with a schema that has this field, or a later one."""
-        found: Mask = (self._vtable_sizes > 4 + 2 * slot)[self._layout]
+    def required(self, field: Field, what: str) -> "Tables":
+        """The table that each one's field points to. `what` ends the sentence if one has none."""
+        present, tables = self.table(field)
+        if not present.all():
+            raise MalformedError(what)
+        return tables
+
+    def has_field_after(self, field: Field) -> Mask:
+        """Which tables were written with a schema that has a later field than this."""
+        found: Mask = (self._vtable_sizes > 6 + 2 * field.slot)[self._layout]
         return found
 
-    def vector(self, slot: int, width: int, most: int = _MOST_ELEMENTS, what: str = "elements") -> tuple[Ints, Ints]:
+    def vector(self, field: Field, most: int = _MOST_ELEMENTS, what: str = "elements") -> tuple[Ints, Ints]:
         """Each table's vector length (0 if absent), and the positions of all elements end to end."""
-        present, positions = self._field(slot, 4)
+        width = np.dtype(field.dtype).itemsize
+        present, positions = self._field(field, 4)
         starts, counts = self._extents(self.file.follow(positions), width)
         if counts.sum() > most:
             raise LimitError(f"describes {counts.sum():,} {what}, over the limit of {most:,}")
@@ -112,13 +131,18 @@ class Tables:
         elements += np.arange(0, len(elements) * width, width)
         return lengths, elements
 
-    def tables(self, slot: int, most: int, what: str) -> tuple[Ints, "Tables"]:
-        lengths, elements = self.vector(slot, 4, most, what)
+    def numbers(self, field: Field, most: int = _MOST_ELEMENTS, what: str = "elements") -> tuple[Ints, NDArray[Any]]:
+        """Each table's vector length, and all elements end to end."""
+        lengths, elements = self.vector(field, most, what)
+        return lengths, self.file.gather(elements, field.dtype)
+
+    def tables(self, field: Field, most: int, what: str) -> tuple[Ints, "Tables"]:
+        lengths, elements = self.vector(field, most, what)
         return lengths, Tables(self.file, self.file.follow(elements))
 
-    def strings(self, slot: int, pool: StringPool) -> NDArray[np.int32]:
+    def strings(self, field: Field, pool: StringPool) -> NDArray[np.int32]:
         """Each table's string or byte vector as its code in `pool`; -1 if absent."""
-        present, positions = self._field(slot, 4)
+        present, positions = self._field(field, 4)
         if not len(positions):
             return np.full(len(self), -1, np.int32)
         vectors, which = self.file.follow(positions), np.arange(len(positions))
@@ -137,8 +161,8 @@ class Tables:
         column[present] = found[which]
         return column
 
-    def _field(self, slot: int, width: int) -> tuple[Mask, Ints]:
-        entry = 4 + 2 * slot
+    def _field(self, field: Field, width: int) -> tuple[Mask, Ints]:
+        entry = 4 + 2 * field.slot
         listed = entry < self._vtable_sizes
         offsets = np.zeros(len(self._vtables), np.int64)
         offsets[listed] = self.file.gather(self._vtables[listed] + entry, "<u2")

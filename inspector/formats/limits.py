@@ -6,6 +6,7 @@ RANK = 64
 ELEMENTS = 1 << 40  # of a logged tensor
 COMPUTED_BYTES = 4 << 30  # of a tensor that the replay makes
 NODES = 1_000_000
+VALUES = 10_000_000  # that a program holds or its instructions name
 NESTING = 32  # of graphs, and of containers of tensors
 LEAVES = 1_000_000  # in one such container
 LOOP_PASSES = 100_000  # in one replay

@@ -11,12 +11,16 @@ from collections import Counter
 
 import numpy as np
 
+from inspector.formats import etdump_schema as wire
 from inspector.formats.events import MISSING, Block, Events
-from inspector.formats.flatbuffer import Bytes, Ints, MalformedError, Tables
+from inspector.formats.flatbuffer import Bytes, Field, Ints, MalformedError, Tables
 from inspector.formats.runs import CALLS, EXECUTE
 
-# The vtable of an Event with its first, second or third field set.
-_EVENT_LAYOUTS = [struct.pack(f"<{3 + slot}H", 6 + 2 * slot, 8, *[0] * slot, 4) for slot in range(3)]
+# The vtable of an Event with one field set: its own size, the table's, a gap for each earlier field, and the field.
+_EVENT_LAYOUTS = [
+    struct.pack(f"<{3 + slot}H", 6 + 2 * slot, 8, *[0] * slot, 4)
+    for slot, *_ in (wire.Event.profile_event, wire.Event.allocation_event, wire.Event.debug_event)
+]
 _FARTHEST_CONTENT = 24  # an offset, a vtable and padding
 _BLOCK_NAMES = ("Default", "Execute")
 
@@ -24,10 +28,10 @@ _BLOCK_NAMES = ("Default", "Execute")
 def is_malformed(file: Bytes, root: int) -> bool:
     """Closing an abandoned table as a vector leaves a null offset at its end, which no sound writer does."""
     top = Tables(file, file.follow(np.array([root])))
-    if _ends_in_null(top, 1):
+    if _ends_in_null(top, wire.ETDump.run_data):
         return True
-    last = top.vector(1, 4)[1][-1:]
-    return _ends_in_null(Tables(file, file.follow(last)), 3)
+    last = top.vector(wire.ETDump.run_data)[1][-1:]
+    return _ends_in_null(Tables(file, file.follow(last)), wire.RunData.events)
 
 
 def find_events(file: Bytes, before: int) -> tuple[list[Block], Ints]:
@@ -58,8 +62,8 @@ def check_found(events: Events, first: int, openings: Counter[str]) -> None:
         raise MalformedError("its lists of events are broken, and not every event can be found without them")
 
 
-def _ends_in_null(tables: Tables, slot: int) -> bool:
-    return bool((tables.file.gather(tables.vector(slot, 4)[1][-1:], "<u4") == 0).any())
+def _ends_in_null(tables: Tables, field: Field) -> bool:
+    return bool((tables.file.gather(tables.vector(field)[1][-1:], "<u4") == 0).any())
 
 
 def _places(file: Bytes, content: bytes) -> list[int]:

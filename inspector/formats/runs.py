@@ -9,8 +9,9 @@ from inspector.formats.events import MISSING, Column, Events, Logged, TensorRef,
 EXECUTE, STEP = "Method::execute", "Method::step"
 METHOD_INIT, LOAD_METHOD = "Method::init", "Program::load_method"
 KERNEL_CALL, DELEGATE_CALL, JUMP_CALL = "OPERATOR_CALL", "DELEGATE_CALL", "JF_CALL"
+MOVE_CALL, FREE_CALL = "MOVE_CALL", "FREE_CALL"
 MODULE_CALL = "MODULE_CALL"  # not ExecuTorch's: a call that may enclose others, and names its own module
-CALLS = (MODULE_CALL, KERNEL_CALL, DELEGATE_CALL, JUMP_CALL, "MOVE_CALL", "FREE_CALL")
+CALLS = (MODULE_CALL, KERNEL_CALL, DELEGATE_CALL, JUMP_CALL, MOVE_CALL, FREE_CALL)
 
 
 @dataclass(frozen=True)

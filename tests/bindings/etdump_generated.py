@@ -15,6 +15,9 @@ class ScalarType(object):
     FLOAT16 = 5
     FLOAT32 = 6
     FLOAT64 = 7
+    COMPLEX32 = 8
+    COMPLEX64 = 9
+    COMPLEX128 = 10
     BOOL = 11
     QINT8 = 12
     QUINT8 = 13
