@@ -18,6 +18,7 @@ from inspector.analysis.units import Clock
 from inspector.exceptions import InspectorError
 from inspector.formats.etrecord import Record
 from inspector.formats.events import Events, Logged, TensorRef
+from inspector.formats.program import Program
 from inspector.formats.runs import Run, find_runs, is_of_modules, run_outputs, run_steps
 from inspector.formats.source import Source
 from inspector.mapping.methods import Mapper
@@ -47,17 +48,19 @@ class Dump:
         self,
         events: Events,
         record: Record | None,
+        program: Program | None,
         buffer: Source | None,
         inputs: Any,
         method: str | Sequence[str] | None,
         clock: Clock,
+        record_problem: str | None = None,
     ) -> None:
         self._events, self._record, self._buffer_source, self._inputs = events, record, buffer, inputs
-        self._clock = clock
+        self._program, self._clock, self._record_problem = program, clock, record_problem
         self._replays: dict[Policy, tuple[Judge, Reference]] = {}
         self._shop: tuple[object, Workshop] | None = None
         self._runs = find_runs(events)
-        self._mapper = Mapper(events, self._runs, record, method)
+        self._mapper = Mapper(events, self._runs, record, program, method)
 
     def __repr__(self) -> str:
         files = ", ".join(f"{role} {name!r}" for role, name in self._files.items() if name)
@@ -239,7 +242,7 @@ class Dump:
     @property
     def _files(self) -> dict[str, str | None]:
         inputs = self._inputs if isinstance(self._inputs, Source) else None
-        others = {"record": self._record, "buffer": self._buffer_source, "inputs": inputs}
+        others = {"record": self._record, "program": self._program, "buffer": self._buffer_source, "inputs": inputs}
         return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
 
     def _card(self) -> Card:
@@ -277,6 +280,8 @@ class Dump:
         return self._collector.evidence(run)
 
     def _required_record(self) -> Record:
+        if self._record_problem:
+            raise InspectorError(self._record_problem)
         if self._record is None and is_of_modules(self._events):
             raise InspectorError(
                 f"{self._events.name}: a dump of modules has no graph; compare it with another by diff"
@@ -285,6 +290,7 @@ class Dump:
             raise InspectorError(
                 f"{self._events.name}: this needs the model's graph; give its ETRecord with record= or --record"
             )
+        self._mapper.check_record()
         return self._record
 
     def _inflate(self, value: Logged) -> Any:

@@ -17,7 +17,8 @@ def register_operator(op: str, implementation: Callable[..., Any]) -> None:
 
     `op` is the name in the `op` column, such as "vendor.fused_gelu.default"; without its last part it covers
     every overload. "vendor::fused_gelu" works too. The implementation is called with the operator's arguments
-    as keywords, under their names in its schema, and must not change them.
+    as keywords, under their names in its schema. It may write only to those that the schema marks as written,
+    of which it gets copies.
     """
     if not callable(implementation):
         raise TypeError(f"the implementation of {op} must be callable")

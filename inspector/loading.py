@@ -15,6 +15,7 @@ from inspector.formats.etdump import is_dump, read_dump, read_dumps
 from inspector.formats.etrecord import Record, is_record
 from inspector.formats.folder import Folder
 from inspector.formats.op_statistics import is_op_statistics, read_op_statistics
+from inspector.formats.program import Program
 from inspector.formats.runs import is_of_modules
 from inspector.formats.source import Location, Source
 from inspector.mapping.links import Plan
@@ -22,11 +23,14 @@ from inspector.mapping.salvage.expected import Shapes
 from inspector.mapping.salvage.restoring import InputShapes, restore
 from inspector.op_statistics import OpStatistics
 
+_FOUND = ("record", "buffer", "inputs")
+
 
 def load(
     path: Location,
     *,
     record: Location | None = None,
+    program: Location | None = None,
     buffer: Location | None = None,
     inputs: Any = None,
     method: str | Sequence[str] | None = None,
@@ -37,9 +41,10 @@ def load(
 
     Args:
         path: the dump or an Arm console log, as a file or bytes; or a folder or zip file, which is also searched
-            for whichever of the next three are not given. Any file may be gzipped. Ascend's op_statistic.csv
+            for whichever of the next four are not given. Any file may be gzipped. Ascend's op_statistic.csv
             gives a Dump that answers only `profile`.
         record: the ETRecord. It names operators, modules and source lines, and holds the reference.
+        program: the .pte file that ran. It is optional, and makes the pairing of instructions with nodes exact.
         buffer: the debug buffer, which holds the logged tensors.
         inputs: a list with one tuple of arguments a run, one tuple for all runs, or a .pt, .npz or
             .safetensors file. Without it, the record's inputs are assumed, and checked against the dump.
@@ -48,7 +53,7 @@ def load(
             log or with a `clock_rate`, and otherwise ns.
         clock_rate: cycles a second, to report cycles as time.
     """
-    files = {"record": record, "buffer": buffer, "inputs": inputs}
+    files = {"record": record, "program": program, "buffer": buffer, "inputs": inputs}
     with heard_warnings() as doubts:
         dump = _open(path, files, method, tick_unit, clock_rate)
     dump._doubts = doubts
@@ -72,19 +77,43 @@ def _open(
     events = read_dump(given) if log is None else read_dumps(given.name, _placed(log))
     if log is not None and files["buffer"] is None and (logged := b"".join(data for _, data in log.captures)):
         files["buffer"] = Source.named(given.name, logged)
-    files = {role: folder.find(role) if folder and file is None else file for role, file in files.items()}
+    programs = [files["program"]] if files["program"] is not None else folder.all("program") if folder else []
+    files = {role: folder.find(role) if folder and files[role] is None else files[role] for role in _FOUND}
     ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else None)
     ticks = ticks or ("ns" if is_of_modules(events) else None)
     clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
-    opened = files["record"]
-    if not isinstance(opened, Record | None):  # a batch opens a shared one once
-        opened = Record(Source.at(opened, "record"))
+    record, unusable = _record(files["record"])
+    program = _program(programs)
     tensors = None if files["buffer"] is None else _buffer(files["buffer"])
     inputs = Source.at(files["inputs"], "inputs") if isinstance(files["inputs"], str | os.PathLike) else files["inputs"]
     if events.malformed:
-        events = restore(events, opened, tensors, method, _input_shapes(opened, inputs))
+        events = restore(events, record, program, tensors, method, _input_shapes(record, inputs))
         warn(events.salvage or "")
-    return Dump(events, opened, tensors, inputs, method, clock)
+    return Dump(events, record, program, tensors, inputs, method, clock, unusable)
+
+
+def _record(location: Location | Source | Record | None) -> tuple[Record | None, str | None]:
+    """The record, or why it cannot be used. Times need none, so only a wrong path stops the loading."""
+    if location is None or isinstance(location, Record):  # a batch opens a shared one once
+        return location, None
+    source = Source.at(location, "record", unpack=False)
+    try:
+        return Record(source.unpacked()), None
+    except InspectorError as error:
+        warn(f"{error}. The dump is read without it")
+        return None, str(error)
+
+
+def _program(locations: list[Location | Source]) -> Program | None:
+    sources = [Source.at(location, "program", unpack=False) for location in locations]
+    try:
+        if len(sources) > 1:
+            names = " and ".join(source.name for source in sources[:5])
+            raise InspectorError(f"{names} could each be the program; name one with program= or --program")
+        return Program(sources[0].unpacked()) if sources else None
+    except InspectorError as error:
+        warn(f"{error}. The dump is read without it")
+        return None
 
 
 def _input_shapes(record: Record | None, inputs: Any) -> InputShapes:

@@ -27,6 +27,7 @@ class OpStatistics(Dump):
             "_events",
             "_runs",
             "_record",
+            "_record_problem",
             "_mapper",
             "_inputs",
             "_buffer_source",

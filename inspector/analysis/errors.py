@@ -70,7 +70,8 @@ def outcome(actual: Any, expected: Any) -> dict[str, Any]:
 
 def labels(evidence: Evidence, slot: Slot) -> dict[str, Any]:
     node, link, step = slot.node, slot.link, slot.step
-    origin = node.origin if node else link.origin if link else Origin()
+    fused = link.main if link else None  # it goes by its own name, and its main operator's place
+    origin = fused.origin if fused else node.origin if node else link.origin if link else Origin()
     return {
         "run": evidence.run.number,
         "instruction": step.instruction,
@@ -78,7 +79,7 @@ def labels(evidence: Evidence, slot: Slot) -> dict[str, Any]:
         "debug_handle": node.handle if node else evidence.plan.method.kernels.get(step.instruction),
         "node": node and node.name,
         "output": slot.output,
-        "op": node.op if node else step.kernel and kernel_op(step.kernel),
+        "op": node.op if node and not (fused and step.kernel) else step.kernel and kernel_op(step.kernel),
         "kind": "delegate" if slot.is_delegate else "kernel",
         "module": origin.module,
         "modules": modules_behind(evidence.graph, link, slot.value) if link else [],

@@ -15,7 +15,7 @@ from inspector.formats.graph import Graph, Node
 from inspector.formats.runs import Run, Step, run_outputs, run_steps
 from inspector.mapping.links import XNNPACK, Plan
 from inspector.mapping.methods import Mapper
-from inspector.mapping.slots import Slot, logged_inputs, output_slots
+from inspector.mapping.slots import LoggedInput, Slot, logged_inputs, output_slots
 from inspector.mapping.ties import break_ties
 from inspector.numerics.metrics import identical
 from inspector.replay import xnnpack
@@ -122,25 +122,31 @@ class Collector:
     def _run_inputs(self, run: Run, plan: Plan, steps: list[Step]) -> tuple[Values, frozenset[str]]:
         graph = plan.graph
         # A delegate's arguments are logged after the call, by when an input that the model writes to may have changed.
-        logged = logged_inputs(plan, steps)
-        seen = {
-            name: self.buffer.read(logged[name]) for name in graph.inputs if name in logged and name not in graph.writes
-        }
+        found = logged_inputs(plan, steps)
+        logged = {name: found[name] for name in graph.inputs if name in found and name not in graph.writes}
+        seen = {name: self.buffer.read(argument.tensor) for name, argument in logged.items()}
+        doubted = {name for name, argument in logged.items() if name in argument.link.doubted_inputs}
         if self._inputs is None:
             unseen = [name for name in graph.inputs if name not in seen]
             recorded = (recorded_inputs(self.record, plan) if unseen else None) or dict.fromkeys(unseen, INPUT_UNKNOWN)
-            return recorded | seen, frozenset(unseen)
+            return recorded | seen, frozenset([*unseen, *doubted])
+
         given = self._inputs.bind(graph, run.number)
-        # Given inputs settle which logged argument is which, so only one that matches none of them is news.
-        strange = {
-            name: tensor for name, tensor in seen.items() if not any(identical(tensor, given[other]) for other in seen)
-        }
-        if strange:
+        differing = [name for name in logged if not self._was_passed(given[name], logged[name])]
+        replaced = {name: seen[name] for name in differing if name not in doubted}
+        if differing:
+            effect = "the device's is used" if len(replaced) == len(differing) else "give model.pte to say which"
             warn(
-                f"{self._inputs.name}: run {run.number} had another {' and '.join(strange)} on the device, as its "
-                "delegate's log shows; the device's is used"
+                f"{self._inputs.name}: run {run.number} had another {' and '.join(differing)} on the device, as its "
+                f"delegate's log shows; {effect}"
             )
-        return given | strange, frozenset()
+        return given | replaced, frozenset(doubted.intersection(differing))
+
+    def _was_passed(self, given: torch.Tensor, logged: LoggedInput) -> bool:
+        """Unless the files state the arguments' order, a match with any of them will do."""
+        tensors = [logged.tensor] if logged.link.exact else logged.beside
+        alike = [tensor for tensor in tensors if can_inflate(tensor) and tensor.numel == given.numel()]
+        return any(identical(self.buffer.read(tensor).reshape(given.shape), given) for tensor in alike)
 
 
 def weights_of(record: Record, program: str, graph: Graph) -> Values:

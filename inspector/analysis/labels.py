@@ -9,14 +9,19 @@ import pandas as pd
 
 from inspector.backends.base import Backend, Meaning
 from inspector.backends.registry import backend_for
+from inspector.exceptions import warn
 from inspector.formats.graph import Graph, Node, Origin
 from inspector.formats.runs import KERNEL_CALL, split_module
-from inspector.mapping.inside import nodes_inside
-from inspector.mapping.links import CPU, Link, Plan, kernel_op, merged_links
+from inspector.mapping.inside import nodes_inside, unmapped_ids
+from inspector.mapping.links import CPU, Link, kernel_op, merged_links
+from inspector.mapping.methods import Identity
 
 
-def label_items(items: pd.DataFrame, plans: list[Plan | None]) -> pd.DataFrame:
+def label_items(items: pd.DataFrame, identities: list[Identity]) -> pd.DataFrame:
     """Adds the labels. `own_unit` is set where an event is known not to be on the host's clock."""
+    plans = [identity.plan for identity in identities]
+    compiled = identities[0].compiled
+    listed = dict(enumerate(step.name for step in compiled.instructions)) if compiled else {}
     links, plan = merged_links(plans), next(filter(None, plans), None)
     graph = plan.graph if plan else None
     names = items[items["kind"] == "backend"].groupby("instruction")["name"].agg(list).to_dict()
@@ -24,15 +29,22 @@ def label_items(items: pd.DataFrame, plans: list[Plan | None]) -> pd.DataFrame:
     tied: dict[int, tuple[dict[str, tuple[Node, ...]], bool]] = {}
     for instruction in items["instruction"][items["kind"].isin(["delegate", "backend"])].unique():
         link, inside = links.get(instruction), names.get(instruction, [])
-        backends[instruction] = backend_for(link.backend if link else None, inside)
+        backends[instruction] = backend_for(link.backend if link else listed.get(instruction), inside)
         if plan and link and instruction in plan.method.delegates:
-            tied[instruction] = nodes_inside(plan.method.delegates[instruction], link, inside)
+            delegate = plan.method.delegates[instruction]
+            tied[instruction] = nodes_inside(delegate, link, inside)
+            if extra := unmapped_ids(delegate, inside):
+                warn(
+                    f"{delegate.backend} wrote {extra:,} more ids in instruction {instruction} than the "
+                    f"{len(delegate.identifiers):,} in the record's map, so its events may be tied to the wrong nodes"
+                )
     rows = []
     for kind, name, instruction, metadata in items[["kind", "name", "instruction", "metadata"]].to_numpy().tolist():
         link, row = links.get(instruction), {"name": name, "inferred": False, "metadata": None}
         if kind == "kernel":
-            op = link.nodes[0].op if link else "(primitive)" if name == KERNEL_CALL else kernel_op(name)
-            row |= _place(graph, link) | {"op": op, "backend": CPU}
+            kernel = listed.get(instruction) if name == KERNEL_CALL else name
+            op = link.nodes[0].op if link and not link.main else kernel_op(kernel or "(primitive)")
+            row |= _place(graph, link) | {"op": op, "backend": CPU, "inferred": bool(link and link.inferred)}
         elif kind == "module":
             row |= _of_module(name, metadata)
         elif kind == "delegate":

@@ -55,8 +55,8 @@ def list_nodes(record: Record, identities: list[Identity]) -> pd.DataFrame:
     for method in record.methods.values():
         if method.program is None:
             continue
-        graph = record.graph(method)
-        links = merged_links(identity.plan for identity in identities if identity.method == method.name)
+        plans = [identity.plan for identity in identities if identity.plan and identity.method == method.name]
+        graph, links = plans[0].graph if plans else record.graph(method), merged_links(plans)
         places = {node: (index, link.backend or CPU) for index, link in links.items() for node in link.nodes}
         for node in graph.walk():
             instruction, backend = places.get(node, (None, None))

@@ -83,8 +83,7 @@ def timed_methods(
 ) -> Iterator[tuple[str | None, list[Run], Timings]]:
     for method in dict.fromkeys(identities[run.number].method for run in runs):
         chosen = _whole_runs(events, [run for run in runs if identities[run.number].method == method])
-        plans = [identities[run.number].plan for run in chosen]
-        timings = time_runs(events, chosen, partial(label_items, plans=plans))
+        timings = time_runs(events, chosen, partial(label_items, identities=[identities[run.number] for run in chosen]))
         if len(timings.items):
             yield method, chosen, timings
 

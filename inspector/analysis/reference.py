@@ -23,7 +23,7 @@ class Reference:
         """`as_variant` gives a run's evidence the graph to replay, if that is not the record's."""
         self._judge = judge
         self._state = StateChain(
-            collector, lambda evidence: self.replay(as_variant(evidence) if as_variant else evidence)
+            collector, lambda evidence: self.replay(as_variant(evidence) if as_variant else evidence), judge.shared
         )
 
     def start(self, evidence: Evidence) -> Values:

@@ -16,6 +16,9 @@ class Meaning:
     op: str
     unit: str | None = None
     metadata: Any = None
+    # What ties it to nodes, if its identifier does not: a key of the delegate's map, or the name of a node.
+    key: str | None = None
+    node: str | None = None
 
 
 def as_written(name: str, metadata: bytes | None) -> Meaning:
@@ -27,6 +30,8 @@ class Backend:
     name: str  # as in a record
     signature: str | None = None  # a pattern that only its events match, to know it by without a record
     explain: Callable[[str, bytes | None], Meaning] = as_written
+    narrow_types: tuple[str, ...] = ()  # what it may compute in by default, behind float32 edges; the finest first
+    own_ids: int = 0  # how many of its integer ids stand for no node
     # What users add: bytes -> anything; (event, ticks) -> nanoseconds; (identifier, tensor) -> tensor.
     parse_metadata: Callable[[bytes], Any] | None = None
     to_nanoseconds: Callable[[str, Any], Any] | None = None

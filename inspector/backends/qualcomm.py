@@ -9,7 +9,9 @@ _UNIT = r" \((us|bytes|count|cycles)\)$"
 
 def _explain(name: str, metadata: bytes | None) -> Meaning:
     unit = re.search(_UNIT, name)
-    return Meaning(name, re.sub(_UNIT, "", name), unit[1] if unit else RAW, metadata)
+    operator = re.match(r"(\w+):OpId_\d+", name)  # it starts with its node's name
+    node = operator[1] if operator else None
+    return Meaning(name, re.sub(_UNIT, "", name), unit[1] if unit else RAW, metadata, node and f"{node}@0", node)
 
 
-BACKEND = Backend("QnnBackend", _UNIT, _explain)
+BACKEND = Backend("QnnBackend", _UNIT, _explain, ("float16",))

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from inspector.backends import ethos_u, qualcomm, vulkan
+from inspector.backends import core_ml, ethos_u, nxp, openvino, qualcomm, vulkan
 from inspector.backends.base import Backend
 
-_backends: dict[str, Backend] = {module.BACKEND.name: module.BACKEND for module in (vulkan, ethos_u, qualcomm)}
+_backends: dict[str, Backend] = {
+    module.BACKEND.name: module.BACKEND for module in (vulkan, ethos_u, qualcomm, core_ml, nxp, openvino)
+}
 
 
 def amend(name: str, **hooks: Any) -> None:

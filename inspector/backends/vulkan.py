@@ -10,15 +10,22 @@ from inspector.backends.base import Backend, Meaning, as_written
 def _explain(name: str, metadata: bytes | None) -> Meaning:
     if name.startswith("ETVK_"):
         return as_written(name, metadata)
+    # Not every identifier is JSON: an argument may be a bare -inf, and a blit's name has no quotes.
+    if kernel := re.search(r'"kernel_name":\s*"([^"]*)"', name) or re.match(r"\{\s*(\w+),", name):
+        dispatch, node = (re.search(rf'"{key}":\s*(\d+)', name) for key in ("dispatch_id", "delegate_node_id"))
+        label = f"{kernel[1]} #{dispatch[1] if dispatch else ''}"
+        return Meaning(label, kernel[1], "ns", _parsed(name), node[1] if node else None)
+    # Releases 0.7 and 1.0 write <kernel>_<id>, with the workgroup sizes as metadata.
+    sizes = struct.unpack("<6I", metadata) if metadata and len(metadata) == 24 else None
+    parsed = {"global_workgroup": sizes[:3], "local_workgroup": sizes[3:]} if sizes else metadata
+    return Meaning(name, re.sub(r"_\d+$", "", name), "ns", parsed)
+
+
+def _parsed(identifier: str) -> object:
     try:
-        shader = json.loads(name)
-        kernel = str(shader["kernel_name"])
-        return Meaning(f"{kernel} #{shader.get('dispatch_id', '')}", kernel, "ns", shader)
-    except (ValueError, LookupError, TypeError, RecursionError):
-        # Releases 0.7 and 1.0 write <kernel>_<id>, with the workgroup sizes as metadata.
-        sizes = struct.unpack("<6I", metadata) if metadata and len(metadata) == 24 else None
-        parsed = {"global_workgroup": sizes[:3], "local_workgroup": sizes[3:]} if sizes else metadata
-        return Meaning(name, re.sub(r"_\d+$", "", name), "ns", parsed)
+        return json.loads(identifier)
+    except (ValueError, RecursionError):
+        return identifier
 
 
-BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain)
+BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain, ("float16",))

@@ -17,7 +17,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--table", choices=_TABLES, default=_TABLES[0], help="what --format gives (default: operators)")
     options.add_table(parser, top=8)
     gate.add_files(parser)
-    parser.set_defaults(buffer=None)
+    parser.set_defaults(buffer=None, program=None)
 
 
 def run(arguments: Namespace) -> int:

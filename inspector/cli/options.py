@@ -35,6 +35,7 @@ def add_capture(parser: ArgumentParser, description: str | None = None, buffer: 
     files = parser.add_argument_group("the capture", description)
     files.add_argument("--record", metavar="FILE", help="the ETRecord")
     if buffer:
+        files.add_argument("--program", metavar="FILE", help="the .pte file that ran; optional")
         files.add_argument("--buffer", metavar="FILE", help="the debug buffer")
     files.add_argument("--inputs", metavar="FILE", help="the inputs that the device ran: .pt, .npz or .safetensors")
     files.add_argument("--method", type=methods, help="the method to choose where several fit, or one a run: a,b,a")
@@ -173,11 +174,11 @@ def count(text: str) -> int:
 
 
 def open_dump(arguments: Namespace) -> Dump:
-    return load(arguments.path, buffer=arguments.buffer, **_capture(arguments))
+    return load(arguments.path, buffer=arguments.buffer, program=arguments.program, **_capture(arguments))
 
 
 def open_baseline(arguments: Namespace) -> Dump:
-    """It shares every option but the buffer."""
+    """It shares every option but the buffer and the program."""
     return load(arguments.baseline, **_capture(arguments))
 
 

@@ -32,7 +32,7 @@ def gap_pairs(dump: Dump, reference_graph: str | None) -> Pairs:
     program = record.program_named(
         EDGE if reference_graph in (None, EXPORTED) else reference_graph, evidence.plan.method
     )
-    graph = record.program_graph(program)
+    graph = evidence.graph if program == evidence.plan.method.program else record.program_graph(program)
     expected: dict[Key, Any] = {}
     if graph is evidence.graph:
 

@@ -1,5 +1,6 @@
 """Reads an ETRecord of releases 0.4 to 1.6. Graphs are parsed, and tensors read, only on request."""
 
+import base64
 import json
 import zipfile
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from inspector.exceptions import InspectorError
 from inspector.formats.archives import ZIP_ERRORS, open_zip, read_member
 from inspector.formats.etdump import is_dump
 from inspector.formats.graph import Graph
-from inspector.formats.graph_json import read_graph, read_number
+from inspector.formats.graph_json import lowered_modules, read_graph, read_number
 from inspector.formats.source import Source
 
 MARKER = "ETRECORD_V0"
@@ -55,6 +56,8 @@ class Record:
             raise InspectorError(f"{self.name}: has no debug handle map; save the record after to_executorch()")
         with self._parsing("its instruction maps"):
             self.methods = self._read_methods()
+        if not self.methods:
+            raise InspectorError(self.empty_map())
 
     def graph(self, method: Method) -> Graph:
         if method.program is None:
@@ -64,10 +67,8 @@ class Record:
     def program_graph(self, program: str) -> Graph:
         if program not in self._graphs:
             with self._parsing(f"the graph in {program!r}"):
-                document = self._json(program)
-                _check_stage(self.name, document)
-                graph = read_graph(document)
-            self._graphs[program] = graph
+                handles = next((method.kernels for method in self.methods.values() if method.program == program), None)
+                self._graphs[program] = read_graph(self._json(program), handles)
         return self._graphs[program]
 
     def other_programs(self) -> list[str]:
@@ -83,6 +84,12 @@ class Record:
         known = sorted(name.removesuffix("_state_dict") for name in self._members if name.endswith("_state_dict"))
         raise InspectorError(f"{self.name}: has no graph {label!r}; choose from {', '.join(known)}")
 
+    def empty_map(self) -> str:
+        return (
+            f"{self.name}: its debug handle map is empty, so no instruction can be tied to a node; "
+            "export with generate_etrecord=True, and save the record of the program that to_executorch() returns"
+        )
+
     def graphless(self, method: str) -> str:
         return f"{self.name}: has no graph of method {method!r}; ExecuTorch 1.2 and later record every method"
 
@@ -90,9 +97,11 @@ class Record:
         """Parameters, buffers and constants, by their keys in the graph's placeholders."""
         self._source.check_unchanged()  # what is mapped would change with it
         if program not in self._weights:
-            state, constants = (self._mapped(f"{program}_{part}") for part in ("state_dict", "constants"))
+            parts = [self._mapped(f"{program}_{part}") for part in ("constants", "state_dict")]
+            if program in self._graphs and self._graphs[program].delegate_calls:
+                parts += self._delegates_weights(program)
             self._weights[program] = {
-                key: value for part in (constants, state) if isinstance(part, dict) for key, value in part.items()
+                key: value for part in parts if isinstance(part, dict) for key, value in part.items()
             }
         return self._weights[program]
 
@@ -115,6 +124,16 @@ class Record:
         else:
             stored = None
         return list(stored) if isinstance(stored, list | tuple) else [] if stored is None else [stored]
+
+    def _delegates_weights(self, program: str) -> Iterator[Any]:
+        """A delegate takes its weights with it, into the text of its node."""
+        from inspector.formats.pickles import load_tensors
+
+        with self._parsing(f"the weights of the delegates in {program!r}"):
+            for label, lowered in lowered_modules(self._json(program)):
+                for part in ("original_constants", "original_state_dict"):
+                    if data := base64.b64decode(lowered.get(part) or ""):
+                        yield load_tensors(data, f"{self.name}: {label} of {program}")
 
     def _read_methods(self) -> dict[str, Method]:
         handle_maps, delegate_maps, output_counts = (
@@ -201,20 +220,6 @@ def is_record(source: Source) -> bool:
     """The marker is a record's first member, so its name is in the first header."""
     head = source.head(64)
     return head.startswith(b"PK") and MARKER.encode() in head
-
-
-def _check_stage(name: str, program: dict[str, Any]) -> None:
-    targets = [node["target"] for node in program["graph_module"]["graph"]["nodes"]]
-    if any(target.endswith("memory.alloc") for target in targets):
-        problem = "its graph was saved after to_executorch(), which overwrites the debug handles"
-    elif any(target.endswith("executorch_call_delegate") for target in targets):
-        problem = "its graph was saved after lowering to a backend, which hides the delegated operators"
-    else:
-        return
-    raise InspectorError(
-        f"{name}: {problem}; export with generate_etrecord=True, or give generate_etrecord a deep copy of the edge "
-        "program made beforehand. The dump alone still gives timings"
-    )
 
 
 def _check_kind(source: Source) -> None:

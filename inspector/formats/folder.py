@@ -9,6 +9,7 @@ from inspector.formats import limits
 from inspector.formats.archives import ZIP_ERRORS, open_zip
 from inspector.formats.etdump import is_dump
 from inspector.formats.etrecord import MARKER, is_record
+from inspector.formats.program import is_program
 from inspector.formats.source import Source
 from inspector.formats.tensor_files import SUFFIXES
 
@@ -76,7 +77,7 @@ class Folder:
         return next(iter(files.values())).unpacked() if files else None
 
     def all(self, role: str) -> list[Source]:
-        """Every file that could be the "dump", "record", "buffer" or "inputs", still packed."""
+        """Every file that could be the "dump", "record", "program", "buffer" or "inputs", still packed."""
         return list(self._found.get(role, {}).values())
 
     def others(self) -> Iterator[Source]:
@@ -93,6 +94,8 @@ def _role(path: PurePath, source: Source) -> str | None:
         return "dump"
     if is_record(Source.named("", head)):
         return "record"
+    if is_program(head) or path.suffix == ".pte":
+        return "program"
     # Names still count, so that an empty or cut file is reported as that and not as missing.
     if path.suffix in (".etdp", ".etdump"):
         return "dump"
@@ -104,7 +107,7 @@ def _role(path: PurePath, source: Source) -> str | None:
         return None
     if path.suffix == ".bin":
         return "buffer"
-    # Headerless bytes may be a buffer under any name, unless they are a program, a picture or an archive.
+    # Headerless bytes may be a buffer under any name, unless they are a program's data, a picture or an archive.
     if head.startswith((b"PK", b"\x89PNG", b"\xff\xd8\xff", b"\x7fELF", b"%PDF")) or head[4:6] in (b"ET", b"BP", b"FT"):
         return None
     return "text" if path.suffix in (".log", ".txt") or head.count(0) < 8 else "bytes"

@@ -1,15 +1,25 @@
 """A method's graph, as plain data that needs no torch. Value names are unique across nested graphs."""
 
 import json
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-from inspector.formats.events import LOGGABLE, TensorRef
+from inspector.formats.events import LOGGABLE
 
 COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
+
+
+class Shaped(Protocol):
+    """A tensor as a dump or a program describes it."""
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,7 @@ class Node:
     packed: bool = False  # the operator returns a sequence, even if of one
     listed: bool = False  # the sequence is one list, not several results
     implicit: bool = False  # a copy that the runtime makes on its own; its value is its argument's
+    mutates: tuple[str, ...] = ()  # the arguments that it writes to; its last outputs are their new values
     lineage: str = ""  # JSON: the nodes of earlier exports that it came from
     stack_trace: str | None = None
     module_stack: str | None = None
@@ -81,6 +92,11 @@ class Node:
     def inputs(self) -> tuple[str, ...]:
         """The values that the node reads, in order of first use."""
         return tuple(dict.fromkeys(references([value for _, value in self.arguments])))
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The outputs that the operator itself returns."""
+        return self.outputs[: len(self.outputs) - len(self.mutates)]
 
     @cached_property
     def ancestor(self) -> str:
@@ -112,6 +128,15 @@ class Placeholder:
     key: str | None = None  # a weight's name in the state dict or among the constants
 
 
+@dataclass(frozen=True)
+class DelegateCall:
+    """Names, in the order of the delegate's arguments. Only a graph that was saved after lowering has these."""
+
+    nodes: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     placeholders: tuple[Placeholder, ...]
@@ -120,6 +145,7 @@ class Graph:
     specs: dict[str, TensorSpec]  # of nested graphs too
     sizes: dict[str, str] = field(default_factory=dict)  # integer value -> its expression's text
     writes: dict[str, str] = field(default_factory=dict)  # mutated buffer or input -> its value after a run
+    delegate_calls: tuple[DelegateCall, ...] = ()  # in the order that they run
 
     @cached_property
     def state(self) -> dict[str, str]:
@@ -133,6 +159,19 @@ class Graph:
     @cached_property
     def weights(self) -> frozenset[str]:
         return frozenset(placeholder.name for placeholder in self.placeholders if placeholder.kind == "weight")
+
+    @cached_property
+    def constants(self) -> frozenset[str]:
+        """The weights that no run changes, and all that follows from them alone. A compiler may compute it ahead."""
+        constants = set(self.weights - self.writes.keys())
+        for node in self.nodes:
+            if constants.issuperset(node.inputs):
+                constants.update(node.outputs)
+        return frozenset(constants)
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.walk()}
 
     @cached_property
     def parent_modules(self) -> frozenset[str]:
@@ -196,7 +235,7 @@ class Graph:
     def is_loggable(self, value: str | None) -> bool:
         return value not in self.specs or self.specs[value].dtype in LOGGABLE
 
-    def admits(self, value: str, tensor: TensorRef) -> bool:
+    def admits(self, value: str, tensor: Shaped) -> bool:
         return value in self.specs and self.specs[value].admits(tensor.dtype, tensor.shape)
 
 
@@ -210,6 +249,15 @@ def outside_inputs(nodes: Collection[Node]) -> list[str]:
     """What the nodes read and do not make."""
     made = {name for node in nodes for name in node.outputs}
     return list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
+
+
+def renamed(item: Any, names: Mapping[str, str]) -> Any:
+    """A node or an argument, reading the values that `names` gives in place of its own."""
+    if isinstance(item, Node) and not names.keys().isdisjoint(item.inputs):
+        return replace(item, arguments=tuple((name, renamed(value, names)) for name, value in item.arguments))
+    if isinstance(item, list):
+        return [renamed(member, names) for member in item]
+    return Ref(names.get(item.name, item.name)) if isinstance(item, Ref) else item
 
 
 def references(argument: Any) -> Iterator[str]:

@@ -1,13 +1,15 @@
 """Turns the JSON of an exported program, schema 5.3 to 5.6, into a Graph."""
 
+import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from inspector.formats import limits
+from inspector.formats import late_graph, limits, mutation
 from inspector.formats.graph import Graph, Node, Placeholder, Ref, TensorSpec, TorchName, Unsupported, references
 from inspector.formats.implicit import with_loop_copies, with_write_backs
-from inspector.formats.origins import read_origin, with_quantizer_origins
+from inspector.formats.origins import read_origin, with_borrowed_origins
 
 Json = dict[str, Any]
 
@@ -40,28 +42,49 @@ _SYMBOLIC = {"as_sym_int", "as_sym_bool", "as_sym_float"}
 _OP_PREFIX = re.compile(r"^(executorch\.exir\.dialects\.\w+\.ops\.|torch\.ops\.)")
 
 
-def read_graph(program: Json) -> Graph:
-    module = program["graph_module"]
-    graph = _Parser().graph(module["graph"], scope="")
+def read_graph(program: Json, handles: dict[int, int | None] | None = None) -> Graph:
+    """`handles` are the kernels' debug handles by instruction, which a graph that was saved late has lost."""
+    inner_graphs = {
+        label: with_write_backs(_read_module(lowered["original_module"]["graph_module"], f"{label}.", {}))
+        for label, lowered in lowered_modules(program)
+    }
+    graph = _read_module(program["graph_module"], "", handles or {})
+    if inner_graphs:
+        graph = late_graph.with_delegates_inlined(graph, inner_graphs)
+    graph = with_write_backs(with_borrowed_origins(graph))
+    _check_flow(graph)
+    return graph
+
+
+def lowered_modules(program: Json) -> Iterator[tuple[str, Json]]:
+    """For each delegate in a graph that was saved after lowering: its name and its content."""
+    for node in program["graph_module"]["graph"]["nodes"]:
+        if node["target"].endswith(late_graph.CALL_DELEGATE):
+            module = node["inputs"][0]
+            yield str(module["name"]), json.loads(module["arg"]["as_string"])
+
+
+def _read_module(module: Json, scope: str, handles: dict[int, int | None]) -> Graph:
+    graph = _Parser().graph(module["graph"], scope)
     signature = module["signature"]
     placeholders = tuple(
         _placeholder(unnamed, *_union(spec))
         for unnamed, spec in zip(graph.placeholders, signature["input_specs"], strict=True)
     )
+    graph = replace(graph, placeholders=placeholders)
+    if late_graph.was_emitted(graph):  # its signature is out of date, and it returns just what the method does
+        return late_graph.without_planned_memory(graph, handles)
     by_key = {placeholder.key: placeholder.name for placeholder in placeholders}
     results, writes = [], {}
     for result, spec in zip(graph.results, signature["output_specs"], strict=True):
         kind, detail = _union(spec)
         if kind == "buffer_mutation":
-            writes[by_key[detail["buffer_name"]]] = result
+            writes[by_key[detail["buffer_name"]]] = result.name
         elif kind != "token":
             results.append(result)
         if kind == "user_input_mutation":
-            writes[detail["user_input_name"]] = result
-    graph = replace(graph, placeholders=placeholders, results=tuple(results))
-    graph = with_write_backs(with_quantizer_origins(graph), writes)
-    _check_flow(graph)
-    return graph
+            writes[scope + detail["user_input_name"]] = result.name
+    return replace(graph, results=tuple(results), writes=writes)
 
 
 def _check_flow(graph: Graph) -> None:
@@ -129,7 +152,7 @@ class _Parser:
         self.module = outer if origin.module is None else origin.module
         arguments = tuple((str(given["name"]), self.argument(given["arg"], scope)) for given in node["inputs"])
         origin, self.module = replace(origin, module=self.module), outer
-        return Node(
+        parsed = Node(
             name=scope + node["name"] if node.get("name") else self.invented_name(op, outputs, packed, scope),
             op=op,
             arguments=arguments,
@@ -142,6 +165,7 @@ class _Parser:
             stack_trace=metadata.get("stack_trace"),
             module_stack=metadata.get("nn_module_stack"),
         )
+        return mutation.unwrapped(parsed) if op in mutation.WRAPPERS else parsed
 
     def invented_name(self, op: str, outputs: tuple[str, ...], packed: bool, scope: str) -> str:
         """Nodes have no names before release 1.0. These are the names that torch.fx gave them."""
@@ -175,6 +199,8 @@ class _Parser:
                 return [Ref(scope + item["name"]) for item in payload]
             case "as_device":
                 return "cpu"
+            case "as_operator":
+                return _OP_PREFIX.sub("", payload)
             case "as_graph":
                 return self.graph(payload["graph"], f"{scope}{payload['name']}.")
         return Unsupported(kind)

@@ -8,15 +8,16 @@ from inspector.formats.graph import MAP, SCAN, Graph, Node, Origin, Placeholder,
 COPY, SELECT = "aten.copy_.default", "aten.select_copy.int"
 
 
-def with_write_backs(graph: Graph, writes: dict[str, Ref]) -> Graph:
-    """`writes` has the last value of each mutated buffer or input."""
+def with_write_backs(graph: Graph) -> Graph:
+    """Each of the graph's writes becomes a copy, unless it is one already."""
     copies = {}
-    for target, value in writes.items():
-        origin = graph.producers[value.name].origin if value.name in graph.producers else Origin()
-        copies[target] = _copy(f"{target}.written", COPY, value, origin)
-        graph.specs[copies[target].name] = graph.specs[target]
+    for target, value in graph.writes.items():
+        producer = graph.producers.get(value)
+        if producer is None or not producer.implicit:
+            copies[target] = _copy(f"{target}.written", COPY, Ref(value), producer.origin if producer else Origin())
+            graph.specs[copies[target].name] = graph.specs[target]
     written = {target: node.name for target, node in copies.items()}
-    return replace(graph, nodes=(*graph.nodes, *copies.values()), writes=written)
+    return replace(graph, nodes=(*graph.nodes, *copies.values()), writes=graph.writes | written)
 
 
 def with_loop_copies(loop: Node, specs: dict[str, TensorSpec]) -> list[Node]:

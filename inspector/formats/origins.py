@@ -8,10 +8,10 @@ from inspector.formats.graph import Graph, Node, Origin
 _FRAME = re.compile(r'^ *File "(?P<file>[^"\n]+)", line (?P<line>\d+).*(?:\n(?! *File ")(?P<code>.*))?', re.MULTILINE)
 
 # Frames of the frameworks, installed or in a checkout, and of code that they generate. Other libraries,
-# such as transformers, hold the model itself. A user's own folder may be called torch too.
+# such as transformers, hold the model itself, as do ExecuTorch's examples. A user's own folder may be called torch too.
 _NOT_THE_MODEL = re.compile(
     r"^<(eval_with_key|frozen|lambda|generated)"
-    r"|(^|-packages/)(torch|torchao|executorch)/"
+    r"|(^|-packages/)(torch/|torchao/|executorch/(?!examples/))"
     r"|/torch/(_\w+|amp|ao|autograd|export|functional|fx|nn|overrides|utils)[/.]"
 )
 
@@ -44,12 +44,16 @@ def is_quantizer(node: Node) -> bool:
     return node.family.startswith(("quantize_", "dequantize_", "choose_qparams"))
 
 
-def with_quantizer_origins(graph: Graph) -> Graph:
-    """Quantizers have no module of their own. Each takes that of its tensor's maker or, failing one, its user."""
+def with_borrowed_origins(graph: Graph) -> Graph:
+    """Quantizers have no module of their own. Each takes that of its tensor's maker or, failing one, its user.
+
+    So does the size arithmetic that export adds.
+    """
     origins: dict[Node, Origin] = {}
     for node in graph.nodes:
         maker = graph.producers.get(node.inputs[0]) if node.inputs else None
-        if not is_quantizer(node):
+        is_added = node.origin == Origin() and graph.specs.keys().isdisjoint(node.outputs)
+        if not is_quantizer(node) and not is_added:
             origins[node] = node.origin
         elif maker in origins:
             origins[node] = origins[maker]

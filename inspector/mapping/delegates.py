@@ -2,16 +2,18 @@
 
 A record lists a delegate's handles, in the order of its nodes, and nothing else. Its inputs are the outside
 values that those nodes read, by first use; its outputs are the values used outside, in order of making.
+A program says which values those are, and a graph that was saved after lowering has it all.
 """
 
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
-from inspector.formats.etrecord import Delegate
+from inspector.formats.etrecord import Delegate, Method
 from inspector.formats.events import TensorRef, flatten
 from inspector.formats.graph import Graph, Node, outside_inputs
 from inspector.formats.runs import Step
+from inspector.mapping.dataflow import Argument, Dataflow, origin_of
 from inspector.mapping.links import Link, shown
 from inspector.mapping.schedule import Schedule
 
@@ -19,8 +21,29 @@ from inspector.mapping.schedule import Schedule
 _MAX_TRIES = 200
 
 
-def link_delegate(schedule: Schedule, delegate: Delegate, step: Step) -> Link:
-    graph, logged = schedule.graph, flatten(step.values)
+def stated_links(graph: Graph, method: Method) -> dict[int, Link]:
+    """Of a graph that was saved after lowering."""
+    if len(graph.delegate_calls) != len(method.delegates):
+        return {}
+    return {
+        index: Link(tuple(map(graph.by_name.__getitem__, call.nodes)), call.outputs, call.inputs, backend, exact=True)
+        for index, call in zip(sorted(method.delegates), graph.delegate_calls, strict=True)
+        for backend in [method.delegates[index].backend]
+    }
+
+
+def link_delegate(schedule: Schedule, delegate: Delegate, step: Step, flow: Dataflow | None) -> Link:
+    logged = [Argument(value if isinstance(value, TensorRef) else None) for value in flatten(step.values)]
+    if flow and (link := _search(schedule, delegate, Step(step.instruction, 0), flow.arguments(step.instruction))):
+        return replace(link, exact=True)
+    if link := _search(schedule, delegate, step, logged):
+        return replace(link, doubted_inputs=_doubted(schedule, link))
+    return _best_guess(schedule, delegate, step, logged)
+
+
+def _search(schedule: Schedule, delegate: Delegate, step: Step, arguments: list[Argument]) -> Link | None:
+    """The likeliest choice of nodes that has these arguments."""
+    graph = schedule.graph
     likeliest = _choose_nodes(schedule, delegate, frozenset())
     queue: deque[frozenset[Node]] = deque([frozenset()])
     seen: set[frozenset[Node]] = set()
@@ -32,10 +55,27 @@ def link_delegate(schedule: Schedule, delegate: Delegate, step: Step) -> Link:
         if (members := frozenset(nodes)) in seen or len(nodes) < len(likeliest):
             continue
         seen.add(members)
-        if boundary := _boundary(graph, nodes, delegate.output_count, step):
+        if boundary := _boundary(graph, nodes, delegate.output_count, step, arguments):
             return Link(tuple(nodes), boundary[1], boundary[0], delegate.backend)
         contested = _contested(schedule, nodes)
         queue.extend(banned | {node} for node in reversed(nodes) if node.handle in contested)
+    return None
+
+
+def _doubted(schedule: Schedule, link: Link) -> frozenset[str]:
+    """Arguments come in order of first use, which is a guess where their readers share a handle."""
+    graph, doubted = schedule.graph, set()
+    for name in set(graph.inputs).intersection(link.inputs):
+        rivals = {other for other in link.inputs if graph.specs.get(other) == graph.specs.get(name)}
+        handles = {node.handle for node in link.nodes if name in node.inputs}
+        readers = [node for handle in handles for node in schedule.by_handle[handle] if rivals & set(node.inputs)]
+        if len(rivals) > 1 and len(readers) > len(handles):
+            doubted.add(name)
+    return frozenset(doubted)
+
+
+def _best_guess(schedule: Schedule, delegate: Delegate, step: Step, logged: list[Argument]) -> Link:
+    graph, likeliest = schedule.graph, _choose_nodes(schedule, delegate, frozenset())
     outputs = _outputs(graph, likeliest)
     if step.partial:
         return Link(tuple(likeliest), tuple(outputs), (), delegate.backend, certain=False)
@@ -67,6 +107,8 @@ def _choose_nodes(schedule: Schedule, delegate: Delegate, banned: frozenset[Node
     chosen: dict[Node, None] = {}
     unpackings: Counter[int] = Counter()  # taking a result apart repeats its node's handle in the list
     free = {handle: [node for node in _free(schedule, handle) if node not in banned] for handle in delegate.handles}
+    # A delegate of one node is ordered like a kernel. Inside a larger one, nodes keep the graph's order.
+    order = schedule.turn if len(delegate.handles) == 1 else lambda node: (graph.order[node],)
     waiting = list(delegate.handles)
     while waiting:
         postponed = []
@@ -74,7 +116,7 @@ def _choose_nodes(schedule: Schedule, delegate: Delegate, banned: frozenset[Node
             if unpackings[handle]:
                 unpackings[handle] -= 1
             elif ready := [node for node in free[handle] if schedule.is_ready(node, chosen)]:
-                node = min(ready, key=lambda node: (schedule.due[node], graph.order[node]))
+                node = min(ready, key=lambda node: (schedule.due[node], order(node)))
                 free[handle].remove(node)
                 chosen[node] = None
                 unpackings[handle] += sum(map(graph.is_used, node.outputs)) if node.packed else 0
@@ -113,10 +155,10 @@ def _outputs(graph: Graph, nodes: Sequence[Node]) -> list[str]:
 
 
 def _boundary(
-    graph: Graph, nodes: Sequence[Node], output_count: int | None, step: Step
+    graph: Graph, nodes: Sequence[Node], output_count: int | None, step: Step, logged: list[Argument]
 ) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
     """The inputs and outputs of `nodes` in logged order, if they are what the delegate logged."""
-    outputs, logged = _outputs(graph, nodes), flatten(step.values)
+    outputs = _outputs(graph, nodes)
     if output_count not in (None, len(outputs)):
         return None
     if not logged and not step.partial:
@@ -133,11 +175,11 @@ def _boundary(
     return None
 
 
-def _inputs(graph: Graph, read: list[str], logged: list[Any]) -> tuple[str, ...] | None:
+def _inputs(graph: Graph, read: list[str], logged: list[Argument]) -> tuple[str, ...] | None:
     """Which of the values `read` the `logged` arguments are. Empty if they fit, but in no certain order."""
-    weights = [name for name in read if name in graph.weights]
+    weights = [name for name in read if name in graph.weights or name in graph.constants]
     # A backend keeps most weights, so those come last, and the ones that it cannot keep first among them.
-    by_need = [name for name in read if name not in graph.weights] + sorted(
+    by_need = [name for name in read if name not in weights] + sorted(
         weights, key=lambda name: name not in graph.writes
     )
     passed = _aligned(graph, by_need, logged)
@@ -145,23 +187,29 @@ def _inputs(graph: Graph, read: list[str], logged: list[Any]) -> tuple[str, ...]
         return None
     # Early releases pass weights first, so a weight of an input's shape could be taken for it.
     shapes = {graph.specs[name] for name in weights if name in passed}
-    if any(graph.specs.get(name) in shapes for name in graph.inputs if name in read):
+    stated = {argument.origin for argument in logged}
+    if any(graph.specs.get(name) in shapes for name in graph.inputs if name in read and name not in stated):
         return ()
     return _matched(graph, [name for name in read if name in passed], logged)
 
 
-def _matched(graph: Graph, names: list[str], logged: list[Any]) -> tuple[str, ...] | None:
+def _matched(graph: Graph, names: list[str], logged: list[Argument]) -> tuple[str, ...] | None:
     """`names` in the order of `logged`, if they pair off exactly."""
     ordered = tuple(filter(None, _aligned(graph, names, logged)))
     return ordered if len(ordered) == len(names) == len(logged) else None
 
 
-def _aligned(graph: Graph, names: list[str], logged: list[Any]) -> tuple[str | None, ...]:
-    """For each logged value, the first name left that fits it. Shapes correct the expected order."""
-    remaining, ordered = dict.fromkeys(names), []
-    for value in logged:
-        is_tensor = isinstance(value, TensorRef)
-        fitting = (name for name in remaining if (graph.admits(name, value) if is_tensor else name not in graph.specs))
-        ordered.append(name := next(fitting, None))
-        remaining.pop(name or "", None)
+def _aligned(graph: Graph, names: list[str], logged: list[Argument]) -> tuple[str | None, ...]:
+    """For each argument, the first name left that fits it. Origins and shapes correct the expected order."""
+    remaining = dict.fromkeys(names)
+    ordered: list[str | None] = [None] * len(logged)
+    for index, argument in sorted(enumerate(logged), key=lambda entry: entry[1].origin is None):
+        ordered[index] = next((name for name in remaining if _may_be(graph, name, argument)), None)
+        remaining.pop(ordered[index] or "", None)
     return tuple(ordered)
+
+
+def _may_be(graph: Graph, name: str, argument: Argument) -> bool:
+    if argument.tensor is None:
+        return name not in graph.specs
+    return graph.admits(name, argument.tensor) and argument.origin in (None, origin_of(graph, name))

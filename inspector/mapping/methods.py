@@ -7,7 +7,9 @@ from functools import cached_property
 from inspector.exceptions import InspectorError, warn
 from inspector.formats.etrecord import Method, Record
 from inspector.formats.events import MISSING, Events
+from inspector.formats.program import CompiledMethod, Program
 from inspector.formats.runs import JUMP_CALL, MODULE_CALL, Run, Step, fingerprint, run_outputs, run_steps
+from inspector.mapping.dataflow import program_misfit
 from inspector.mapping.links import Plan
 from inspector.mapping.plans import Misfit, describe_steps, doubtful, make_plan, outline_misfit
 
@@ -21,14 +23,20 @@ class Identity:
     method: str | None
     plan: Plan | None = None
     problem: str = ""
-    is_foreign: bool = False
+    is_foreign: bool = False  # the record is of no use for it
+    compiled: CompiledMethod | None = None
 
 
 class Mapper:
     def __init__(
-        self, events: Events, runs: list[Run], record: Record | None, method: str | Sequence[str] | None
+        self,
+        events: Events,
+        runs: list[Run],
+        record: Record | None,
+        program: Program | None,
+        method: str | Sequence[str] | None,
     ) -> None:
-        self._events, self._runs, self._record = events, runs, record
+        self._events, self._runs, self._record, self._program = events, runs, record, program
         self._stated = isinstance(method, Sequence) and not isinstance(method, str)
         self._wanted = [method] * len(runs) if method is None or isinstance(method, str) else list(method)
         if len(self._wanted) != len(runs):
@@ -44,19 +52,30 @@ class Mapper:
         firsts: dict[object, Run] = {}
         keys = zip(self._wanted, (fingerprint(self._events, run) for run in self._runs), strict=True)
         models = [firsts.setdefault((key, run.complete), run).number for key, run in zip(keys, self._runs, strict=True)]
-        if self._record is None:
-            found = self._without_record(list(firsts.values()))
-            return [found[number] for number in models]
-        found = {run.number: self._identify(self._record, run) for run in firsts.values()}
-        if len(found) > 1:
+        compiled = {run.number: self._compiled(run) for run in firsts.values()}
+        found = {
+            run.number: self._identify(self._record, run, compiled[run.number])
+            for run in firsts.values()
+            if self._record
+        }
+        problems = [identity.problem for identity in found.values() if identity.problem and identity.method != CONSTANT]
+        if not found or (problems and all(one.is_foreign or one.method == CONSTANT for one in found.values())):
+            alone = self._without_record(list(firsts.values()), compiled)
+            found = {
+                number: replace(one, problem="".join(problems[:1]), is_foreign=True) for number, one in alone.items()
+            }
+            problems = [f"{problem}. The dump is read without it" for problem in problems[:1]]
+        elif len(found) > 1:
             nameless = [number for number, identity in found.items() if identity.method is None]
             found |= {number: replace(found[number], method=f"unnamed {n}") for n, number in enumerate(nameless, 1)}
-        doubts = [identity for identity in found.values() if identity.problem and identity.method != CONSTANT]
-        if doubts and all(identity.is_foreign or identity.method == CONSTANT for identity in found.values()):
-            raise InspectorError(doubts[0].problem)
-        for problem in dict.fromkeys(identity.problem for identity in doubts):
+        for problem in dict.fromkeys(problems):
             warn(problem)
         return [found[number] for number in models]
+
+    def check_record(self) -> None:
+        """Raises if the record is of no use for any run."""
+        if self.identities and all(identity.is_foreign for identity in self.identities):
+            raise InspectorError(self.identities[0].problem)
 
     def plan(self, run: Run) -> Plan:
         identity = self.identities[run.number]
@@ -64,14 +83,36 @@ class Mapper:
             raise InspectorError(identity.problem)
         return identity.plan
 
-    def _identify(self, record: Record, run: Run) -> Identity:
+    def _compiled(self, run: Run) -> dict[str, CompiledMethod]:
+        """The program's methods that the run could be of."""
+        if self._program is None:
+            return {}
+        steps, methods = run_steps(self._events, run), self._program.methods
+        misfits = {name: program_misfit(method, steps, run.complete) for name, method in methods.items()}
+        if all(misfits.values()):
+            reason = misfits.get("forward") or next(iter(misfits.values()), "it has no methods")
+            warn(
+                f"{self._program.name}: not the program of run {run.number} of {self._events.name} ({reason}); "
+                "give the .pte file that the device loaded. The run is read without it"
+            )
+        return {name: methods[name] for name, misfit in misfits.items() if misfit is None}
+
+    def _identify(self, record: Record, run: Run, compiled: dict[str, CompiledMethod]) -> Identity:
         steps, wanted = run_steps(self._events, run), self._wanted[run.number]
         if run.complete and not steps and (self._events.spans.instruction != MISSING).any():
             problem = f"{self._events.name}: the run is of a method that only returns constants; choose another run"
             return Identity(CONSTANT, problem=problem)
         methods = [method for method in record.methods.values() if not self._stated or method.name == wanted]
-        tried = {method.name: self._try(record, method, run, steps) for method in methods}
+        methods = [method for method in methods if method.name in compiled] or methods
+        try:
+            tried = {
+                method.name: self._try(record, method, run, steps, compiled.get(method.name)) for method in methods
+            }
+        except InspectorError as error:  # its graph cannot be read
+            return Identity(None, problem=str(error), is_foreign=True)
         fitting = {name: result for name, result in tried.items() if not isinstance(result, Misfit)}
+        if not fitting and not any(method.kernels or method.delegates for method in methods):
+            return Identity(None, problem=record.empty_map(), is_foreign=True)
         if not fitting:
             reasons = [result.reason for result in tried.values() if isinstance(result, Misfit)] or [
                 "it has no methods"
@@ -97,21 +138,23 @@ class Mapper:
                 f"{record.name}: the graph does not account for {describe_steps(doubts[name])} of {self._events.name}. "
                 "Either a compiler pass changed the graph after it was recorded, or this is another model's record"
             )
-        return Identity(name, fitting[name])
+        return Identity(name, fitting[name], compiled=compiled.get(name))
 
-    def _try(self, record: Record, method: Method, run: Run, steps: list[Step]) -> Plan | Misfit | None:
+    def _try(
+        self, record: Record, method: Method, run: Run, steps: list[Step], compiled: CompiledMethod | None
+    ) -> Plan | Misfit | None:
         """None if the method fits as far as can be told without its graph."""
         if misfit := outline_misfit(method, steps, run.complete):
             return misfit
         if method.program is not None:
-            return make_plan(method, record.graph(method), steps, run_outputs(self._events, run))
+            return make_plan(method, record.graph(method), steps, run_outputs(self._events, run), compiled)
         operators = {step.instruction for step in steps if step.kernel}
         if len(operators - {*method.kernels, *method.delegates}) > len(operators) / 2:
             return Misfit("most of the run's kernels are not in the record")
         return None
 
-    def _without_record(self, runs: list[Run]) -> dict[int, Identity]:
-        """Names are unknown, but runs of different code must not be averaged together."""
+    def _without_record(self, runs: list[Run], compiled: dict[int, dict[str, CompiledMethod]]) -> dict[int, Identity]:
+        """Only a program has the methods' names, but runs of different code must not be averaged together."""
         programs: list[dict[int, object]] = []
         belongs = {}
         for run in runs:
@@ -127,10 +170,16 @@ class Mapper:
             programs[index : index + 1] = [{**code, **(programs[index] if index < len(programs) else {})}]
         unnamed = [Identity(f"unnamed {index + 1}" if len(programs) > 1 else None) for index in range(len(programs))]
         trusted = self._stated or len(programs) == 1  # one name cannot be that of several programs
-        return {
-            number: Identity(name) if (name := self._wanted[number]) and trusted else unnamed[index]
-            for number, index in belongs.items()
-        }
+        found = {}
+        for number, index in belongs.items():
+            if (name := self._wanted[number]) and trusted:
+                found[number] = Identity(name, compiled=compiled[number].get(name))
+            elif len(compiled[number]) == 1:
+                (method,) = compiled[number].values()
+                found[number] = Identity(method.name, compiled=method)
+            else:
+                found[number] = unnamed[index]
+        return found
 
 
 def _either(names: Sequence[str] | dict[str, Method]) -> str:

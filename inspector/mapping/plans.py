@@ -4,12 +4,16 @@ from dataclasses import dataclass, replace
 
 from inspector.formats.etrecord import Method
 from inspector.formats.events import Logged, TensorRef, flatten
-from inspector.formats.graph import Graph, Node, Ref
+from inspector.formats.graph import Graph, Ref
+from inspector.formats.program import CompiledMethod
 from inspector.formats.runs import DELEGATE_CALL, KERNEL_CALL, Step
-from inspector.mapping.delegates import link_delegate
-from inspector.mapping.links import Link, Plan, kernel_link, kernel_op, names_fit
+from inspector.mapping.candidates import Choices, kernel_choices
+from inspector.mapping.dataflow import Dataflow
+from inspector.mapping.delegates import link_delegate, stated_links
+from inspector.mapping.links import Link, Plan, is_copy, kernel_op, names_fit
+from inspector.mapping.lowering import with_inserted_copies, with_integer_edges
 from inspector.mapping.schedule import Schedule
-from inspector.mapping.unmapped import link_unmapped
+from inspector.mapping.unmapped import link_unmapped, link_views
 from inspector.mapping.xnnpack import contradicts
 
 # Compiler passes may replace a few operators after the graph was recorded. Beyond this share, it is another model.
@@ -37,13 +41,20 @@ def outline_misfit(method: Method, steps: list[Step], complete: bool) -> Misfit 
     return None
 
 
-def make_plan(method: Method, graph: Graph, steps: list[Step], outputs: list[Logged]) -> Plan | Misfit:
+def make_plan(
+    method: Method, graph: Graph, steps: list[Step], outputs: list[Logged], compiled: CompiledMethod | None
+) -> Plan | Misfit:
+    graph = with_integer_edges(graph, method, steps, outputs, compiled)
     if not any(step.partial for step in steps) and (misfit := _output_misfit(graph, outputs)):
         return misfit
     first = {step.instruction: step for step in steps if step.iteration == 0}
-    schedule = Schedule(graph, method, first)
+    links = link_unmapped(graph, steps, {*method.kernels, *method.delegates})
+    flow = Dataflow(graph, compiled) if compiled else None
+    kernels = kernel_choices(graph, method, first, links)
+    kernels = flow.narrowed(kernels) if flow else kernels
+    schedule = Schedule(graph, method, kernels)
     for instruction, handle in method.kernels.items():
-        if instruction in first and not schedule.candidates[instruction]:
+        if instruction in first and not kernels[instruction] and not is_copy(first[instruction]):
             step = first[instruction]
             for node in schedule.by_handle.get(handle, ()):
                 if step.kernel and names_fit(step, node):
@@ -51,8 +62,9 @@ def make_plan(method: Method, graph: Graph, steps: list[Step], outputs: list[Log
                         f"instruction {instruction} logged {_describe(step.tensors)} "
                         f"where {node.name} makes {graph.specs.get(node.outputs[0])}"
                     )
-    links = _link_mapped(schedule, method, first) | link_unmapped(graph, steps, {*method.kernels, *method.delegates})
-    plan = Plan(method, graph, links)
+    links |= _link_in_order(schedule, method, first, kernels, flow)
+    graph, links = with_inserted_copies(graph, method, list(first.values()), links)
+    plan = Plan(method, graph, links | link_views(graph, list(first.values()), links, flow), compiled)
     unknown = strangers(plan, steps)
     if len(unknown) > _MAX_STRANGERS * sum(_is_operator(step) for step in first.values()):
         return Misfit(f"the graph has no place for {describe_steps(unknown)}")
@@ -67,7 +79,7 @@ def strangers(plan: Plan, steps: list[Step]) -> list[Step]:
         step
         for step in steps
         if step.iteration == 0 and _is_operator(step)
-        if (link := plan.links.get(step.instruction)) is None or (link.certain and not link.outputs)
+        if (link := plan.links.get(step.instruction)) is None or (link.certain and link.backend and not link.outputs)
         if not (has_bodies and link is None and step.call in (None, DELEGATE_CALL))
     ]
 
@@ -90,28 +102,30 @@ def _is_operator(step: Step) -> bool:
     return bool(step.kernel or step.values or step.call == DELEGATE_CALL)
 
 
-def _link_mapped(schedule: Schedule, method: Method, steps: dict[int, Step]) -> dict[int, Link]:
-    links = {}
+def _link_in_order(
+    schedule: Schedule, method: Method, steps: dict[int, Step], kernels: dict[int, Choices], flow: Dataflow | None
+) -> dict[int, Link]:
+    links, stated = {}, stated_links(schedule.graph, method)
     doubted: set[int | None] = set()  # after one guess among a handle's nodes, the rest of them are guesses too
-    for instruction in sorted([*method.kernels, *method.delegates]):
+    for instruction in sorted([*kernels, *method.delegates]):
+        step = steps.get(instruction, Step(instruction, 0))
         if delegate := method.delegates.get(instruction):
-            link = link_delegate(schedule, delegate, steps.get(instruction, Step(instruction, 0)))
-        elif node := _next_kernel(schedule, schedule.candidates[instruction]):
-            link = kernel_link(node)
+            link = stated.get(instruction) or link_delegate(schedule, delegate, step, flow)
         else:
-            continue
-        schedule.finish(link.nodes, list(filter(None, link.outputs)), packed=bool(delegate) or link.nodes[0].packed)
+            choices = flow.agreeing(instruction, kernels[instruction]) if flow else kernels[instruction]
+            # A mapped node may run twice, since a partitioner can copy it. A second copy is one that was inserted.
+            may_repeat = len(choices) == 1 and instruction in method.kernels and not is_copy(step)
+            if (node := schedule.next_among(list(choices), may_repeat)) is None:
+                continue
+            link = choices[node]
+        if flow and link.certain:
+            flow.learn(instruction, link)
+        schedule.finish(link.nodes, list(filter(None, link.outputs)), packed=bool(delegate) or link.nodes[-1].packed)
         shared = {node.handle for node in link.nodes if len(schedule.by_handle[node.handle]) > 1}
         if not link.certain:
             doubted |= shared
         links[instruction] = replace(link, certain=False) if doubted & shared else link
     return links
-
-
-def _next_kernel(schedule: Schedule, candidates: tuple[Node, ...]) -> Node | None:
-    # A lone candidate may run twice: a partitioner can copy a node.
-    waiting = [node for node in candidates if node not in schedule.done or len(candidates) == 1]
-    return min([node for node in waiting if schedule.is_ready(node)] or waiting, key=schedule.turn, default=None)
 
 
 def _output_misfit(graph: Graph, outputs: list[Logged]) -> Misfit | None:

@@ -10,34 +10,34 @@ from collections.abc import Collection
 
 from inspector.formats.etrecord import Method
 from inspector.formats.graph import Graph, Node, outside_inputs
-from inspector.formats.runs import KERNEL_CALL, Step
-from inspector.mapping.links import fits
+from inspector.mapping.candidates import Choices, nodes_by_handle
 
 # The compiler drops these when they change nothing. It drops views even when they do.
 _DROPPED_IF_IDLE = ("_to_copy", "_to_dim_order_copy", "clone", "_clone_dim_order", "alias_copy", "slice_copy")
+_MAY_BE_DROPPED = ("view_copy", *_DROPPED_IF_IDLE)
 
 # Where a value stands in lowering's breadth-first order: its depth, then how many values were made before it.
 Arrival = tuple[int, int]
 
 
 class Schedule:
-    def __init__(self, graph: Graph, method: Method, steps: dict[int, Step]) -> None:
+    def __init__(self, graph: Graph, method: Method, kernels: dict[int, Choices]) -> None:
         self.graph = graph
-        self.done: set[Node] = set()
-        self.by_handle: dict[int | None, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            if node.outputs and not node.implicit and not node.bodies:
-                self.by_handle[node.handle].append(node)
-        self.candidates = {
-            instruction: self._fitting(steps.get(instruction, Step(instruction, 0)), handle)
-            for instruction, handle in method.kernels.items()
-        }
+        self.done: set[Node] = set()  # with the nodes that they needed, and that no instruction ran
+        self._linked: set[Node] = set()
+        self.by_handle = nodes_by_handle(graph)
+        self.candidates = {instruction: tuple(choices) for instruction, choices in kernels.items()}
         # Where as many kernels fit some nodes as there are of them, none of those is in a delegate or dropped.
-        kernels = Counter(self.candidates.values())
-        self.reserved = {node for nodes, count in kernels.items() if count >= len(nodes) for node in nodes}
+        counts = Counter(self.candidates.values())
+        self.reserved = {node for nodes, count in counts.items() if count >= len(nodes) for node in nodes}
         self._last_chance = self._last_chances(method)
+        self._has_folded_constants = any(
+            self.is_floating(node) and node.outputs[0] in graph.constants and node.family not in _MAY_BE_DROPPED
+            for nodes in self.by_handle.values()
+            for node in nodes
+        )
         self.due = self._due_dates()
-        self._breadth_first = bool(method.delegates)
+        self._breadth_first = bool(method.delegates) and not graph.delegate_calls  # such a graph is in order already
         self._arrivals = {placeholder.name: (0, index) for index, placeholder in enumerate(graph.placeholders)}
 
     def is_floating(self, node: Node) -> bool:
@@ -46,6 +46,8 @@ class Schedule:
 
     def can_vanish(self, node: Node) -> bool:
         if self.is_floating(node):
+            return True
+        if self._may_be_folded(node):
             return True
         if node in self.reserved or not node.inputs:
             return False
@@ -69,6 +71,13 @@ class Schedule:
     def makers(self, node: Node) -> list[Node]:
         return [self.graph.producers[name] for name in node.inputs if name in self.graph.producers]
 
+    def next_among(self, candidates: list[Node], may_repeat: bool) -> Node | None:
+        """The node that a kernel is, if it is one of these. One that may have been computed ahead comes last."""
+        waiting = [node for node in candidates if may_repeat or node not in self._linked]
+        waiting = [node for node in waiting if node not in self.done] or waiting
+        ready = [node for node in waiting if self.is_ready(node)] or waiting
+        return min(ready, key=lambda node: (self._may_be_folded(node), self.turn(node)), default=None)
+
     def turn(self, node: Node) -> tuple[int, ...]:
         """Sorts look-alikes in the order they run: the graph's, or breadth-first once anything is delegated."""
         return (*(self._arrival(node.inputs) if self._breadth_first else ()), self.graph.order[node])
@@ -76,6 +85,7 @@ class Schedule:
     def finish(self, nodes: Collection[Node], outputs: Collection[str], packed: bool) -> None:
         """Notes that one instruction ran `nodes`. Taking a `packed` result apart is a step of its own."""
         self.done.update(nodes)
+        self._linked.update(nodes)
         pending = [maker for node in nodes for maker in self.makers(node)]
         while pending:
             if (maker := pending.pop()) not in self.done and self.can_vanish(maker):
@@ -84,6 +94,9 @@ class Schedule:
         depth, _ = self._arrival(outside_inputs(nodes))
         for name in outputs:
             self._arrivals[name] = (depth + 1 + packed, len(self._arrivals))
+
+    def _may_be_folded(self, node: Node) -> bool:
+        return self._has_folded_constants and node.outputs[0] in self.graph.constants and node not in self.reserved
 
     def _arrival(self, values: Collection[str]) -> Arrival:
         """That of the last of `values`, looking one view back for those that no instruction made."""
@@ -96,19 +109,10 @@ class Schedule:
             arrivals.append((depth + views, clock))
         return max(arrivals)
 
-    def _fitting(self, step: Step, handle: int | None) -> tuple[Node, ...]:
-        nodes = [node for node in self.by_handle.get(handle, ()) if fits(step, node, self.graph)]
-        if step.call == KERNEL_CALL and step.kernel is None and not step.values:
-            nodes = [node for node in nodes if node.outputs[0] not in self.graph.specs] or nodes  # a primitive
-        elif step.kernel is None:  # instructions were not timed; a view is a kernel only if it is returned
-            kernels = [node for node in nodes if node.family != "view_copy" or node.outputs[0] in self.graph.returned]
-            nodes = kernels or nodes
-        return tuple(nodes)
-
     def _last_chances(self, method: Method) -> dict[Node, int]:
         last: dict[Node, int] = {}
-        for instruction in sorted([*method.kernels, *method.delegates]):
-            if instruction in method.kernels:
+        for instruction in sorted([*self.candidates, *method.delegates]):
+            if instruction in self.candidates:
                 nodes = list(self.candidates[instruction])
             else:
                 shared = (self.by_handle.get(handle, ()) for handle in set(method.delegates[instruction].handles))

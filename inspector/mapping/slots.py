@@ -28,19 +28,32 @@ def output_slots(plan: Plan, steps: list[Step]) -> list[Slot]:
     return [slot for step in steps for slot in _slots(plan, step)]
 
 
-def logged_inputs(plan: Plan, steps: list[Step]) -> dict[str, TensorRef]:
-    """What delegates logged as their arguments: the only trace of a model's inputs."""
-    found: dict[str, TensorRef] = {}
+@dataclass(frozen=True)
+class LoggedInput:
+    """An argument that a delegate logged: the only trace of a model's input."""
+
+    tensor: TensorRef
+    link: Link
+    beside: list[TensorRef]  # all of that delegate's arguments
+
+
+def logged_inputs(plan: Plan, steps: list[Step]) -> dict[str, LoggedInput]:
+    found: dict[str, LoggedInput] = {}
     for step in steps:
         if (link := plan.links.get(step.instruction)) and link.certain:
-            for name, value in zip(link.inputs, flatten(step.values), strict=False):
-                if isinstance(value, TensorRef):
-                    found.setdefault(name, value)
+            logged = dict(zip(link.inputs, flatten(step.values), strict=False))
+            tensors = {name: value for name, value in logged.items() if isinstance(value, TensorRef)}
+            for name, tensor in tensors.items():
+                if name not in found or name in found[name].link.doubted_inputs - link.doubted_inputs:
+                    found[name] = LoggedInput(tensor, link, list(tensors.values()))
     return found
 
 
 def _slots(plan: Plan, step: Step) -> list[Slot]:
     link = plan.links.get(step.instruction)
+    writes_in_place = link is not None and link.backend is None and bool(link.nodes[-1].mutates)
+    if link and writes_in_place and not any(plan.graph.is_used(name or "") for name in link.outputs):
+        return []  # it logs only a dummy. What it wrote is judged where that is read
     if link is None or not link.outputs:
         delegate = plan.method.delegates.get(step.instruction)
         tensors = step.tensors[-delegate.output_count :] if delegate and delegate.output_count else step.tensors

@@ -15,7 +15,7 @@ import torch
 from inspector.formats.buffer import DebugBuffer
 from inspector.formats.graph import Node
 from inspector.formats.runs import Step
-from inspector.mapping.links import Plan, kernel_link
+from inspector.mapping.links import Plan
 from inspector.mapping.slots import Slot, output_slots
 from inspector.numerics.metrics import measure
 from inspector.replay.interpreter import Values, replay
@@ -30,8 +30,10 @@ def break_ties(
 ) -> Plan:
     if not plan.method.delegates:
         return plan  # nothing was reordered
-    slots = [slot for slot in output_slots(plan, steps) if slot.step.iteration == 0 and slot.tensor and slot.node]
-    ties = _Ties(plan, [slot for slot in slots if slot.node and slot.node.handle is not None], buffer, evaluate)
+    top_level = set(plan.graph.nodes)
+    slots = [slot for slot in output_slots(plan, steps) if slot.step.iteration == 0 and slot.tensor]
+    slots = [slot for slot in slots if slot.node in top_level]
+    ties = _Ties(plan, [slot for slot in slots if slot.node and not slot.node.implicit], buffer, evaluate)
     # A move can change the inputs of a node already passed, so go round until nothing moves.
     for _ in range(4):
         if not ties.settle(given):
@@ -48,8 +50,9 @@ class _Ties:
         groups: dict[object, list[str]] = defaultdict(list)
         for name, slot in self._places.items():
             if slot.node and slot.tensor and (slot.is_delegate or slot.output == 0):
-                kin = slot.step.instruction if slot.is_delegate else (slot.node.op, len(slot.node.outputs))
-                groups[slot.node.handle, kin, slot.tensor.dtype, slot.tensor.shape].append(name)
+                kin = None if slot.is_delegate else (slot.node.op, len(slot.node.outputs))
+                handle = slot.node.handle if slot.is_delegate else plan.method.kernels.get(slot.step.instruction)
+                groups[handle, kin, slot.tensor.dtype, slot.tensor.shape].append(name)
         self._guessed = {name for name, slot in self._places.items() if slot.link and not slot.link.certain}
         self._rivals = {name: [name] for name in self._guessed}
         self._rivals |= {name: names for names in groups.values() if len(names) > 1 for name in names}
@@ -70,12 +73,16 @@ class _Ties:
         for name, slot in self._places.items():
             if name != slot.value:
                 renamed[slot.step.instruction][slot.value] = name
+        kernels = {name: link for link in links.values() if link.backend is None for name in link.outputs}
+        by_outputs = {link.outputs: link for link in links.values()}
         for instruction, names in renamed.items():
             link = links[instruction]
             if link.backend is None:
-                links[instruction] = kernel_link(self._plan.graph.producers[next(iter(names.values()))])
+                links[instruction] = replace(kernels[next(iter(names.values()))], certain=link.certain)
             else:
-                links[instruction] = replace(link, outputs=tuple(names.get(name, name) for name in link.outputs))
+                outputs = tuple(names.get(name, name) for name in link.outputs)
+                twin = by_outputs.get(outputs)  # two delegates may have had each other's nodes
+                links[instruction] = replace(link, outputs=outputs, nodes=(twin or link).nodes)
         for instruction, link in self._plan.links.items():
             if not link.certain:
                 outputs = tuple(name if self._is_trusted(name) else None for name in links[instruction].outputs)

@@ -19,6 +19,11 @@ def rounding(dtype: torch.dtype, sum_length: int = 0) -> float:
     return torch.finfo(dtype).eps / 2 * (each + growth * math.sqrt(sum_length))
 
 
+def is_inexact(tensor: torch.Tensor) -> bool:
+    """Whether arithmetic in its type rounds."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def typical(tensor: torch.Tensor) -> float:
     """The root mean square of the finite elements, masks apart."""
     if not tensor.numel():

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from inspector.formats.graph import COND, MAP, SCAN, Graph, Node, Ref, TorchName
 from inspector.progress import progress
 from inspector.replay import operators
 from inspector.replay.growth import check_size
+
+RANDOM = "random:"  # how the reason for such a value starts
 
 Values = dict[str, Any]
 
@@ -40,15 +42,18 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
         values = {name: _aligned(values[name]) for name in node.inputs}
         positional = [resolve(value, values) for name, value in node.arguments if not name]
         named = {name: resolve(value, values) for name, value in node.arguments if name}
+        if operators.is_random(node.op, named):
+            return [Unknown(f"{RANDOM} {node.op}")] * len(node.outputs)
         if operators.spelling(node.op):
             check_size(node, implementation, positional, named)
+        named |= {name: named[name].clone() for name in node.mutates}  # other replays share the old value
         result = implementation(*positional, **named)
         results = list(result) if isinstance(result, list | tuple) else [result]
-        if len(results) < len(node.outputs):
-            raise ValueError(f"returned {len(results)} values, not {len(node.outputs)}")
+        if len(results) < len(node.results):
+            raise ValueError(f"returned {len(results)} values, not {len(node.results)}")
     except Exception as error:  # operators raise every kind, and one node's failure must cost only its own rows
         return _failure(node, error)
-    return results[: len(node.outputs)]
+    return [*results[: len(node.results)], *(named[name] for name in node.mutates)]
 
 
 def _aligned(value: Any) -> Any:
@@ -123,8 +128,11 @@ class _Walk:
         return values
 
     def _control_flow(self, node: Node, values: Values) -> list[Any]:
-        if node.op not in (COND, MAP, SCAN):
-            return [Unknown(f"no reference for {node.op}")] * len(node.outputs)
+        if node.op not in (COND, MAP, SCAN):  # a registered operator gets each body as a function
+            arguments = [
+                (name, self._function(value) if isinstance(value, Graph) else value) for name, value in node.arguments
+            ]
+            return evaluate(replace(node, arguments=tuple(arguments)), values)
         if unknown := _first_unknown(node, values):
             return [unknown] * len(node.outputs)
         try:
@@ -152,6 +160,9 @@ class _Walk:
         if not passes:
             return [Unknown("the loop ran no pass")] * len(node.outputs)
         return [*carried, *map(_stacked, zip(*passes, strict=True))]
+
+    def _function(self, body: Graph) -> Callable[..., list[Any]]:
+        return lambda *operands: self._call(body, list(operands))
 
     def _call(self, body: Graph, operands: list[Any]) -> list[Any]:
         given = {placeholder.name: operand for placeholder, operand in zip(body.placeholders, operands, strict=True)}

@@ -20,6 +20,7 @@ _REFUSED = ("from_file", "_print", "_cufft", "set_", "_foobar")
 
 # These have no one right answer, so the device's stands.
 _UNDEFINED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+# torch tags these as random, but they are so only in training, and then only with some chance of a dropout.
 _RANDOM_IN_TRAINING_ONLY = ("attention", "dropout", "lstm", "gru", "rnn", "rrelu")
 
 
@@ -42,6 +43,7 @@ _SCALAR: dict[str, Implementation] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC + _COMPARISONS},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
     "_operator.pow": _power,
+    "builtins.round": round,
     "torch.sym_max": max,
     "torch.sym_min": min,
     "torch.sym_int": int,
@@ -50,6 +52,9 @@ _SCALAR: dict[str, Implementation] = {
     "torch._sym_sqrt": math.sqrt,
     "torch.sym_ite": lambda condition, then, otherwise: then if condition else otherwise,
 }
+
+# A graph that was saved late has them under the names of the runtime's primitives.
+_PRIMITIVES = {f"executorch_prim.{op.rpartition('.')[2]}.Scalar": op for op in _SCALAR}
 
 _OWN: dict[str, Implementation] = {
     "dim_order_ops._to_dim_order_copy.default": copy_as,
@@ -74,15 +79,30 @@ def spelling(op: str) -> str | None:
     """How code that imports torch, math and operator calls it. Our own functions go by their names."""
     if find(op) is None or find(op) is not _built_in(op):
         return None
-    return _OWN[op].__name__ if op in _OWN else op.removeprefix("_") if op in _SCALAR else f"torch.ops.{op}"
+    op = _functional(op)
+    if op in _OWN:
+        return _OWN[op].__name__
+    return op.removeprefix("_").removeprefix("builtins.") if op in _SCALAR else f"torch.ops.{op}"
+
+
+def is_random(op: str, arguments: dict[str, Any]) -> bool:
+    """Whether it draws numbers, given these arguments. A fresh draw would say nothing of the device's."""
+    if torch.Tag.nondeterministic_seeded not in getattr(find(op), "tags", ()):
+        return False
+    if not any(word in op for word in _RANDOM_IN_TRAINING_ONLY):
+        return True
+    in_training = arguments.get("train", arguments.get("training", "rrelu" not in op)) is not False
+    chance = arguments.get("dropout_p", arguments.get("dropout", arguments.get("p", "attention" not in op)))
+    return in_training and bool(chance)
 
 
 def is_pointwise(op: str) -> bool:
-    return _OWN.get(op) is copy_as or torch.Tag.pointwise in getattr(_built_in(op), "tags", ())
+    return _built_in(op) is copy_as or torch.Tag.pointwise in getattr(_built_in(op), "tags", ())
 
 
 @cache
 def _built_in(op: str) -> Implementation | None:
+    op = _functional(op)
     if op in _SCALAR:
         return _on_numbers(_SCALAR[op])
     if op in _OWN:
@@ -95,9 +115,33 @@ def _built_in(op: str) -> Implementation | None:
     if known not in _dispatcher_operators() and op not in ("aten.sym_size.int", "aten.sym_numel.default"):
         return None
     found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-    if torch.Tag.nondeterministic_seeded in found.tags and not any(word in name for word in _RANDOM_IN_TRAINING_ONLY):
-        return None
     return _without_side_effects(found) if found._schema.is_mutable else found
+
+
+@cache
+def _functional(op: str) -> str:
+    """A graph that was saved late names each kernel's out variant. This is the operator that it was made from."""
+    namespace, name, overload = [*op.split(".", 2), "", ""][:3]
+    own = f"{namespace}.{name}.{overload.removesuffix('out').removesuffix('_') or 'default'}"
+    if op in _PRIMITIVES or own in _OWN:
+        return _PRIMITIVES.get(op, own)
+    if namespace == "quantized_decomposed":
+        return own.replace(".Tensor", ".tensor")
+    if namespace == "aten" and f"aten::{name}.{overload}" in _dispatcher_operators():
+        packet = getattr(torch.ops.aten, name)
+        arguments = getattr(packet, overload)._schema.arguments
+        if any(argument.is_out for argument in arguments):
+            for other in packet.overloads():
+                schema = getattr(packet, other)._schema
+                if not schema.is_mutable and _inputs(schema.arguments) == _inputs(arguments):
+                    return f"aten.{name}.{other}"
+    return op
+
+
+def _inputs(arguments: list[Any]) -> list[tuple[str, str]]:
+    """Less those that describe the result, which an out variant gets from the tensor that it is handed."""
+    of_result = ("dtype", "layout", "device", "pin_memory")
+    return [(given.name, str(given.type)) for given in arguments if not given.is_out and given.name not in of_result]
 
 
 @cache

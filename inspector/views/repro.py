@@ -44,7 +44,8 @@ def reference(inputs):
 
 def check(output):
     assert (output.shape, output.dtype) == (CASE["expected"].shape, CASE["expected"].dtype)
-    actual, expected = output.double(), CASE["expected"].double()
+    sides = (torch.view_as_real(side) if side.is_complex() else side for side in (output, CASE["expected"]))
+    actual, expected = (side.double() for side in sides)
     alike = (actual == expected) | (actual.isnan() & expected.isnan())
     error = (actual - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(alike, 0)
     wrong = error > CASE["limit"]
@@ -116,6 +117,12 @@ def _statement(scene: Scene, node: Node, helpers: dict[str, None]) -> str:
             helpers |= _sources(own)
         elif not spelling.startswith("torch.ops."):
             arguments = [("", value) for _, value in arguments]
+    if node.mutates:  # it writes to copies, which become its last outputs
+        written = dict(zip(node.mutates, node.outputs[len(node.results) :], strict=True))
+        copies = [f"v[{new!r}] = {_literal(node.argument(name))}.clone()" for name, new in written.items()]
+        arguments = [(name, Ref(written[name]) if name in written else value) for name, value in arguments]
+        call = f"{function}({', '.join(_argument(name, value) for name, value in arguments)})"
+        return "\n    ".join([*copies, "".join(f"v[{name!r}] = " for name in node.results) + call])
     listed = ", ".join(_argument(name, value) for name, value in arguments)
     return f"{targets}{', *_' * node.packed} = {function}({listed})"
 

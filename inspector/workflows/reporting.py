@@ -101,6 +101,9 @@ def _values(dump: Dump, run: int | None, policy: dict[str, Any], unchecked: list
             "Values, NaN included, against a reference: a dump of modules can only be held against a baseline."
         )
         return {}
+    was_given = dump._files["record"] or dump._record_problem
+    if was_given and _attempt("Values", dump._required_record, unchecked) is None:
+        return {}
     if lacking := [role for role in ("record", "buffer") if dump._files[role] is None]:
         unchecked.append(f"Values: they need the {' and the '.join(lacking)}; give --{' and --'.join(lacking)}.")
         return {}

@@ -16,7 +16,7 @@ from inspector.mapping.links import layers
 from inspector.numerics.blocks import numeric
 from inspector.numerics.metrics import identical
 from inspector.numerics.names import dtype_name
-from inspector.numerics.rounding import MASK, norm
+from inspector.numerics.rounding import MASK, is_inexact, norm
 from inspector.replay.interpreter import Values
 
 UNKNOWN = "unknown"
@@ -49,7 +49,7 @@ def _candidates(scene: Scene, pair: Pair, previous: Evidence | None) -> Iterator
     yield _unset_state(scene, pair)
     yield patterns.all_zeros(pair)
     yield _stale(scene, previous, own_input=False)
-    if scene.actual.is_floating_point():
+    if is_inexact(scene.actual):
         yield patterns.infinite_where_largest(pair) or _beyond_float16(scene, pair)
     else:
         yield patterns.wrapped_around(pair)
@@ -101,7 +101,7 @@ def _unset_state(scene: Scene, pair: Pair) -> Cause | None:
     zeros = {name: torch.zeros_like(value) for name, value in given.items() if name in state and torch.is_tensor(value)}
     if not zeros or not torch.is_tensor(result := scene.recompute(given=given | zeros)):
         return None
-    if not pair.explained_by(result.double()):
+    if not pair.explained_by(numeric(result).double()):
         return None
     evidence = f"it is right if {' and '.join(zeros)} held zeros; InitializedMutableBufferPass stores first values"
     return Cause("unset state", evidence)
@@ -148,7 +148,7 @@ def _reduced_precision(scene: Scene, pair: Pair) -> Cause | None:
             }
             for chosen in (rounded, {key: value for key, value in rounded.items() if value.ndim > 1}):
                 result = scene.recompute(given=given | chosen) if chosen else None
-                if isinstance(result, torch.Tensor) and pair.explained_by(result.double()):
+                if isinstance(result, torch.Tensor) and pair.explained_by(numeric(result).double()):
                     return Cause("reduced precision", f"it is right for {what} rounded to {name}")
     return None
 

@@ -23,6 +23,7 @@ from inspector.analysis.reference import Reference
 from inspector.formats.runs import Run
 from inspector.mapping.links import layers
 from inspector.mapping.methods import CONSTANT
+from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.replay.interpreter import Unknown
 
@@ -109,7 +110,8 @@ class _Examination:
         if identity.method == CONSTANT:
             return
         if identity.plan is None or run.values.start == run.values.stop:
-            reason = "it logged no tensors" if identity.plan else "the record has no graph that is known to be its"
+            reason = "its tensors could not be salvaged" if self._collector.events.salvage else "it logged no tensors"
+            reason = reason if identity.plan else "the record has no graph that is known to be its"
             self._unchecked.append({"run": run.number, "reason": reason})
             return
         evidence = self._collector.evidence(run)
@@ -126,6 +128,11 @@ class _Examination:
                 self._unchecked.append({"run": run.number, "reason": "its tensors seem to be another run's"})
                 return
         self._count(evidence, judgement)
+        for backend, dtype in filter(None, (ruling.narrowed for ruling in judgement.rulings.values())):
+            self._notes[
+                f"{backend} computed in {dtype_name(dtype)} behind float32 edges, as it may by default, and is judged "
+                "at that precision. If it should not, state the precision float32."
+            ] = None
         start = find_start(evidence, judgement, kinds) if follow_nonfinite else None
         if follow_nonfinite and start is None:
             self._notes["An output has NaN or Inf, and no logged operator shows where it starts."] = None

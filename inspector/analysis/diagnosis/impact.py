@@ -10,7 +10,7 @@ from inspector.analysis.evidence import Evidence, Key
 from inspector.analysis.reference import replay_from
 from inspector.formats.events import TensorRef, flatten
 from inspector.numerics.blocks import numeric
-from inspector.numerics.rounding import norm
+from inspector.numerics.rounding import is_inexact, norm
 from inspector.replay.interpreter import Values, resolve
 
 
@@ -22,7 +22,7 @@ class Fault:
     expected: torch.Tensor
 
     def planted_in(self, sound: torch.Tensor) -> torch.Tensor:
-        if not sound.is_floating_point():
+        if not is_inexact(sound):
             return torch.where(self.actual == self.expected, sound, self.actual)
         error = self.actual - self.expected
         return torch.where(error.isfinite(), sound + error, self.actual)

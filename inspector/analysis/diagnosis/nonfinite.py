@@ -11,6 +11,7 @@ from inspector.analysis.judging.judge import Judgement
 from inspector.formats.events import TensorRef, flatten
 from inspector.formats.graph import Node, outside_inputs, references
 from inspector.mapping.slots import Slot
+from inspector.numerics.rounding import is_inexact
 from inspector.replay.interpreter import Values, replay
 
 NAN, INF = "NaN", "Inf"
@@ -26,7 +27,7 @@ class Start:
 
 def kind_in(value: Any) -> str | None:
     """NaN if the value has any, else Inf if it has any."""
-    if not (torch.is_tensor(value) and value.is_floating_point()):
+    if not (torch.is_tensor(value) and is_inexact(value)):
         return None
     wide = value.float() if value.itemsize < 4 else value
     return NAN if wide.isnan().any() else INF if wide.isinf().any() else None

@@ -9,10 +9,12 @@ import torch
 
 from inspector.analysis.evidence import INPUT_UNKNOWN, Collector, Evidence, Key
 from inspector.analysis.judging import traits
+from inspector.analysis.judging.narrow import judge_narrowed
 from inspector.analysis.judging.policy import Policy
 from inspector.analysis.judging.scene import Scene
 from inspector.analysis.judging.verdict import Verdict, judge_output
-from inspector.analysis.state import StateChain
+from inspector.analysis.state import StateChain, common_buffers
+from inspector.backends.registry import backend_for
 from inspector.formats.graph import Node, outside_inputs
 from inspector.mapping.links import CPU
 from inspector.replay.interpreter import Unknown, Values, replay
@@ -28,6 +30,7 @@ class Ruling:
     allowed: float = math.nan
     faulty: bool | None = None
     reason: str | None = None
+    narrowed: tuple[str, torch.dtype] | None = None  # a backend, and the narrower type that it was found to compute in
     reads: frozenset[str] = frozenset()  # the placeholders that reach it through unlogged values
 
 
@@ -39,18 +42,19 @@ class Judgement:
 
 
 class Judge:
-    def __init__(self, collector: Collector, policy: Policy) -> None:
+    def __init__(self, collector: Collector, policy: Policy, shared: frozenset[str] | None = None) -> None:
         plans = {identity.plan.graph: identity.plan.method for identity in collector.mapper.identities if identity.plan}
         backends = (delegate.backend for method in plans.values() for delegate in method.delegates.values())
         policy.check((node for graph in plans for node in graph.walk()), [CPU, *backends])
         self._collector, self._policy = collector, policy
-        self._state = StateChain(collector, self.judge)
+        self.shared = _shared_buffers(collector, policy) if shared is None else shared
+        self._state = StateChain(collector, self.judge, self.shared)
         self._refuted: dict[int, set[str]] = {}
 
     def judge(self, evidence: Evidence, watch: Watcher | None = None) -> Judgement:
         hearing = _Hearing(evidence, self._policy, watch)
         state = self._state.before(evidence)
-        hearing.judgement.state = {name: state.get(name, evidence.given[name]) for name in evidence.graph.state}
+        hearing.judgement.state = {name: evidence.given[name] for name in evidence.graph.state} | state
         final = replay(
             evidence.graph, evidence.given | state, hearing.visit, label=f"judging run {evidence.run.number}"
         )
@@ -62,6 +66,22 @@ class Judge:
         if evidence.assumed and evidence.logged and evidence.run.number not in self._refuted:
             self.judge(self._collector.evidence(evidence.run))  # this evidence may have a variant of the graph
         return self._refuted.get(evidence.run.number, set())
+
+
+def _shared_buffers(collector: Collector, policy: Policy) -> frozenset[str]:
+    """Whether methods share their common buffers is up to the application, so no file says. The values do."""
+    if not (common := common_buffers(collector)):
+        return common
+    judges = Judge(collector, policy, frozenset()), Judge(collector, policy, common)
+    for run, identity in zip(collector.runs, collector.mapper.identities, strict=True):
+        if identity.plan and run.values.start < run.values.stop:
+            evidence = collector.evidence(run)
+            apart, together = (
+                sum(bool(one.faulty) for one in judge.judge(evidence).rulings.values()) for judge in judges
+            )
+            if apart != together:
+                return common if together < apart else frozenset()
+    return frozenset()
 
 
 class _Hearing:
@@ -104,13 +124,18 @@ class _Hearing:
         if isinstance(expected, Unknown) and not (assumed and expected.failed):
             self.judgement.refuted |= assumed if expected is INPUT_UNKNOWN else set()
             return Ruling(reason=expected.reason, reads=reads)
-        verdict = scene = None
+        verdict = scene = narrowed = None
         if torch.is_tensor(expected) and expected.shape == actual.shape:
             at_hand = {name: values[name] for name in outside if name in values}
             slot = evidence.logged[name, iteration]
             scene = Scene(evidence, slot, name, actual, expected, nodes, self._roundings, at_hand)
             bounds = (self._policy.allowed(node, self._backends.get(node)) for node in nodes)
-            verdict = judge_output(scene, max((bound for bound in bounds if bound is not None), default=None))
+            stated = max((bound for bound in bounds if bound is not None), default=None)
+            verdict = judge_output(scene, stated)
+            backend = self._backends.get(scene.node)
+            if verdict.faulty and backend and stated is None and self._policy.precision(scene.node, backend) is None:
+                verdict, dtype = judge_narrowed(scene, backend_for(backend).narrow_types) or (verdict, None)
+                narrowed = (backend, dtype) if dtype else None
         if assumed and (verdict is None or verdict.faulty):
             self.judgement.refuted |= assumed
             return Ruling(reason=INPUT_UNKNOWN.reason, reads=reads)
@@ -118,7 +143,7 @@ class _Hearing:
             return Ruling(reason="the reference has another shape", reads=reads)
         if self._watch:
             self._watch(scene, verdict)
-        return Ruling(verdict.introduced, verdict.allowed, verdict.faulty, reads=reads)
+        return Ruling(verdict.introduced, verdict.allowed, verdict.faulty, narrowed=narrowed, reads=reads)
 
 
 def _logged_sizes(evidence: Evidence) -> dict[str, int]:

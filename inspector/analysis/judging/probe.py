@@ -20,10 +20,10 @@ _TIE_REACH = 4  # a value within this many roundings of a step may fall on eithe
 
 
 def requantizers(scene: Scene) -> set[Node]:
-    """The quantizers with fixed scales that round the results of a delegate's arithmetic."""
+    """The quantizers with fixed scales that round the results of arithmetic inside a delegate or a fused kernel."""
     computed: set[str] = set()
     found = set()
-    for node in scene.nodes if scene.slot.is_delegate else ():
+    for node in scene.nodes:
         reads_computed = not computed.isdisjoint(node.inputs)
         if traits.quantizes(node) and reads_computed and isinstance(node.argument("scale"), float):
             found.add(node)
@@ -70,6 +70,8 @@ class _Noise:
         return torch.randn(like.shape, generator=self._generator, dtype=torch.float32).to(like.dtype)
 
     def _jittered(self, value: Any, relative: float) -> Any:
+        if relative and torch.is_tensor(value) and value.is_complex():
+            return torch.complex(self._jittered(value.real, relative), self._jittered(value.imag, relative))
         if not (relative and torch.is_tensor(value) and value.is_floating_point() and value.itemsize > 1):
             return value
         return torch.where((value > MASK) & (value < math.inf), value + value * relative * self._noise(value), value)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from inspector.formats.graph import Node
-from inspector.numerics.rounding import rounding
+from inspector.numerics.rounding import is_inexact, rounding
 from inspector.replay.interpreter import Values, resolve
 
 # These move or choose values and compute none, so they must be exact.
@@ -79,9 +79,13 @@ _EXACT = frozenset(
         "unbind",
         "unfold",
         "unsqueeze",
+        "update_cache",
+        "update_cache_with_indices",
         "upsample_nearest1d",
         "upsample_nearest2d",
         "view",
+        "view_as_complex",
+        "view_as_real",
         "where",
         "_to_copy",
         "_to_dim_order_copy",
@@ -119,13 +123,15 @@ def rounds_then_steps(node: Node) -> bool:
 
 def own_rounding(node: Node, values: Values, results: list[Any], precision: torch.dtype | None) -> float:
     """The relative error that a sound implementation of the node adds, computing in `precision` if one is stated."""
-    made = [result for result in results if torch.is_tensor(result) and result.is_floating_point()]
+    made = [result for result in results if torch.is_tensor(result) and is_inexact(result)]
     if not made:
         return 0.0
     read = [value for name in node.inputs if torch.is_tensor(value := values[name])]
     if is_exact(node) and precision is None and any(value.dtype == made[0].dtype for value in read):
         return 0.0
-    dtypes = {tensor.dtype for tensor in made + read if tensor.is_floating_point()} | {precision or made[0].dtype}
+    dtypes = {tensor.dtype.to_real() for tensor in made + read if is_inexact(tensor)} | {
+        precision or made[0].dtype.to_real()
+    }
     length = 0 if is_exact(node) or not read else _sum_length(node, values, read[0], made)
     return max(rounding(dtype, length) for dtype in dtypes)
 
@@ -135,6 +141,10 @@ def _sum_length(node: Node, values: Values, first: torch.Tensor, made: list[torc
         return int(resolve(node.argument(_PRODUCTS[node.family]), values).shape[-1])
     if node.family == "convolution":
         return int(resolve(node.argument("weight"), values).numel()) // max(made[0].shape[1], 1)
+    if "sdpa" in node.family:  # its sums run over a head's elements, and then over the keys
+        return max(size for name in node.inputs if torch.is_tensor(value := values[name]) for size in (0, *value.shape))
+    if node.family.startswith(("_fft", "mixed_")):
+        return max(first.shape, default=0)
     if node.family in _ALONG_DIM and first.ndim:
         return int(first.shape[node.argument("dim")])
     # A reduction's result, or a normalization's statistics, has one element for each sum.

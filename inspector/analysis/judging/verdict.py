@@ -11,7 +11,7 @@ from inspector.analysis.judging.probe import probe, requantizers
 from inspector.analysis.judging.scene import Scene
 from inspector.numerics.blocks import numeric
 from inspector.numerics.metrics import measure
-from inspector.numerics.rounding import norm, spread, typical, widened
+from inspector.numerics.rounding import is_inexact, norm, spread, typical, widened
 
 _WHOLE = 2  # how many times its expected error a large tensor may be off by
 _ELEMENT = 8  # and one element
@@ -70,12 +70,12 @@ def _judge(
     metrics = measure(actual, expected)
     introduced, relative = metrics.rel_l2, math.hypot(*(scene.roundings.get(node, 0.0) for node in scene.nodes))
     whole = min(_ELEMENT, _WHOLE + _ELEMENT / math.sqrt(max(expected.numel(), 1)))
-    if not expected.is_floating_point():
+    if not is_inexact(expected):
         relative = 0.0
     wide = widened(numeric(expected))
     excused = _excused(scene, actual, expected) if metrics.mismatches else None
     # Devices flush the smallest values to zero.
-    floor = torch.finfo(expected.dtype).tiny if expected.is_floating_point() else 0.0
+    floor = torch.finfo(expected.dtype).tiny if is_inexact(expected) else 0.0
 
     def verdict(allowed: float, limits: Callable[[], torch.Tensor], clear: bool = False) -> Verdict:
         def limit() -> torch.Tensor:
@@ -101,7 +101,7 @@ def _judge(
             break
         errors = errors_of(result, expected)
         deviation, size = deviation.maximum(errors), max(size, norm(errors.nan_to_num(0, 0, 0)))
-        limits = _limits(deviation, quantized, expected.is_floating_point()) + spread(wide, _ELEMENT * relative)
+        limits = _limits(deviation, quantized, is_inexact(expected)) + spread(wide, _ELEMENT * relative)
         scale = norm(wide.nan_to_num(0, 0, 0))
         found = verdict(whole * (relative + (size / scale if scale else math.inf if size else 0.0)), limits.clone)
     return found
@@ -128,12 +128,12 @@ def _limits(deviation: torch.Tensor, quantized: bool, continuous: bool) -> torch
 def _excused(scene: Scene, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor | None:
     """Implementations differ in what they make of a NaN or Inf that they are given. That is no fault of theirs."""
     a, e = widened(numeric(actual)), widened(numeric(expected))
-    if expected.is_floating_point() and a.isfinite().all() and e.isfinite().all():
+    if is_inexact(expected) and a.isfinite().all() and e.isfinite().all():
         return None
     given = [widened(value) for value in scene.given().values() if torch.is_tensor(value) and value.is_floating_point()]
     if any(value.isnan().any() for value in given):
         # Made an integer, a NaN leaves no trace of where it has gone.
-        is_lost = not expected.is_floating_point() or any(map(traits.quantizes, scene.nodes))
+        is_lost = not is_inexact(expected) or any(map(traits.quantizes, scene.nodes))
         return torch.ones_like(e, dtype=torch.bool) if is_lost else ~e.isfinite()
     if any(value.isinf().any() for value in given):
         return e.isnan() | (~a.isfinite() & ~e.isfinite())

@@ -10,6 +10,7 @@ from inspector.exceptions import InspectorError, InspectorWarning
 from inspector.formats.etrecord import Record
 from inspector.formats.events import MISSING, Events
 from inspector.formats.inserting import Insertion, with_values
+from inspector.formats.program import Program
 from inspector.formats.runs import CALLS, KERNEL_CALL, Run, find_runs, run_outputs, run_steps
 from inspector.formats.source import Source
 from inspector.mapping.links import Plan
@@ -25,6 +26,7 @@ _CAUSE = "the runtime left it malformed, as it does when it logs a float16, bflo
 def restore(
     events: Events,
     record: Record | None,
+    program: Program | None,
     buffer: Source | None,
     method: str | Sequence[str] | None,
     input_shapes: InputShapes,
@@ -36,7 +38,7 @@ def restore(
     runs = find_runs(events)
     try:
         with warnings.catch_warnings(action="ignore", category=InspectorWarning):  # the Dump's own mapper repeats them
-            mapper = Mapper(events, runs, record, method)
+            mapper = Mapper(events, runs, record, program, method)
             expected = _expected(events, runs, mapper, input_shapes)
         placed = place(expected, buffer.map() if buffer.size else b"", partial(_is_weight, record))
     except MisfitError as error:

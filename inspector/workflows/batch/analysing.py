@@ -56,7 +56,7 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
         operators = profile["self_time"].where(profile["kind"] != "framework")
         ranks = operators.rank(method="first", ascending=False).astype("Int64")
         rows["profile"] = _rows(profile.assign(rank=ranks), "profile")
-    if dump._record and runs["tensors"].any():
+    if (dump._record or dump._record_problem) and runs["tensors"].any():
         import torch
 
         torch.set_num_threads(1)  # so that results do not depend on how many workers share a machine
@@ -71,9 +71,12 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
 
 
 @lru_cache(maxsize=2)
-def _record(path: str, changed: int) -> Record:
-    """Jobs come sorted by their records, so each is read once."""
-    return Record(Source.at(path, "record"))
+def _record(path: str, changed: int) -> Record | str:
+    """Jobs come sorted by their records, so each is read once. One that cannot be is left for `load` to report."""
+    try:
+        return Record(Source.at(path, "record"))
+    except InspectorError:
+        return path
 
 
 def _rows(frame: pd.DataFrame, table: str) -> list[dict[str, Any]]:

@@ -1,0 +1,16 @@
+"""Core ML names an event <output>:<operator>, and counts nanoseconds from another origin than the host's."""
+
+import json
+from contextlib import suppress
+
+from inspector.backends.base import Backend, Meaning
+
+
+def _explain(name: str, metadata: bytes | None) -> Meaning:
+    parsed: object = metadata
+    with suppress(ValueError, RecursionError):
+        parsed = json.loads(metadata or b"")
+    return Meaning(name, name.rpartition(":")[2], "ns", parsed)
+
+
+BACKEND = Backend("CoreMLBackend", explain=_explain, narrow_types=("float16",))
