@@ -19,8 +19,8 @@ from inspector.formats.program import Program
 from inspector.formats.runs import is_of_modules
 from inspector.formats.source import Location, Source
 from inspector.mapping.links import Plan
-from inspector.mapping.salvage.expected import Shapes
-from inspector.mapping.salvage.restoring import InputShapes, restore
+from inspector.mapping.salvage.restoring import restore
+from inspector.mapping.salvage.witness import RunInputs
 from inspector.op_statistics import OpStatistics
 
 _FOUND = ("record", "buffer", "inputs")
@@ -87,7 +87,7 @@ def _open(
     tensors = None if files["buffer"] is None else _buffer(files["buffer"])
     inputs = Source.at(files["inputs"], "inputs") if isinstance(files["inputs"], str | os.PathLike) else files["inputs"]
     if events.malformed:
-        events = restore(events, record, program, tensors, method, _input_shapes(record, inputs))
+        events = restore(events, record, program, tensors, method, _run_inputs(record, inputs))
         warn(events.salvage or "")
     return Dump(events, record, program, tensors, inputs, method, clock, unusable)
 
@@ -116,8 +116,8 @@ def _program(locations: list[Location | Source]) -> Program | None:
         return None
 
 
-def _input_shapes(record: Record | None, inputs: Any) -> InputShapes:
-    """Only dynamic shapes need them, and reading inputs imports torch."""
+def _run_inputs(record: Record | None, inputs: Any) -> RunInputs:
+    """Salvage seldom needs them, and reading them imports torch."""
 
     @cache
     def given(run_count: int) -> Any:
@@ -125,15 +125,14 @@ def _input_shapes(record: Record | None, inputs: Any) -> InputShapes:
 
         return GivenInputs(inputs, run_count)
 
-    def shapes(plan: Plan, run: int, run_count: int) -> Shapes:
+    def values(plan: Plan, run: int, run_count: int) -> dict[str, Any]:
         from inspector.analysis.inputs import recorded_inputs
 
-        values = (
-            given(run_count).bind(plan.graph, run) if inputs is not None else record and recorded_inputs(record, plan)
-        )
-        return {name: tuple(value.shape) for name, value in (values or {}).items() if name in plan.graph.specs}
+        if inputs is not None:
+            return dict(given(run_count).bind(plan.graph, run))
+        return (recorded_inputs(record, plan) if record else None) or {}
 
-    return shapes
+    return values
 
 
 def _container(path: Location) -> tuple[Folder | None, Source | None]:

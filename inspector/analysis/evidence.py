@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from inspector.analysis.inputs import GivenInputs, recorded_inputs
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import warn
 from inspector.formats.buffer import DebugBuffer, can_inflate
 from inspector.formats.etrecord import Record
 from inspector.formats.events import Events, Logged
@@ -18,9 +18,10 @@ from inspector.mapping.methods import Mapper
 from inspector.mapping.slots import LoggedInput, Slot, logged_inputs, output_slots
 from inspector.mapping.ties import break_ties
 from inspector.numerics.metrics import identical
-from inspector.replay import xnnpack
+from inspector.replay import quantized, xnnpack
 from inspector.replay.interpreter import Unknown, Values, evaluate
 from inspector.replay.operators import Implementation
+from inspector.replay.weights import weights_of
 
 INPUT_UNKNOWN = Unknown("input unknown")
 
@@ -82,6 +83,8 @@ class Evidence:
         for step in self.steps:
             if (link := self.plan.links.get(step.instruction)) and link.backend == XNNPACK:
                 replaced |= xnnpack.implementations(self.graph, link.nodes, step.inside)
+            elif link and link.backend is None and link.nodes[0].family == "choose_qparams_per_token_asymmetric":
+                replaced[link.nodes[0].name] = quantized.choose_per_token_on_cpu
         return replaced
 
 
@@ -147,20 +150,3 @@ class Collector:
         tensors = [logged.tensor] if logged.link.exact else logged.beside
         alike = [tensor for tensor in tensors if can_inflate(tensor) and tensor.numel == given.numel()]
         return any(identical(self.buffer.read(tensor).reshape(given.shape), given) for tensor in alike)
-
-
-def weights_of(record: Record, program: str, graph: Graph) -> Values:
-    weights = record.weights(program)
-    found: Values = {}
-    for placeholder in graph.placeholders:
-        if placeholder.kind == "weight":
-            if not torch.is_tensor(weight := weights.get(placeholder.key or "")):
-                raise InspectorError(
-                    f"{record.name}: lacks the weight {placeholder.key!r}; save the record again, whole"
-                )
-            if weight.is_meta or weight.layout != torch.strided:
-                weight = Unknown(f"the record has no values for {placeholder.key}")
-            found[placeholder.name] = weight if isinstance(weight, Unknown) else weight.detach()
-        elif placeholder.kind == "opaque":
-            found[placeholder.name] = Unknown(f"no reference for the object {placeholder.name}")
-    return found

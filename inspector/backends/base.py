@@ -31,7 +31,6 @@ class Backend:
     signature: str | None = None  # a pattern that only its events match, to know it by without a record
     explain: Callable[[str, bytes | None], Meaning] = as_written
     narrow_types: tuple[str, ...] = ()  # what it may compute in by default, behind float32 edges; the finest first
-    own_ids: int = 0  # how many of its integer ids stand for no node
     # What users add: bytes -> anything; (event, ticks) -> nanoseconds; (identifier, tensor) -> tensor.
     parse_metadata: Callable[[bytes], Any] | None = None
     to_nanoseconds: Callable[[str, Any], Any] | None = None

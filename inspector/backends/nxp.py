@@ -2,12 +2,14 @@
 
 from inspector.backends.base import Backend, Meaning
 
+_UNIT = "NPU cycles"  # not the host's, so its clock rate does not turn them into time
+
 
 def _explain(name: str, metadata: bytes | None) -> Meaning:
-    function = metadata[0] if metadata and len(metadata) == 1 else None
-    if function is None:
-        return Meaning(name, name, "cycles", metadata)
-    return Meaning(name, f"Neutron function {function}", "cycles", {"function": function})
+    if metadata is None or len(metadata) != 1:
+        return Meaning(name, name, _UNIT, metadata)
+    function = metadata[0]
+    return Meaning(name, f"Neutron kernel {function}" if function else "profiling", _UNIT, {"function": function})
 
 
-BACKEND = Backend("NeutronBackend", explain=_explain, own_ids=1)
+BACKEND = Backend("NeutronBackend", explain=_explain)

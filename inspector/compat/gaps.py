@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from inspector.analysis.evidence import Evidence, Key, weights_of
+from inspector.analysis.evidence import Evidence, Key
 from inspector.compat.numerical_comparator import DebugHandle, IntermediateOutputMapping, Names
 from inspector.dump import Dump
 from inspector.exceptions import InspectorError, warn
@@ -14,6 +14,7 @@ from inspector.formats.graph import Graph, Node
 from inspector.formats.runs import DELEGATE_CALL
 from inspector.mapping.slots import Slot
 from inspector.replay.interpreter import Values, evaluate, replay
+from inspector.replay.weights import weights_of
 
 
 @dataclass

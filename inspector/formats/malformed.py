@@ -58,7 +58,11 @@ def count_openings(file: Bytes) -> Counter[str]:
 def check_found(events: Events, first: int, openings: Counter[str]) -> None:
     """Every span that began must be among the events from position `first` on."""
     names = events.spans.name[(events.spans.position >= first) & (events.spans.name != MISSING)]
-    if not openings.total() or any(events.named(names, name).sum() != count for name, count in openings.items()):
+    found = Counter({name: int(events.named(names, name).sum()) for name in openings})
+    # A run that fails never ends its outermost span.
+    runs = sum(block.name == "Execute" for block in events.blocks if block.start >= first)
+    found[EXECUTE] = max(found[EXECUTE], min(runs, openings[EXECUTE]))
+    if not openings.total() or found != openings:
         raise MalformedError("its lists of events are broken, and not every event can be found without them")
 
 

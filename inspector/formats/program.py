@@ -1,6 +1,5 @@
 """Reads a program (.pte): each method's instructions as they really run, with their arguments."""
 
-import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -17,7 +16,6 @@ from inspector.formats.flatbuffer import Bytes, Field, Ints, MalformedError, Str
 from inspector.formats.runs import DELEGATE_CALL, FREE_CALL, JUMP_CALL, KERNEL_CALL, MOVE_CALL
 from inspector.formats.source import Source
 
-_HEADER = struct.Struct("<8x4s12xQ")  # of a file with segments: a mark, and where the segments start
 _CALLS = {
     wire.InstructionArguments.KernelCall: KERNEL_CALL,
     wire.InstructionArguments.DelegateCall: DELEGATE_CALL,
@@ -32,9 +30,8 @@ class PlannedTensor:
     dtype: str
     shape: tuple[int, ...]  # upper bounds, if it is dynamic
     is_dynamic: bool
-    dim_order: tuple[int, ...]
     address: tuple[int, int] | None  # its arena and its offset there
-    data: int | None  # where in the file a constant's bytes start
+    is_constant: bool
 
 
 @dataclass(frozen=True)
@@ -60,21 +57,13 @@ class CompiledMethod:
 
 class Program:
     def __init__(self, source: Source) -> None:
-        self.name, self._source = source.name, source
+        self.name = source.name
         if not is_program(source.head(8)):
             raise InspectorError(f"{self.name}: not an ExecuTorch program; give the .pte file that the device loaded")
         try:
             self.methods = {method.name: method for method in _read_methods(Bytes(source.map()))}
         except MalformedError as error:
             raise InspectorError(f"{self.name}: damaged or cut short ({error}); copy it again") from None
-
-    def constant(self, tensor: PlannedTensor, size: int) -> bytes | None:
-        """Its first `size` bytes, if the file has them."""
-        if tensor.data is None or tensor.data + size > self._source.size:
-            return None
-        with self._source.open() as file:
-            file.seek(tensor.data)
-            return file.read(size)
 
 
 def is_program(head: bytes) -> bool:
@@ -85,26 +74,11 @@ def _read_methods(file: Bytes) -> list[CompiledMethod]:
     root = Tables(file, file.follow(np.array([0])))
     _, plans = root.tables(wire.Program.execution_plan, limits.FILES, "methods")
     plans.vector(wire.ExecutionPlan.values, limits.VALUES, "values")  # the limit is on all methods together
-    constants = _constant_positions(root)
-    return [_method(Tables(file, plans.positions[index : index + 1]), constants) for index in range(len(plans))]
+    return [_method(Tables(file, plans.positions[index : index + 1])) for index in range(len(plans))]
 
 
-def _constant_positions(root: Tables) -> list[int]:
-    """By a tensor's `data_buffer_idx`. Empty if the constants are not in a segment."""
-    _, segments = root.tables(wire.Program.segments, limits.NODES, "segments")
-    _, constants = root.table(wire.Program.constant_segment)
-    mark, first = _HEADER.unpack(root.file.data[: _HEADER.size].ljust(_HEADER.size))
-    if mark != b"eh00" or not len(constants) or not len(segments):
-        return []
-    starts = _looked_up(
-        segments.scalar(wire.DataSegment.offset).tolist(), constants, wire.SubsegmentOffsets.segment_index
-    )
-    _, offsets = constants.numbers(wire.SubsegmentOffsets.offsets, limits.VALUES, "constants")
-    return [first + starts[0] + offset for offset in offsets.tolist()]
-
-
-def _method(plan: Tables, constants: list[int]) -> CompiledMethod:
-    values = _values(plan.tables(wire.ExecutionPlan.values, limits.VALUES, "values")[1], constants)
+def _method(plan: Tables) -> CompiledMethod:
+    values = _values(plan.tables(wire.ExecutionPlan.values, limits.VALUES, "values")[1])
     (inputs,), (outputs,) = _tuples(plan, wire.ExecutionPlan.inputs), _tuples(plan, wire.ExecutionPlan.outputs)
     instructions = _instructions(plan)
     named = [*inputs, *outputs, *(at for instruction in instructions for at in instruction.arguments)]
@@ -116,7 +90,7 @@ def _method(plan: Tables, constants: list[int]) -> CompiledMethod:
     return CompiledMethod(_texts(plan, wire.ExecutionPlan.name)[0], values, inputs, outputs, instructions)
 
 
-def _values(tables: Tables, constants: list[int]) -> list[Any]:
+def _values(tables: Tables) -> list[Any]:
     """Strings, and lists of floats or bools, say nothing of which node an instruction is. They are left as None."""
     kinds, values = tables.scalar(wire.EValue.val_type), [None] * len(tables)
 
@@ -125,7 +99,7 @@ def _values(tables: Tables, constants: list[int]) -> list[Any]:
         for at, value in zip(np.flatnonzero(kinds == kind).tolist(), decode(members, *arguments), strict=True):
             values[at] = value
 
-    read(wire.KernelTypes.Tensor, _tensors, constants)
+    read(wire.KernelTypes.Tensor, _tensors)
     read(wire.KernelTypes.Int, _scalars, wire.Int.int_val)
     read(wire.KernelTypes.Bool, _scalars, wire.Bool.bool_val)
     read(wire.KernelTypes.Double, _scalars, wire.Double.double_val)
@@ -135,7 +109,7 @@ def _values(tables: Tables, constants: list[int]) -> list[Any]:
     return values
 
 
-def _tensors(tables: Tables, constants: list[int]) -> Iterator[PlannedTensor]:
+def _tensors(tables: Tables) -> Iterator[PlannedTensor]:
     rank, sizes = tables.numbers(wire.Tensor.sizes)
     check_shapes(rank, sizes)
     is_planned, places = tables.table(wire.Tensor.allocation_info)
@@ -145,22 +119,19 @@ def _tensors(tables: Tables, constants: list[int]) -> Iterator[PlannedTensor]:
         _scalars(places, wire.AllocationDetails.memory_offset_low),
         strict=True,
     )
-    for code, shape, dynamism, dim_order, planned, index in zip(
+    for code, shape, dynamism, planned, buffer in zip(
         _scalars(tables, wire.Tensor.scalar_type),
         _split(rank, sizes),
         _scalars(tables, wire.Tensor.shape_dynamism),
-        _tuples(tables, wire.Tensor.dim_order),
         is_planned,
         _scalars(tables, wire.Tensor.data_buffer_idx),
         strict=True,
     ):
-        address = data = None
+        address = None
         if planned:
             arena, high, low = next(addresses)
             address = arena, high << 32 | low
-        elif 0 < index < len(constants):
-            data = constants[index]
-        yield PlannedTensor(DTYPES.get(code, f"type {code}"), shape, dynamism != 0, dim_order, address, data)
+        yield PlannedTensor(DTYPES.get(code, f"type {code}"), shape, dynamism != 0, address, buffer > 0 and not planned)
 
 
 def _instructions(plan: Tables) -> list[Instruction]:
@@ -190,7 +161,7 @@ def _instructions(plan: Tables) -> list[Instruction]:
 def _looked_up(items: list[Any], tables: Tables, index: Field) -> list[Any]:
     positions = _scalars(tables, index)
     if any(not 0 <= at < len(items) for at in positions):
-        raise MalformedError("it names an operator, a delegate or a segment that it does not have")
+        raise MalformedError("it names an operator or a delegate that it does not have")
     return [items[at] for at in positions]
 
 

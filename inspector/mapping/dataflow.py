@@ -128,6 +128,8 @@ class Dataflow:
         return pairs
 
     def _agrees(self, position: int, name: str) -> bool:
+        if (tensor := self._tensor(position)) and tensor.is_constant and name not in self._graph.constants:
+            return False
         return self._known.get(self._origins.get(position, position)) in (None, origin_of(self._graph, name))
 
     def _note(self, pairs: list[tuple[int, str | None]]) -> None:

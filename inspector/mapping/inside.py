@@ -33,4 +33,4 @@ def unmapped_ids(delegate: Delegate, identifiers: list[str]) -> int:
     backend = backend_for(delegate.backend)
     keys = {backend.explain(identifier, None).key or identifier for identifier in identifiers}
     numbers = {key for key in keys if key.isdecimal()}
-    return max(len(numbers) - backend.own_ids - len(delegate.identifiers), 0) if delegate.identifiers else 0
+    return max(len(numbers) - len(delegate.identifiers), 0) if delegate.identifiers else 0

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 
-from inspector.replay import affine
+from inspector.replay import affine, llama, quantized
 
 Implementation = Callable[..., Any]
 
@@ -62,6 +62,8 @@ _OWN: dict[str, Implementation] = {
     "torchao.choose_qparams_affine.default": affine.choose_affine,
     "torchao.quantize_affine.default": affine.quantize_affine,
     "torchao.dequantize_affine.default": affine.dequantize_affine,
+    **llama.OPERATORS,
+    **quantized.OPERATORS,
 }
 
 _registered: dict[str, Implementation] = {}

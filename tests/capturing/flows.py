@@ -4,6 +4,7 @@ Each case is captured sound. One that names a layer is captured again as `<case>
 model's, and the device runs a twin in which one channel of that layer is negated.
 """
 
+import contextlib
 import copy
 import json
 import os
@@ -350,7 +351,7 @@ def shared_buffer():
 @case
 def rounded_size():
     runs = [(torch.randn(length),) for length in (9, 14)]
-    model = Net(lambda m, x: x.tanh()[: round(x.shape[0] / 3)].exp())
+    model = Net(lambda m, x: x.tanh() * round(x.sum().item()))
     return Case(model, runs[0], runs, dynamic_shapes=(({0: torch.export.Dim.AUTO(min=8, max=20)},),))
 
 
@@ -389,6 +390,38 @@ def float16_cache_operators():
     return Case(CachedAttention().half(), runs[0], runs)
 
 
+# ExecuTorch's own script
+
+LLAMAS = {
+    "llama": "",
+    "llama_4bit_xnnpack": "-X --xnnpack-extended-ops -qmode 8da4w --group_size 32 -E 4,32",
+    "llama_int8_cache": "-X --xnnpack-extended-ops --quantize_kv_cache",
+    "llama_int8_weights": "-qmode int8 -E 8,0",
+    "llama_8da4w_on_cpu": "-qmode 8da4w --group_size 32",
+}
+
+
+def export_llama(folder, flags):
+    """A Llama of one layer: a prefill of three tokens, then three decode steps."""
+    from executorch.examples.models.llama import export_llama_lib
+    from executorch.examples.models.llama.llama_transformer import construct_transformer
+    from executorch.examples.models.llama.model_args import ModelArgs
+
+    sizes = {"dim": 32, "multiple_of": 32, "n_heads": 2, "n_kv_heads": 1, "n_layers": 1, "vocab_size": 32}
+    fixed = "--model stories110m -c weights.pth -p sizes.json -d fp32 --max_seq_length 16 --max_context_length 16"
+    fixed += " --generate_etrecord -o . -n model.pte -kv --use_sdpa_with_kv_cache"
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        Path("sizes.json").write_text(json.dumps(sizes))
+        torch.save(construct_transformer(ModelArgs(**sizes)).state_dict(), "weights.pth")
+        export_llama_lib.export_llama(export_llama_lib.build_args_parser().parse_args(f"{fixed} {flags}".split()))
+        record, program = Path("etrecord.bin").read_bytes(), Path("model.pte").read_bytes()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.etrecord").write_bytes(record)
+    shorten_source_paths(folder / "model.etrecord")
+    turns = [([1, 5, 7], 0), ([9], 3), ([20], 4), ([2], 5)]
+    run(program, [("forward", (torch.tensor([ids]), torch.tensor([start]))) for ids, start in turns], folder, None)
+
+
 def lower(case, model, calls, record):
     """Saves the record, and returns the program's bytes."""
     programs = {"forward": torch.export.export(model, case.example, dynamic_shapes=case.dynamic_shapes)}
@@ -413,8 +446,8 @@ def lower(case, model, calls, record):
     return program.buffer
 
 
-def run(program, calls, folder):
-    """Writes the dump, also of a run that fails, and returns the outputs of the runs that ended."""
+def run(program, calls, folder, culprit):
+    """Writes the dump, also of a run that fails, and the truth about it."""
     loaded = Runtime.get().load_program(program, enable_etdump=True, debug_buffer_size=BUFFER_BYTES)
     methods, outputs = {name: loaded.load_method(name) for name in dict(calls)}, []
     try:
@@ -428,7 +461,8 @@ def run(program, calls, folder):
     (folder / "model.pte").write_bytes(program)
     torch.save([arguments for _, arguments in calls], folder / "inputs.pt")
     torch.save(outputs, folder / "outputs.pt")
-    return outputs
+    truth = {"culprit": culprit, "methods": [method for method, _ in calls], "runs_ended": len(outputs)}
+    (folder / "truth.json").write_text(json.dumps(truth, indent=1) + "\n")
 
 
 def stored_weight(quantized, layer):
@@ -443,6 +477,9 @@ def stored_weight(quantized, layer):
 @torch.no_grad()
 def capture(name, root):
     torch.manual_seed(0)
+    if name in LLAMAS:
+        export_llama(root / name, LLAMAS[name])
+        return
     case = CASES[name]()
     runs = case.runs or [case.example]
     calls = list(zip(case.methods or ["forward"] * len(runs), runs, strict=True))
@@ -456,13 +493,11 @@ def capture(name, root):
             (stored_weight(twin, culprit) if case.int8 else twin.get_submodule(culprit).weight)[0] *= -1
             with tempfile.TemporaryDirectory() as scratch:
                 program = lower(case, twin, calls, Path(scratch) / "model.etrecord")
-        ended = len(run(program, calls, folder))
-        truth = {"culprit": culprit, "methods": [method for method, _ in calls], "runs_ended": ended}
-        (folder / "truth.json").write_text(json.dumps(truth, indent=1) + "\n")
+        run(program, calls, folder, culprit)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or CASES:
+    for name in sys.argv[2:] or [*CASES, *LLAMAS]:
         if not (child := os.fork()):  # the runtime may abort
             try:
                 capture(name, Path(sys.argv[1]))

@@ -18,7 +18,7 @@ from inspector.replay.interpreter import Values
 
 _REPLAYS = 4
 # How many times the worst replay's error a device may have, in the whole tensor and in one element. OpenVINO in
-# bfloat16 had 0.6 times in the whole; the rest is room for kernels that round their partial sums too.
+# bfloat16 had 0.7 times in the whole; the rest is room for kernels that round their partial sums too.
 _WHOLE, _ELEMENT = 3, 8
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from inspector.analysis.evidence import Collector, Evidence, weights_of
+from inspector.analysis.evidence import Collector, Evidence
 from inspector.analysis.inputs import GivenInputs
 from inspector.analysis.judging.judge import Judge, Judgement
 from inspector.analysis.names import completed
@@ -26,6 +26,7 @@ from inspector.formats.source import Source
 from inspector.formats.tensor_files import read_tensor_file
 from inspector.numerics.metrics import digest
 from inspector.replay.interpreter import Values
+from inspector.replay.weights import weights_of
 
 # A state dict, a module, a file with a state dict, or the label of a graph in the record.
 FloatSource = Mapping[str, Any] | torch.nn.Module | str | os.PathLike[str] | None

@@ -25,6 +25,7 @@ class Entry:
     name: str | None
     value: Logged
     lost: bool = False
+    guessed: bool = False  # it may have changed places with another of its delegate's outputs
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Group:
     # A delegate's come first. Their order is in doubt, and so is which of the weights that it reads were passed.
     arguments: list[Entry] = field(default_factory=list)
     weights: list[Entry] = field(default_factory=list)
+    results_in_doubt: bool = False  # their order is a guess, and they differ in shape
 
 
 def expected_groups(
@@ -43,7 +45,7 @@ def expected_groups(
 ) -> list[Group]:
     """`outputs` is None for a run that did not finish."""
     graph = plan.graph
-    groups = [_of_step(graph, plan.links.get(step.instruction), step) for step in steps]
+    groups = [_of_step(plan, step) for step in steps]
     if outputs is not None:
         names = [result.name if isinstance(result, Ref) else None for result in graph.results]
         groups.append(Group(None, _merged(graph, names, outputs, "the method's end")))
@@ -58,11 +60,14 @@ def expected_groups(
     def shaped(part: list[Entry]) -> list[Entry]:
         return [replace(item, value=_shaped(graph, item.name or "", symbols)) if item.lost else item for item in part]
 
-    return [Group(group.step, *map(shaped, (group.results, group.arguments, group.weights))) for group in groups]
+    return [
+        replace(group, results=shaped(group.results), arguments=shaped(group.arguments), weights=shaped(group.weights))
+        for group in groups
+    ]
 
 
-def _of_step(graph: Graph, link: Link | None, step: Step) -> Group:
-    where = f"instruction {step.instruction}"
+def _of_step(plan: Plan, step: Step) -> Group:
+    graph, link, where = plan.graph, plan.links.get(step.instruction), f"instruction {step.instruction}"
     if link and step.call == DELEGATE_CALL:
         return _of_delegate(graph, link, step, where)
     if link is None or not step.kernel or (link.nodes[0].listed and step.values):
@@ -76,13 +81,19 @@ def _of_step(graph: Graph, link: Link | None, step: Step) -> Group:
 
 
 def _of_delegate(graph: Graph, link: Link, step: Step, where: str) -> Group:
+    if link.exact:
+        return Group(step, _merged(graph, [*link.inputs, *link.outputs], step.values, where))
     read = outside_inputs(link.nodes)
     lost = [Entry(name, None, lost=True) for name in read if not graph.is_loggable(name)]
     # A backend keeps most weights to itself, but not the buffers that the model writes to.
-    weights = [entry for entry in lost if entry.name in graph.weights and entry.name not in graph.writes]
+    weights = [entry for entry in lost if entry.name in graph.constants]
     split = max(len(step.values) - sum(map(graph.is_loggable, link.outputs)), 0)
     arguments = [Entry(None, value) for value in step.values[:split]] + [item for item in lost if item not in weights]
-    return Group(step, _merged(graph, link.outputs, step.values[split:], where), arguments, weights)
+    results = _merged(graph, link.outputs, step.values[split:], where)
+    # Outputs come in the order of their nodes, which a record does not give within one debug handle.
+    handles = [graph.producers[name].handle for name in link.outputs if name]
+    shapes = {graph.specs[entry.name] for entry in results if entry.name and entry.lost}
+    return Group(step, results, arguments, weights, len(set(handles)) < len(handles) and len(shapes) > 1)
 
 
 def _merged(graph: Graph, names: Sequence[str | None], survivors: list[Logged], where: str) -> list[Entry]:

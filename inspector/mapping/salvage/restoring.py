@@ -1,7 +1,7 @@
 """Turns a malformed dump's events into those that a sound writer would have left."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,12 +13,10 @@ from inspector.formats.inserting import Insertion, with_values
 from inspector.formats.program import Program
 from inspector.formats.runs import CALLS, KERNEL_CALL, Run, find_runs, run_outputs, run_steps
 from inspector.formats.source import Source
-from inspector.mapping.links import Plan
 from inspector.mapping.methods import CONSTANT, Mapper
-from inspector.mapping.salvage.expected import Group, MisfitError, Shapes, expected_groups
+from inspector.mapping.salvage.expected import Group, MisfitError, expected_groups
 from inspector.mapping.salvage.placing import Runs, place
-
-InputShapes = Callable[[Plan, int, int], Shapes]  # given a plan, a run's number and how many runs there are
+from inspector.mapping.salvage.witness import Replays, RunInputs
 
 _CAUSE = "the runtime left it malformed, as it does when it logs a float16, bfloat16 or complex tensor"
 
@@ -29,20 +27,24 @@ def restore(
     program: Program | None,
     buffer: Source | None,
     method: str | Sequence[str] | None,
-    input_shapes: InputShapes,
+    inputs: RunInputs,
 ) -> Events:
     """With every logged value, or with none and the reason."""
     timings = with_values(events, [])
     if record is None or buffer is None:
-        return _without_tensors(timings, "they need the record and the debug buffer; give both")
+        lacking = " and the ".join(name for name, file in (("record", record), ("debug buffer", buffer)) if not file)
+        return _without_tensors(timings, f"they need the {lacking}")
     runs = find_runs(events)
     try:
         with warnings.catch_warnings(action="ignore", category=InspectorWarning):  # the Dump's own mapper repeats them
             mapper = Mapper(events, runs, record, program, method)
-            expected = _expected(events, runs, mapper, input_shapes)
-        placed = place(expected, buffer.map() if buffer.size else b"", partial(_is_weight, record))
+            mapper.check_record()
+        replays = Replays(record, buffer, mapper, runs, inputs)
+        expected = _expected(events, runs, mapper, replays)
+        placed = place(expected, buffer.map() if buffer.size else b"", replays)
     except MisfitError as error:
-        problem = f"{error}; give the record, buffer and inputs of this very capture, or capture the model in float32"
+        also = "" if program else ", add its model.pte"
+        problem = f"{error}; check that all files are of this very capture{also}, or capture the model in float32"
         return _without_tensors(timings, problem)
     except InspectorError as error:
         return _without_tensors(timings, str(error))
@@ -53,6 +55,12 @@ def restore(
         f"{events.name}: salvaged, since {_CAUSE}. Its timings are as written. {count:,} tensors were placed in the "
         "buffer from the record's shapes, and passed the checks for consistency"
     )
+    groups = (group for groups in placed for group in groups if any(entry.guessed for entry in group.results))
+    if guessed := sorted({group.step.instruction for group in groups if group.step}):
+        restored.salvage += (
+            f". But the outputs of instruction {', '.join(map(str, guessed[:6]))} may be in the wrong order, since "
+            "they are far from the replay's; model.pte has the right one"
+        )
     return restored
 
 
@@ -61,7 +69,7 @@ def _without_tensors(timings: Events, reason: str) -> Events:
     return timings
 
 
-def _expected(events: Events, runs: list[Run], mapper: Mapper, input_shapes: InputShapes) -> Runs:
+def _expected(events: Events, runs: list[Run], mapper: Mapper, replays: Replays) -> Runs:
     if any(identity.method == CONSTANT for identity in mapper.identities):
         raise MisfitError("a run has no instructions, so nothing says what it logged")
     expected = []
@@ -69,18 +77,10 @@ def _expected(events: Events, runs: list[Run], mapper: Mapper, input_shapes: Inp
         plan, steps = mapper.plan(run), run_steps(events, run)
         if not all(step.call for step in steps) or not steps:
             raise MisfitError("its instructions were not timed, so nothing says which of them ran")
-        shapes = partial(input_shapes, plan, run.number, len(runs))
+        shapes = partial(replays.input_shapes, run.number)
         groups = expected_groups(plan, steps, run_outputs(events, run) if run.complete else None, shapes)
         expected.append((plan, groups))
     return expected
-
-
-def _is_weight(record: Record, plan: Plan, name: str, content: bytes) -> bool:
-    import torch
-
-    key = next(placeholder.key for placeholder in plan.graph.placeholders if placeholder.name == name)
-    weight = record.weights(plan.method.program or "").get(key or "")
-    return torch.is_tensor(weight) and weight.detach().reshape(-1).view(torch.uint8).numpy().tobytes() == content
 
 
 def _insertions(events: Events, run: Run, groups: list[Group]) -> Iterator[Insertion]:
