@@ -16,7 +16,7 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 # Fresh captures on the real runtime. ExecuTorch looks for its flatc on the PATH.
-test-runtime: .venv-runtime/installed
+test-runtime: .venv-runtime/installed build/arm64/unpacked
 	PATH="$(RUNTIME):$$PATH" pytest -q tests/runtime
 
 test-install:
@@ -54,4 +54,11 @@ fuzz: .venv/installed
 .venv-runtime/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-runtime
 	$(RUNTIME)/python $(INSTALL) --editable . executorch==1.5.1 transformers pytest nbclient ipykernel
+	touch $@
+
+# The headers and libraries that tests/capturing/arm64.py builds against.
+build/arm64/unpacked: | .venv-runtime/installed
+	$(RUNTIME)/python -m pip download --quiet --no-deps --only-binary=:all: --platform manylinux_2_28_aarch64 \
+		--dest $(@D) executorch==1.5.1
+	$(RUNTIME)/python -m zipfile --extract $(@D)/executorch-1.5.1-*.whl $(@D)
 	touch $@
