@@ -40,7 +40,7 @@ campaign: .venv-runtime/installed
 
 fuzz: .venv/installed
 	$(BIN)/python $(INSTALL) atheris
-	for reader in dump record log; do $(BIN)/python tests/fuzzing/fuzz.py $$reader 600 || exit; done
+	for reader in dump record program log; do $(BIN)/python tests/fuzzing/fuzz.py $$reader 600 || exit; done
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -93,10 +93,12 @@ def _open(
 
 
 def _record(location: Location | Source | Record | None) -> tuple[Record | None, str | None]:
-    """The record, or why it cannot be used. Times need none, so only a wrong path stops the loading."""
+    """The record, or why it cannot be used. Times need none, so only a wrong path or a swap stops the loading."""
     if location is None or isinstance(location, Record):  # a batch opens a shared one once
         return location, None
     source = Source.at(location, "record", unpack=False)
+    if is_dump(source.head(12)):
+        raise InspectorError(f"{source.name}: a dump, not an ETRecord; give it as the dump, and the .etrecord here")
     try:
         return Record(source.unpacked()), None
     except InspectorError as error:
@@ -104,7 +106,7 @@ def _record(location: Location | Source | Record | None) -> tuple[Record | None,
         return None, str(error)
 
 
-def _program(locations: list[Location | Source]) -> Program | None:
+def _program(locations: Sequence[Location | Source]) -> Program | None:
     sources = [Source.at(location, "program", unpack=False) for location in locations]
     try:
         if len(sources) > 1:

@@ -9,6 +9,8 @@ import score
 import inspector
 
 CORPUS = Path(__file__).parent / "corpus"
+FLOWS = Path(__file__).parent / "flows"  # made by capturing/flows.py
+FIELD = Path(__file__).parent / "field"  # runs that were once judged wrongly
 CASES = {truth.parent.name: score.read_case(truth.parent) for truth in sorted(CORPUS.glob("*/truth.json"))}
 GRAPH = "edge_dialect_exported_program/forward"
 

@@ -148,7 +148,7 @@ def test_a_crowded_folder_loses_no_file(copy_of):
     folder = copy_of("cnn")
     for index in range(2100):
         (folder / f"{index}.txt").touch()
-    assert all(inspector.load(folder)._files.values())
+    assert inspector.load(folder).diagnose().unchecked.empty
     with pytest.raises(InspectorError, match="over the limit of 2,000 files below"):
         inspector.load(folder.parent)
 

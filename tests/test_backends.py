@@ -185,3 +185,52 @@ def test_the_findings_come_first(command, tmp_path):
     assert "Note" not in command("profile", CORPUS / "profile_only", "--tick-unit", "ns", "--runs", "1,3-5")[1]
     (tmp_path / "a.etdp").write_bytes(w.dump(w.block(*w.kernel(0, "add.out", 0, 0), w.span("Method::execute", 0, 0))))
     assert "every time is zero" in command("profile", tmp_path)[1]
+
+
+def with_backend(copy_of, backend, identifiers, *events):
+    """A real capture whose delegate is made out to be another backend's, with these events inside."""
+    folder = copy_of("four_outputs_xnnpack")
+    delegates = {"forward": {"0": {"name": backend, "delegate_map": identifiers}}}
+    rewrite_record(folder, {"delegate_map": json.dumps(delegates).encode()})
+    return inspector.load(call(*events), record=folder / "model.etrecord")
+
+
+def shader(kernel, node, argument="1.0"):
+    operator = f'{{"name": "op", "args": [{argument}], "delegate_node_id": {node}}}'
+    return inside(f'{{"operator": {operator}, "kernel_name": "{kernel}", "dispatch_id": {node}}}', 0, 10)
+
+
+def test_vulkans_shaders_are_tied_by_their_node_ids_even_where_they_are_not_json(copy_of):
+    events = shader("linear", 0), shader("clamp", 1, argument="-inf"), inside('{Blit_Float, "dispatch_id": 3}', 0, 10)
+    rows = with_backend(copy_of, "VulkanBackend", {"0": [1], "1": [2]}, *events).profile().set_index("name")
+    assert rows.loc[["linear #0", "clamp #1"], "node"].tolist() == ["aten_linear_default", "aten_relu_default"]
+    assert rows.loc["Blit_Float #3", ["op", "clock"]].tolist() == ["Blit_Float", "backend"]
+
+
+def test_more_ids_than_the_map_has_is_a_warning(copy_of):
+    dump = with_backend(copy_of, "VulkanBackend", {"0": [1]}, shader("linear", 0), shader("clamp", 1))
+    with pytest.warns(InspectorWarning, match="VulkanBackend wrote 1 more ids in instruction 0 than the 1 in"):
+        dump.profile()
+
+
+@pytest.mark.parametrize(("identifiers", "inferred"), [({"aten_relu_default@0": [2]}, False), ({}, True)])
+def test_qualcomms_events_are_tied_by_the_map_or_else_by_name(identifiers, inferred, copy_of):
+    event = inside(name := "aten_relu_default:OpId_60 (cycles)", 0, 50)
+    row = with_backend(copy_of, "QnnBackend", identifiers, event).profile().set_index("name").loc[name]
+    assert row[["node", "inferred", "unit"]].tolist() == ["aten_relu_default", inferred, "cycles"]
+
+
+def test_core_ml_counts_nanoseconds_of_its_own(copy_of):
+    event = inside("linear_0:ios16.linear", 1000, 4000, b'{"preferredComputeUnit": "ANE"}')
+    row = with_backend(copy_of, "CoreMLBackend", {}, event).profile(unit="us").iloc[0]
+    assert row[["op", "clock", "unit", "mean"]].tolist() == ["ios16.linear", "backend", "us", 3]
+    assert row["metadata"] == {"preferredComputeUnit": "ANE"}
+
+
+def test_nxps_cycles_are_not_the_hosts(copy_of):
+    events = inside(0, 0, 700, b"\x05"), inside(1, 700, 900, b"\x00")
+    rows = with_backend(copy_of, "NeutronBackend", {"0": [1], "1": []}, *events).profile()
+    assert rows[["op", "unit", "mean"]].values.tolist()[:2] == [
+        *(["Neutron kernel 5", "NPU cycles", 700], ["profiling", "NPU cycles", 200])
+    ]
+    assert rows["node"][0] == "aten_linear_default"

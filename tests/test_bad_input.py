@@ -1,11 +1,13 @@
 """Bad input gets one line with the file, the cause and the remedy, and exit status 2."""
 
 import os
+import shutil
 
 import pytest
-from cases import CORPUS, GRAPH, edit_nodes, rewrite_record
+from cases import CORPUS, GRAPH, rewrite_record
 
 import inspector
+from inspector.compat import Inspector
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def test_swapped_files(refused):
     refused("info", CORPUS / "cnn" / "truth.json", naming="truth.json", because="not a dump")
 
 
-@pytest.mark.parametrize("verb", ["info", "profile", "errors"])
+@pytest.mark.parametrize("verb", ["errors", "diagnose", "quantization"])
 def test_another_models_record(verb, refused):
     record = CORPUS / "gpt" / "model.etrecord"
     refused(verb, CORPUS / "cnn", "--record", record, naming=str(record), because="not the record of run 0")
@@ -70,10 +72,38 @@ def test_what_a_question_needs_is_named(refused):
 
 def test_a_record_that_cannot_be_read(copy_of, refused):
     folder = copy_of("cnn")
-    edit_nodes(folder, lambda nodes: nodes["aten_mean_dim"].update(target="memory.alloc"))
-    refused("profile", folder, naming="model.etrecord", because="saved after to_executorch()")
     rewrite_record(folder, {GRAPH: b'{"graph_module": 3}'})
-    refused("profile", folder, naming="model.etrecord", because="cannot read the graph")
+    refused("errors", folder, naming="model.etrecord", because="cannot read the graph")
+
+
+BAD_RECORDS = {
+    "cut short": lambda folder: os.truncate(folder / "model.etrecord", 9000),
+    "is empty": lambda folder: os.truncate(folder / "model.etrecord", 0),
+    "has no debug handle map": lambda folder: rewrite_record(folder, {"debug_handle_map": None}),
+    "debug handle map is empty": lambda folder: rewrite_record(folder, {"debug_handle_map": b"{}"}),
+    "map is empty": lambda folder: rewrite_record(folder, {"debug_handle_map": b'{"forward": {}}'}),
+    "cannot read the graph": lambda folder: rewrite_record(folder, {GRAPH: b'{"graph_module": 3}'}),
+    "not the record of run 0": lambda folder: shutil.copy(CORPUS / "gpt" / "model.etrecord", folder),
+}
+
+
+@pytest.mark.parametrize("problem", BAD_RECORDS)
+def test_a_bad_record_is_named_and_blocks_nothing_that_the_dump_alone_gives(problem, copy_of, command):
+    BAD_RECORDS[problem](folder := copy_of("cnn_xnnpack"))
+    for verb, *flags in (["info"], ["profile", "--format", "csv"], ["report", "-o", folder / "report.html"]):
+        status, _, error = command(verb, folder, *flags)
+        assert (status, problem in error) == (0, True)
+    assert (
+        command("profile", folder, "--format", "csv")[1]
+        == command("profile", folder / "model.etdp", "--format", "csv")[1]
+    )
+    assert problem in (folder / "report.html").read_text()
+
+    files = {"etdump_path": folder / "model.etdp", "debug_buffer_path": folder / "debug.bin"}
+    with pytest.warns(inspector.InspectorWarning) as heard:
+        table = Inspector(**files, etrecord=folder / "model.etrecord").to_dataframe()
+    assert problem in str(heard[0].message)
+    assert not table["op_types"].any()
 
 
 def test_a_short_buffer_still_gives_what_it_holds(copy_of):

@@ -35,7 +35,7 @@ def test_a_thousand_flipped_dumps(case):
     assert {targets.question(flipped(whole, seed), deeply=False) for seed in range(1000)} == {True, False}
 
 
-@pytest.mark.parametrize("target", ["dump", "record", "log"])
+@pytest.mark.parametrize("target", ["dump", "record", "program", "log"])
 def test_flipped_files_through_every_question(target):
     seeds = targets.seeds(target)
     damaged = (flipped(seeds[seed % len(seeds)].ljust(4), seed, spare=3) for seed in range(150))

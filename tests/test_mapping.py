@@ -128,12 +128,15 @@ DISTINCT += ["nan", "loop", "scan", "branches", "two_methods", "release_0_5", "f
 
 def test_no_other_models_record_is_accepted():
     for dump, record in itertools.permutations(DISTINCT, 2):
+        opened = load(dump, record=CASES[record].path / "model.etrecord")
+        with pytest.warns(InspectorWarning, match="not the record of run 0"):
+            assert opened.profile()[["node", "module", "source"]].isna().all(axis=None)
         with pytest.raises(InspectorError, match="not the record of run 0"):
-            load(dump, record=CASES[record].path / "model.etrecord").profile()
+            opened.nodes()
 
 
 def test_timings_alone_expose_another_models_record():
-    with pytest.raises(InspectorError, match="not the record"):
+    with pytest.warns(InspectorWarning, match="not the record"):
         load("profile_only", record=CORPUS / "release_1_6" / "model.etrecord").profile()
 
 
@@ -167,6 +170,8 @@ def test_values_are_linked_when_instructions_were_not_timed():
         (["/a/torch/net.py", "/src/pytorch/torch/nn/functional.py"], "/a/torch/net.py:1"),
         ([r"C:\a\net.py", r"C:\env\Lib\site-packages\torch\_ops.py", "<eval_with_key>.4"], r"C:\a\net.py:1"),
         (["torch/nn/modules/container.py"], None),
+        (["/a/net.py", "/env/site-packages/executorch/exir/pass_base.py"], "/a/net.py:1"),
+        (["/a/net.py", "executorch/examples/models/llama/norm.py"], "executorch/examples/models/llama/norm.py:2"),
     ],
 )
 def test_the_source_is_the_innermost_line_outside_torch(files, source):

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import torch
-from cases import CORPUS, edit_nodes, load
+from cases import CORPUS, FLOWS, edit_nodes, load
 from planting import plant
 
+import inspector
 from inspector.views.error_map import error_map
 
 GELU = "aten_gelu_default"
@@ -101,6 +102,18 @@ def test_repros_of_sound_outputs_pass(name, command, tmp_path):
     for index, row in enumerate(chosen.drop_duplicates(["op", "output"]).itertuples()):
         case = written(command, CORPUS / name, row.node, tmp_path / str(index), "--output", row.output)
         assert case["CASE"]["device"].shape == row.shape
+        case["test_reference"]()
+        case["test_kernel"]()
+
+
+@pytest.mark.filterwarnings("ignore:.* salvaged, since")
+@pytest.mark.parametrize(
+    "name",
+    ["llama_int8_cache", "attention_that_writes_its_cache", "saved_after_to_executorch_dynamic", "complex_results"],
+)
+def test_repros_pass_for_what_lowering_makes(name, command, tmp_path):
+    for index, row in enumerate(inspector.load(FLOWS / name).errors().drop_duplicates("op").itertuples()):
+        case = written(command, FLOWS / name, row.node, tmp_path / str(index), "--output", row.output)
         case["test_reference"]()
         case["test_kernel"]()
 

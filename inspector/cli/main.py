@@ -57,14 +57,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 def guarded(run: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character
+    doubts: list[str] = []
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", InspectorWarning)
-            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: doubts.append(str(message))
             status = run(arguments)
         sys.stdout.flush()
+        _tell(doubts)
     except InspectorError as error:
-        _tell(str(error))
+        _tell([doubt for doubt in doubts if not doubt.startswith(str(error))], error)
         return BAD_INPUT
     except BrokenPipeError:  # the reader, such as head, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -74,8 +76,10 @@ def guarded(run: Callable[[argparse.Namespace], int], arguments: argparse.Namesp
     return status
 
 
-def _tell(message: str) -> None:
-    print(f"inspector: {printable(message)}", file=sys.stderr)
+def _tell(doubts: list[str], error: Exception | None = None) -> None:
+    """Warnings come last, where a long table cannot push them off the screen."""
+    for message in [*(f"warning: {doubt}" for doubt in doubts), *filter(None, [error])]:
+        print(f"inspector: {printable(message)}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -10,7 +10,6 @@ from typing import Any
 
 from inspector.exceptions import InspectorError
 from inspector.formats.archives import ZIP_ERRORS, open_zip, read_member
-from inspector.formats.etdump import is_dump
 from inspector.formats.graph import Graph
 from inspector.formats.graph_json import lowered_modules, read_graph, read_number
 from inspector.formats.source import Source
@@ -226,7 +225,5 @@ def _check_kind(source: Source) -> None:
     head = source.head(12)
     if not head:
         raise InspectorError(f"{source.name}: the file is empty; save the record again")
-    if is_dump(head):
-        raise InspectorError(f"{source.name}: a dump, not an ETRecord; give it as the dump, and the .etrecord here")
     if not head.startswith(b"PK"):
         raise InspectorError(f"{source.name}: not an ETRecord (not a zip file); give the file that ETRecord.save wrote")

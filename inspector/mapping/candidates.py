@@ -15,11 +15,12 @@ from inspector.mapping.links import Link, fits, is_copy, kernel_link, kernel_op,
 
 # A fused kernel is named after its main operator, as embedding_4bit and quantized_add are, or after one of these.
 _PRODUCTS = ("linear", "addmm", "mm", "bmm")
+_ACTIVATIONS = ("relu", "hardtanh", "clamp")
 _SYNONYMS = {
     **dict.fromkeys(("linear", "mm", "matmul", "connected"), _PRODUCTS),
     **dict.fromkeys(("conv", "conv1d", "conv2d", "conv3d"), ("convolution",)),
+    **dict.fromkeys(("hardtanh", "clamp"), _ACTIVATIONS),
 }
-_ACTIVATIONS = ("relu", "hardtanh", "clamp")
 _REARRANGING = ("view_copy", "permute_copy", "t_copy", "expand_copy")
 
 Choices = dict[Node, Link]  # each link, by the node that makes its outputs
@@ -61,6 +62,8 @@ def kernel_choices(graph: Graph, method: Method, steps: dict[int, Step], linked:
 
 def _fitting(graph: Graph, step: Step, nodes: list[Node]) -> list[Node]:
     nodes = [node for node in nodes if fits(step, node, graph)]
+    if step.kernel:  # mul.Scalar_out is not mul.out, unless a pass has made a tensor of the number
+        nodes = [node for node in nodes if node.op.endswith("Scalar") == ("Scalar_out" in step.kernel)] or nodes
     if step.call == KERNEL_CALL and step.kernel is None and not step.values:  # a primitive
         return [node for node in nodes if node.outputs[0] not in graph.specs] or nodes
     if step.kernel is None:  # instructions were not timed; a view is a kernel only if it is returned
@@ -103,7 +106,7 @@ class _Leftovers:
     def with_batch_norm(self, node: Node) -> Link:
         """A batch norm that no instruction runs was folded into the weights of the layer before it."""
         user = self._only_user(node) if node.family in ("convolution", *_PRODUCTS) else None
-        if user is None or "batch_norm" not in user.family or user.handle in self._delegated:
+        if user not in self._nodes or "batch_norm" not in user.family or user.handle in self._delegated:
             return kernel_link(node)
         return Link((node, user), user.outputs[:1], main=node)
 
@@ -117,7 +120,9 @@ class _Leftovers:
         if not chain:
             return None
         outputs = chain[-1].outputs[:1] if len(chain) > 1 else main.results
-        return Link((*self._operands(main), *chain), outputs, main=main)
+        return Link(
+            (*self._operands(main, is_integer=chain[-1].family.startswith("quantize_")), *chain), outputs, main=main
+        )
 
     def _may_follow(self, user: Node, chain: list[Node]) -> bool:
         if chain[-1].family.startswith("quantize_"):
@@ -136,7 +141,7 @@ class _Leftovers:
             "batch_norm" in last.family or shapes_fit(step, last, self._graph)
         )
 
-    def _operands(self, main: Node) -> list[Node]:
+    def _operands(self, main: Node, is_integer: bool) -> list[Node]:
         """The nodes that only prepare what `main` reads."""
         found, pending = [], [main]
         while pending:
@@ -144,7 +149,8 @@ class _Leftovers:
                 maker = self._graph.producers.get(name)
                 if maker is None or self._only_user(maker) is None:
                     continue
-                if maker.family.startswith("dequantize_") or (maker in self._nodes and _rearranges_for(maker, main)):
+                dequantizes = maker.family.startswith("dequantize_") and (is_integer or maker in self._nodes)
+                if dequantizes or (maker in self._nodes and _rearranges_for(maker, main)):
                     found.append(maker)
                     pending.append(maker)
         return sorted(found, key=self._graph.order.__getitem__)

@@ -63,14 +63,17 @@ def _search(schedule: Schedule, delegate: Delegate, step: Step, arguments: list[
 
 
 def _doubted(schedule: Schedule, link: Link) -> frozenset[str]:
-    """Arguments come in order of first use, which is a guess where their readers share a handle."""
+    """Where an input's reader shares its handle with readers of look-alikes, which of them is here, and which
+    comes first, is a guess."""
     graph, doubted = schedule.graph, set()
     for name in set(graph.inputs).intersection(link.inputs):
-        rivals = {other for other in link.inputs if graph.specs.get(other) == graph.specs.get(name)}
-        handles = {node.handle for node in link.nodes if name in node.inputs}
-        readers = [node for handle in handles for node in schedule.by_handle[handle] if rivals & set(node.inputs)]
-        if len(rivals) > 1 and len(readers) > len(handles):
-            doubted.add(name)
+        for handle in {node.handle for node in link.nodes if name in node.inputs}:
+            reads = [
+                {value for value in node.inputs if graph.specs.get(value) == graph.specs.get(name)}
+                for node in schedule.by_handle[handle]
+            ]
+            if sum(map(bool, reads)) > 1 and len(set().union(*reads)) > 1:
+                doubted.add(name)
     return frozenset(doubted)
 
 

@@ -111,7 +111,7 @@ class Mapper:
         except InspectorError as error:  # its graph cannot be read
             return Identity(None, problem=str(error), is_foreign=True)
         fitting = {name: result for name, result in tried.items() if not isinstance(result, Misfit)}
-        if not fitting and not any(method.kernels or method.delegates for method in methods):
+        if not fitting and all(_has_lost_its_map(record, method) for method in methods):
             return Identity(None, problem=record.empty_map(), is_foreign=True)
         if not fitting:
             reasons = [result.reason for result in tried.values() if isinstance(result, Misfit)] or [
@@ -180,6 +180,13 @@ class Mapper:
             else:
                 found[number] = unnamed[index]
         return found
+
+
+def _has_lost_its_map(record: Record, method: Method) -> bool:
+    """A method that is all branches and loops has an empty map by rights."""
+    if method.kernels or any(delegate.handles for delegate in method.delegates.values()):
+        return False
+    return method.program is None or not any(node.bodies for node in record.graph(method).nodes)
 
 
 def _either(names: Sequence[str] | dict[str, Method]) -> str:

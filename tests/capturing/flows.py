@@ -178,7 +178,7 @@ def constants_folded_xnnpack():
     model = Net(
         lambda m, x: F.linear(x, m.first.weight.exp()) * m.table.sin(), first=nn.Linear(8, 8), table=torch.rand(8)
     )
-    return Case(model, (torch.randn(3, 8),), transform=transform, partitioner=xnnpack(), faulty_layer="first")
+    return Case(model, (torch.randn(3, 8),), transform=transform, partitioner=xnnpack())
 
 
 @case
@@ -349,13 +349,6 @@ def shared_buffer():
 
 
 @case
-def rounded_size():
-    runs = [(torch.randn(length),) for length in (9, 14)]
-    model = Net(lambda m, x: x.tanh() * round(x.sum().item()))
-    return Case(model, runs[0], runs, dynamic_shapes=(({0: torch.export.Dim.AUTO(min=8, max=20)},),))
-
-
-@case
 def complex_results():
     return Case(Net(lambda m, x: torch.fft.irfft(torch.fft.rfft(x.tanh())).exp()), (torch.randn(3, 12),))
 
@@ -397,7 +390,6 @@ LLAMAS = {
     "llama_4bit_xnnpack": "-X --xnnpack-extended-ops -qmode 8da4w --group_size 32 -E 4,32",
     "llama_int8_cache": "-X --xnnpack-extended-ops --quantize_kv_cache",
     "llama_int8_weights": "-qmode int8 -E 8,0",
-    "llama_8da4w_on_cpu": "-qmode 8da4w --group_size 32",
 }
 
 

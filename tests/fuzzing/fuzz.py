@@ -1,4 +1,4 @@
-"""Fuzzes one reader with atheris: `python fuzz.py dump|record|log SECONDS`. Findings go to build/fuzz."""
+"""Fuzzes one reader with atheris: `python fuzz.py dump|record|program|log SECONDS`. Findings go to build/fuzz."""
 
 import sys
 from pathlib import Path

@@ -13,12 +13,15 @@ import inspector
 
 TESTS = Path(__file__).parents[1]
 SMALL = ("loop", "four_outputs_xnnpack", "half", "two_methods", "release_0_5", "branches", "scan", "mutating_xnnpack")
+LOWERED = ("cache_operators", "saved_after_to_executorch_cache", "inserted_copies", "int8_in_and_out_xnnpack")
+LOWERED += ("linears_from_mm", "float16_look_alike_outputs", "shared_buffer")
+SMALL += LOWERED
 ODD_VALUES = (None, 0, 1, -1, 7, 2**70, 0.5, float("nan"), "", "x", [], [[]], {}, {"as_int": 3}, {"as_later": 1}, True)
 
 
 @cache
 def read(case, name):
-    return (TESTS / "corpus" / case / name).read_bytes()
+    return (TESTS / ("flows" if case in LOWERED else "corpus") / case / name).read_bytes()
 
 
 @cache
@@ -28,14 +31,14 @@ def members(case):
 
 
 def question(dump, deeply=True, **files):
-    """Says whether the files opened."""
-    with warnings.catch_warnings(action="ignore"), suppress(inspector.InspectorError):
+    """Says whether the files opened, the record and the program too."""
+    with warnings.catch_warnings(record=True, action="always") as heard, suppress(inspector.InspectorError):
         opened = inspector.load(dump, **files)
         names = ("runs", "profile", "outputs", "events", "allocations", "nodes", "errors", "diagnose")
         for name in names if deeply else names[:1]:
             with suppress(inspector.InspectorError):
                 repr(answer) if (answer := getattr(opened, name)()).__class__ is inspector.Diagnosis else None
-        return True
+        return not any("is read without it" in str(warning.message) for warning in heard)
     return False
 
 
@@ -44,6 +47,13 @@ def dump(data):
     case = SMALL[data[0] % len(SMALL)] if data else SMALL[0]
     files = {"record": read(case, "model.etrecord")} if data and data[0] < 128 else {}
     return question(data[1:], buffer=read(case, "debug.bin"), **files)
+
+
+def program(data):
+    """The first byte chooses the dump, the record and the buffer that go with the rest."""
+    case = LOWERED[data[0] % len(LOWERED)] if data else LOWERED[0]
+    files = {"record": read(case, "model.etrecord"), "buffer": read(case, "debug.bin")}
+    return question(read(case, "model.etdp"), program=data[1:], **files)
 
 
 def log(data):
@@ -95,6 +105,8 @@ def places(tree):
 def seeds(target):
     if target == "log":
         return [path.read_bytes() for path in sorted(TESTS.glob("logs/*.log"))]
+    if target == "program":
+        return [bytes([index]) + read(case, "model.pte") for index, case in enumerate(LOWERED)]
     if target == "dump":
         return [
             bytes([index + alone]) + read(case, "model.etdp") for index, case in enumerate(SMALL) for alone in (0, 128)

@@ -69,14 +69,15 @@ def test_a_bundled_program_lowered_in_two_steps(tmp_path):
 
 
 @pytest.mark.parametrize("lowered", [False, True])
-def test_a_record_made_without_a_copy_works_or_names_the_remedy(lowered, tmp_path):
+def test_a_record_made_without_a_copy_works(lowered, tmp_path):
     inputs = (torch.randn(2, 8),)
     edge = to_edge(torch.export.export(make_corpus.mlp().eval(), inputs))
     edge = edge.to_backend(XnnpackPartitioner()) if lowered else edge
     program = edge.to_executorch()
     generate_etrecord(tmp_path / "model.etrecord", edge, program)
-    with pytest.raises(inspector.InspectorError, match=r"was saved after .*deep copy"):
-        run(program, inputs, tmp_path).errors()
+    torch.save(inputs, tmp_path / "inputs.pt")
+    diagnosis = run(program, inputs, tmp_path).diagnose()
+    assert (diagnosis.verdict, len(diagnosis.unchecked)) == ("healthy", 0)
 
 
 class ReluToTanh(ExportPass):

@@ -1,12 +1,16 @@
 import json
 import subprocess
 
+import pytest
 import torch
 import written as w
 from documents import ROOT
 from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+from executorch.exir._serialize._program import deserialize_pte_binary
 
 import inspector
+from inspector.formats.program import Program
+from inspector.formats.source import Source
 
 
 def test_the_committed_bindings_are_current(tmp_path):
@@ -14,6 +18,29 @@ def test_the_committed_bindings_are_current(tmp_path):
     subprocess.run(["flatc", *flags, "-o", tmp_path, ROOT / "schema" / "etdump.fbs"], check=True)
     name = "etdump_generated.py"
     assert (tmp_path / name).read_text() == (ROOT / "tests" / "bindings" / name).read_text(), "run make bindings"
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "tests" / "flows").glob("*/model.pte")), ids=lambda path: path.parent.name
+)
+def test_a_program_reads_as_executorch_reads_it(path):
+    ours = Program(Source.at(path, "program")).methods
+    for plan in deserialize_pte_binary(path.read_bytes()).program.execution_plan:
+        method = ours[plan.name]
+        assert (list(method.inputs), list(method.outputs)) == (plan.inputs, plan.outputs)
+        for mine, theirs in zip(method.instructions, plan.chains[0].instructions, strict=True):
+            call = theirs.instr_args
+            assert list(mine.arguments) == call.args
+            if hasattr(call, "op_index"):
+                assert mine.name.startswith(plan.operators[call.op_index].name)
+        for mine, theirs in zip(method.values, plan.values, strict=True):
+            if hasattr(tensor := theirs.val, "sizes"):
+                place = tensor.allocation_info
+                assert (list(mine.shape), mine.address) == (
+                    tensor.sizes,
+                    place and (place.memory_id, place.memory_offset),
+                )
+                assert mine.is_constant == (tensor.data_buffer_idx > 0 and place is None)
 
 
 def test_executorch_reads_what_our_schema_writes():

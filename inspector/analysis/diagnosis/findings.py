@@ -130,8 +130,9 @@ class _Examination:
         self._count(evidence, judgement)
         for backend, dtype in filter(None, (ruling.narrowed for ruling in judgement.rulings.values())):
             self._notes[
-                f"{backend} computed in {dtype_name(dtype)} behind float32 edges, as it may by default, and is judged "
-                "at that precision. If it should not, state the precision float32."
+                f"{backend} is off by as much as computing in {dtype_name(dtype)} explains. It may do that by default, "
+                "so it is judged at that precision, which hides smaller faults. If it should compute in float32, "
+                "state that precision."
             ] = None
         start = find_start(evidence, judgement, kinds) if follow_nonfinite else None
         if follow_nonfinite and start is None:

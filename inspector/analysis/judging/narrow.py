@@ -4,6 +4,7 @@ The nodes are replayed with every operand and result rounded to that type. A dev
 result is not the replay's; but if it is sound, it is about as far from the float32 result as the replay is.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -16,10 +17,14 @@ from inspector.numerics.metrics import measure
 from inspector.numerics.rounding import norm, spread
 from inspector.replay.interpreter import Values
 
-_REPLAYS = 4
-# How many times the worst replay's error a device may have, in the whole tensor and in one element. OpenVINO in
-# bfloat16 had 0.7 times in the whole; the rest is room for kernels that round their partial sums too.
-_WHOLE, _ELEMENT = 3, 8
+# A sound device's error is one more draw from the replays' distribution. The fewer elements it is taken over, the
+# more it varies, so it may be 1.5 + 3 / sqrt(elements) times theirs. OpenVINO in bfloat16 had 0.9 times.
+_WHOLE, _FEW_ELEMENTS = 1.5, 3
+_ELEMENT = 8  # one element may have this many times the replays' error
+_REPLAYS = 6
+# A float16 sum of K terms is off by this many sqrt(K) units of roundoff, as measured on a kernel that sums in
+# float16. GPUs may do that. bfloat16 is always summed in float32.
+_SUM_GROWTH = {torch.float16: 0.36}
 
 
 def judge_narrowed(scene: Scene, type_names: tuple[str, ...]) -> tuple[Verdict, torch.dtype | None] | None:
@@ -42,30 +47,41 @@ def _judge_in(scene: Scene, dtype: torch.dtype) -> Verdict | None:
         return None
     # Where the type overflows, nothing is excused: the model's output is wrong there, whatever the reason.
     errors = [errors_of(result, scene.expected).nan_to_num(0, 0, 0) for result in results]
-    relative = max(map(norm, errors)) / (norm(scene.expected.nan_to_num(0, 0, 0)) or 1)
+    relative = norm(torch.stack(errors)) / math.sqrt(_REPLAYS) / (norm(scene.expected.nan_to_num(0, 0, 0)) or 1)
+    allowed = relative * (_WHOLE + _FEW_ELEMENTS / math.sqrt(max(scene.expected.numel(), 1)))
     limit = _ELEMENT * torch.stack([*errors, spread(scene.expected, relative)]).amax(0)
     introduced = measure(scene.actual, scene.expected).rel_l2
-    faulty = introduced > _WHOLE * relative or bool((errors_of(scene.actual, scene.expected) > limit).any())
-    return Verdict(introduced, _WHOLE * relative, faulty, limit.clone)
+    faulty = introduced > allowed or bool((errors_of(scene.actual, scene.expected) > limit).any())
+    return Verdict(introduced, allowed, faulty, limit.clone)
 
 
 class _Rounder:
-    """Each seed but 0 moves values by up to half a step first, so that they round as another order of work would."""
+    """Moves each result a little before it is rounded, as another order of work would."""
 
     def __init__(self, scene: Scene, dtype: torch.dtype, seed: int) -> None:
         self._scene, self._dtype = scene, dtype
-        self._generator = torch.Generator().manual_seed(seed) if seed else None
+        self._generator = torch.Generator().manual_seed(seed)
 
     def visit(self, node: Node, _: int, values: Values) -> list[Any]:
+        operands = {name: self._rounded(values[name]) for name in node.inputs}
+        results = self._scene.evidence.evaluate(node, operands)
         if traits.is_exact(node):
-            return [self._rounded(result, shaken=False) for result in self._scene.evidence.evaluate(node, values)]
-        operands = {name: self._rounded(values[name], shaken=False) for name in node.inputs}
-        return [self._rounded(result, shaken=True) for result in self._scene.evidence.evaluate(node, operands)]
+            return results
+        growth = _SUM_GROWTH.get(self._dtype, 0) * math.sqrt(traits.sum_length(node, operands, results))
+        return [self._rounded(self._moved(result, growth)) for result in results]
 
-    def _rounded(self, value: Any, shaken: bool) -> Any:
-        if not torch.is_tensor(value) or value.dtype != torch.float32:
+    def _rounded(self, value: Any) -> Any:
+        return value.to(self._dtype).float() if _is_float32(value) else value
+
+    def _moved(self, value: Any, growth: float) -> Any:
+        if not _is_float32(value):
             return value
-        if shaken and self._generator:
-            shift = torch.rand(value.shape, generator=self._generator) - 0.5
-            value = value * (1 + shift * torch.finfo(self._dtype).eps)
-        return value.to(self._dtype).float()
+        roundoff = torch.finfo(self._dtype).eps / 2
+        shift = (torch.rand(value.shape, generator=self._generator) - 0.5) * roundoff
+        return value * (1 + shift) + spread(value, growth * roundoff) * torch.randn(
+            value.shape, generator=self._generator
+        )
+
+
+def _is_float32(value: Any) -> bool:
+    return torch.is_tensor(value) and value.dtype == torch.float32

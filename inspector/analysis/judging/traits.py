@@ -132,11 +132,16 @@ def own_rounding(node: Node, values: Values, results: list[Any], precision: torc
     dtypes = {tensor.dtype.to_real() for tensor in made + read if is_inexact(tensor)} | {
         precision or made[0].dtype.to_real()
     }
-    length = 0 if is_exact(node) or not read else _sum_length(node, values, read[0], made)
+    length = sum_length(node, values, made)
     return max(rounding(dtype, length) for dtype in dtypes)
 
 
-def _sum_length(node: Node, values: Values, first: torch.Tensor, made: list[torch.Tensor]) -> int:
+def sum_length(node: Node, values: Values, results: list[Any]) -> int:
+    """How many terms each element of the result sums; 0 if it is no sum."""
+    made = [result for result in results if torch.is_tensor(result)]
+    first = next((value for name in node.inputs if torch.is_tensor(value := values[name])), None)
+    if is_exact(node) or first is None or not made:
+        return 0
     if node.family in _PRODUCTS:
         return int(resolve(node.argument(_PRODUCTS[node.family]), values).shape[-1])
     if node.family == "convolution":

@@ -56,7 +56,9 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
         operators = profile["self_time"].where(profile["kind"] != "framework")
         ranks = operators.rank(method="first", ascending=False).astype("Int64")
         rows["profile"] = _rows(profile.assign(rank=ranks), "profile")
-    if (dump._record or dump._record_problem) and runs["tensors"].any():
+    if dump._record or dump._record_problem:
+        dump._required_record()  # one that is of no use is the row's error, though the times stand
+    if dump._record and runs["tensors"].any():
         import torch
 
         torch.set_num_threads(1)  # so that results do not depend on how many workers share a machine
