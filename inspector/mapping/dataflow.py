@@ -99,10 +99,14 @@ class Dataflow:
         return fits and self._agrees(positions[0], view.outputs[0])
 
     def _same_values(self, instruction: int, link: Link) -> bool:
-        read = {origin_of(self._graph, name) for name in outside_inputs(link.nodes)} if link.main else None
-        passed = {argument.origin for argument in self.arguments(instruction)[:-2] if argument.tensor} - {None}
-        if read is not None and not passed <= read | self._graph.constants:
-            return False
+        if link.main:  # a fused kernel's arguments are in an order of its own, and its weights may be packed anew
+            results = _results(self._method, instruction)
+            passed = {
+                self._known.get(self._origins.get(at, at)) for at in self._positions(instruction) if at not in results
+            }
+            read = {origin_of(self._graph, name) for name in outside_inputs(link.nodes)}
+            if not passed - read - {None} <= self._graph.constants:
+                return False
         return all(self._agrees(at, name) for at, name in self._pairs(instruction, link) if name)
 
     def _same_numbers(self, instruction: int, link: Link) -> bool:

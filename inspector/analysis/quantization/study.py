@@ -35,6 +35,9 @@ class Study:
         self.model, self.method = model, evidence.plan.method.name
         self._evidence, self._samples = evidence, samples
         self._weights = evidence.given | model.originals
+        for quantizer in model.quantizers:  # the same in every replay, and most of a language model's work
+            if quantizer.is_stored and self._weights.keys() >= set(quantizer.node.inputs):
+                self._weights[quantizer.outputs[0]] = evidence.evaluate(quantizer.node, self._weights)[0]
         self._predictions: dict[frozenset[Node], tuple[float, float]] = {}
 
     @cached_property
@@ -84,7 +87,7 @@ class Study:
             values.update(zip(node.outputs, results, strict=True))
             return results
 
-        replay(graph, given, visit)
+        replay(graph, given, visit, [node for node in graph.nodes if self._weights.keys().isdisjoint(node.outputs)])
         return values
 
     @cached_property
@@ -113,7 +116,8 @@ class Study:
         return measure(self._outputs(graph, self._replay(graph, values, nodes)), wanted).rel_l2
 
     def _replay(self, graph: Graph, given: Values, nodes: list[Node]) -> Values:
-        return replay(graph, given, self._evidence.visit, nodes)
+        waiting = [node for node in nodes if node.outputs[0] not in self._weights]
+        return replay(graph, given, self._evidence.visit, waiting)
 
     def _outputs(self, graph: Graph, final: Values) -> torch.Tensor:
         """End to end. Integer outputs, such as indices, count only if there are no others."""

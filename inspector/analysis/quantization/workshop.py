@@ -30,6 +30,9 @@ from inspector.replay.weights import weights_of
 
 # A state dict, a module, a file with a state dict, or the label of a graph in the record.
 FloatSource = Mapping[str, Any] | torch.nn.Module | str | os.PathLike[str] | None
+# Quantizers times nodes times runs. So many take about a minute.
+_MOST_NODE_REPLAYS = 2_000_000
+
 Names = str | Sequence[str] | None
 
 
@@ -103,7 +106,13 @@ class Workshop:
             sample = {name: given[name] for name in evidence.graph.inputs}
             # Runs of one input teach nothing new, unless state carries over.
             samples.setdefault(run.number if evidence.graph.state else digest(list(sample.values())), sample)
-        return Study(model, evidence, list(samples.values()))
+        affordable = max(_MOST_NODE_REPLAYS // (len(model.quantizers) * len(evidence.graph.nodes)), 1)
+        if len(samples) > affordable:
+            warn(
+                f"each quantizer takes a replay for each run, so only the first {affordable} of the {len(samples)} runs "
+                f"of {evidence.plan.method.name} count; give quantization() inputs= to choose others or more"
+            )
+        return Study(model, evidence, list(samples.values())[:affordable])
 
     def _replayer(self, as_variant: Callable[[FloatModel, Evidence], Evidence]) -> Reference:
         return Reference(self._collector, self._judge, lambda evidence: as_variant(self._model(evidence), evidence))
