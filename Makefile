@@ -17,13 +17,13 @@ test: .venv/installed-dev
 
 # Fresh captures on the real runtime. ExecuTorch looks for its flatc on the PATH.
 test-runtime: .venv-runtime/installed build/arm64/unpacked
-	PATH="$(RUNTIME):$$PATH" pytest -q tests/runtime
+	PATH="$(RUNTIME):$$PATH" pytest -q tests/live
 
 test-install:
 	PYTHON=$(PYTHON) bash tests/install.sh
 
 bindings: .venv-runtime/installed
-	$(RUNTIME)/flatc --python --gen-onefile --gen-all --gen-object-api -o tests/bindings schema/etdump.fbs
+	$(RUNTIME)/flatc --python --gen-onefile --gen-all --gen-object-api -o tests/support/bindings schema/etdump.fbs
 	$(RUNTIME)/python schema/generate.py
 
 bench: .venv-runtime/installed
@@ -40,7 +40,7 @@ campaign: .venv-runtime/installed
 
 fuzz: .venv/installed
 	$(BIN)/python $(INSTALL) atheris
-	for reader in dump record program log; do $(BIN)/python tests/fuzzing/fuzz.py $$reader 600 || exit; done
+	for reader in dump record program log; do $(BIN)/python tests/support/fuzzing/fuzz.py $$reader 600 || exit; done
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -56,7 +56,7 @@ fuzz: .venv/installed
 	$(RUNTIME)/python $(INSTALL) --editable . executorch==1.5.1 transformers pytest nbclient ipykernel
 	touch $@
 
-# The headers and libraries that tests/capturing/arm64.py builds against.
+# The headers and libraries that tests/support/capturing/arm64.py builds against.
 build/arm64/unpacked: | .venv-runtime/installed
 	$(RUNTIME)/python -m pip download --quiet --no-deps --only-binary=:all: --platform manylinux_2_28_aarch64 \
 		--dest $(@D) executorch==1.5.1

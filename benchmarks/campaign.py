@@ -20,7 +20,7 @@ from tabulate import tabulate
 
 import inspector
 
-sys.path.insert(0, str(ROOT / "tests" / "capturing"))
+sys.path.insert(0, str(ROOT / "tests" / "support" / "capturing"))
 
 ARCHITECTURES = ("mobile", "unet", "llama", "encoder", "speech", "perceptron", "gru")
 SETTINGS = [(backend, precision) for precision in ("float", "static", "dynamic") for backend in ("cpu", "xnnpack")]

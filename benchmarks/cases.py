@@ -9,9 +9,9 @@ FOLDER = ROOT / "build" / "cases"
 
 
 def case(name: str) -> Path:
-    if (small := ROOT / "tests" / "corpus" / name).exists():
+    if (small := ROOT / "tests" / "data" / "corpus" / name).exists():
         return small
     if not (FOLDER / name / "truth.json").exists():
         script = "make_corpus.py" if name.startswith("big_") else "large.py"
-        subprocess.run([sys.executable, ROOT / "tests" / "capturing" / script, FOLDER, name], check=True)
+        subprocess.run([sys.executable, ROOT / "tests" / "support" / "capturing" / script, FOLDER, name], check=True)
     return FOLDER / name

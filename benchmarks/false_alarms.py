@@ -11,9 +11,8 @@ from cases import ROOT
 from tabulate import tabulate
 
 import inspector
-from inspector.analysis.diffing.changes import MAX_SLOWDOWN
-from inspector.analysis.diffing.intervals import relative_change
-from inspector.analysis.diffing.latency import SLOWER, statuses
+from inspector.diffing.changes import MAX_SLOWDOWN
+from inspector.diffing.latency import SLOWER, relative_change, statuses
 
 CAPTURES, RUNS = 40, 30
 ON_RUNTIME = """
@@ -38,7 +37,7 @@ open(sys.argv[1], "wb").write(capture.lower(case, case.methods).buffer)
 
 def python(script: str, *arguments: object) -> None:
     command = [sys.executable, "-c", script, *map(str, arguments)]
-    subprocess.run(command, check=True, capture_output=True, cwd=ROOT / "tests" / "capturing")
+    subprocess.run(command, check=True, capture_output=True, cwd=ROOT / "tests" / "support" / "capturing")
 
 
 def main() -> None:

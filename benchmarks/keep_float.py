@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 import inspector
 
-sys.path.insert(0, str(ROOT / "tests" / "capturing"))
+sys.path.insert(0, str(ROOT / "tests" / "support" / "capturing"))
 
 
 def measured(folder: Path) -> tuple[float, float]:

@@ -8,22 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from inspector import extend, plot, testing
-    from inspector.comparing import assert_close, compare
-    from inspector.dump import Dump
+    from inspector.capturing.capture import capture
+    from inspector.comparing.comparison import Comparison, assert_close, compare
+    from inspector.comparing.tolerance import Tolerance
+    from inspector.comparing.validation import validate
+    from inspector.comparing.validations import Validations
+    from inspector.dump import Dump, load
     from inspector.exceptions import InspectorError, InspectorWarning
-    from inspector.loading import load
-    from inspector.numerics.tolerance import Tolerance
-    from inspector.results.comparison import Comparison
-    from inspector.results.diagnosis import Diagnosis
-    from inspector.results.diff import Diff
-    from inspector.results.report import Report
-    from inspector.workflows.capturing import capture
-    from inspector.workflows.diffing import diff
-    from inspector.workflows.reporting import report
-    from inspector.workflows.validation import validate
-    from inspector.workflows.validations import Validations
+    from inspector.regression import Diff, diff
+    from inspector.reporting import Report, report
+    from inspector.results import Closeup, Diagnosis
 
 __all__ = [
+    "Closeup",
     "Comparison",
     "Diagnosis",
     "Diff",
@@ -47,22 +44,23 @@ __all__ = [
 
 # Imported on first use: torch and matplotlib cost seconds, and timings need neither.
 _HOMES = {
-    "Comparison": "results.comparison",
-    "Diagnosis": "results.diagnosis",
-    "Diff": "results.diff",
+    "Closeup": "results",
+    "Comparison": "comparing.comparison",
+    "Diagnosis": "results",
+    "Diff": "regression",
     "Dump": "dump",
     "InspectorError": "exceptions",
     "InspectorWarning": "exceptions",
-    "Report": "results.report",
-    "Tolerance": "numerics.tolerance",
-    "Validations": "workflows.validations",
-    "assert_close": "comparing",
-    "capture": "workflows.capturing",
-    "compare": "comparing",
-    "diff": "workflows.diffing",
-    "load": "loading",
-    "report": "workflows.reporting",
-    "validate": "workflows.validation",
+    "Report": "reporting",
+    "Tolerance": "comparing.tolerance",
+    "Validations": "comparing.validations",
+    "assert_close": "comparing.comparison",
+    "capture": "capturing.capture",
+    "compare": "comparing.comparison",
+    "diff": "regression",
+    "load": "dump",
+    "report": "reporting",
+    "validate": "comparing.validation",
 }
 
 

@@ -1,85 +1,92 @@
-"""A loaded dump. It ties the stages together; what needs torch is imported only when asked for."""
+"""`load` and `Dump`: the public face of a `Session`."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.analysis.diffing.build import Build
-from inspector.analysis.listings import list_allocations, list_events, list_nodes, list_runs
-from inspector.analysis.lookup import logged_output, module_output, module_steps, value_named
-from inspector.analysis.profile import Query, profile, select_runs
-from inspector.analysis.timeline import Slices, timeline
-from inspector.analysis.units import Clock
-from inspector.exceptions import InspectorError
-from inspector.formats.etrecord import Record
-from inspector.formats.events import Events, Logged, TensorRef
-from inspector.formats.program import Program
-from inspector.formats.runs import Run, find_runs, is_of_modules, run_outputs, run_steps
-from inspector.formats.source import Source
-from inspector.mapping.methods import Mapper
-from inspector.views.card import Card
-from inspector.views.html.rendering import summary_html
-from inspector.views.info import info_card
-from inspector.views.text import counted
+from inspector.io.source import Location
+from inspector.ir.recording import run_table
+from inspector.profiling.profile import Query, profile
+from inspector.render.html.page import summary_html
+from inspector.render.text import counted
+from inspector.runtimes.loading import open_recording
+from inspector.session import Session
 
 if TYPE_CHECKING:
     import torch
 
-    from inspector.analysis.evidence import Collector, Evidence
-    from inspector.analysis.judging.judge import Judge
-    from inspector.analysis.judging.policy import Allowed, Policy, Precision
-    from inspector.analysis.quantization.workshop import FloatSource, Names, Workshop
-    from inspector.analysis.reference import Reference
-    from inspector.formats.buffer import DebugBuffer
-    from inspector.results.diagnosis import Diagnosis
+    from inspector.accuracy.judging.policy import Allowed, Precision
+    from inspector.quantization.analysis import FloatSource, Names
+    from inspector.results import Closeup, Diagnosis
+
+
+def load(
+    path: Location,
+    *,
+    record: Location | None = None,
+    program: Location | None = None,
+    buffer: Location | None = None,
+    inputs: Any = None,
+    method: str | Sequence[str] | None = None,
+    tick_unit: str | None = None,
+    clock_rate: float | None = None,
+) -> Dump:
+    """Opens a dump. Tensors and weights stay on disk until a question needs them.
+
+    Args:
+        path: the dump or an Arm console log, as a file or bytes; or a folder or zip file, which is also searched
+            for whichever of the next four are not given. Any file may be gzipped. Ascend's op_statistic.csv
+            gives a Dump that answers only `profile`.
+        record: the ETRecord. It names operators, modules and source lines, and holds the reference.
+        program: the .pte file that ran. It is optional, and makes the pairing of instructions with nodes exact.
+        buffer: the debug buffer, which holds the logged tensors.
+        inputs: a list with one tuple of arguments a run, one tuple for all runs, or a .pt, .npz or
+            .safetensors file. Without it, the record's inputs are assumed, and checked against the dump.
+        method: the method to choose where a run could be of several, or a list with each run's method.
+        tick_unit: what the device's clock counts: "ns", "us", "ms", "s" or "cycles". By default cycles for a console
+            log or with a `clock_rate`, and otherwise ns.
+        clock_rate: cycles a second, to report cycles as time.
+    """
+    files = {"record": record, "program": program, "buffer": buffer, "inputs": inputs}
+    return Dump(Session(open_recording(path, files, method, tick_unit, clock_rate)))
+
+
+def session_of(dump: Dump | Location) -> Session:
+    """For the package's own use. A path is loaded first."""
+    return (dump if isinstance(dump, Dump) else load(dump))._session  # noqa: SLF001
 
 
 class Dump:
     """The runs of a model on a device. `inspector.load` makes one; docs/reference.md lists each frame's columns."""
 
-    _doubts: Sequence[str] = ()  # the warnings of loading, for a report to repeat
-
-    def __init__(
-        self,
-        events: Events,
-        record: Record | None,
-        program: Program | None,
-        buffer: Source | None,
-        inputs: Any,
-        method: str | Sequence[str] | None,
-        clock: Clock,
-        record_problem: str | None = None,
-    ) -> None:
-        self._events, self._record, self._buffer_source, self._inputs = events, record, buffer, inputs
-        self._program, self._clock, self._record_problem = program, clock, record_problem
-        self._replays: dict[Policy, tuple[Judge, Reference]] = {}
-        self._shop: tuple[object, Workshop] | None = None
-        self._runs = find_runs(events)
-        self._mapper = Mapper(events, self._runs, record, program, method)
+    def __init__(self, session: Session) -> None:
+        self._session, self._recording = session, session.recording
 
     def __repr__(self) -> str:
-        files = ", ".join(f"{role} {name!r}" for role, name in self._files.items() if name)
-        return f"<Dump of {counted(len(self._runs), 'run')}: {files}>"
+        if self._recording.totals is not None:
+            return f"<Operator times from {self._recording.name!r}>"
+        files = ", ".join(f"{role} {name!r}" for role, name in self._recording.files.items() if name)
+        return f"<Dump of {counted(self._recording.run_count, 'run')}: {files}>"
 
     def _repr_html_(self) -> str:
-        return summary_html(self._card())
+        return summary_html(self._session.card())
 
     def runs(self, *, unit: str | None = None) -> pd.DataFrame:
         """One row for each execution of a method."""
-        return list_runs(self._events, self._runs, self._mapper.identities, *self._clock.conversion(unit))
+        return run_table(self._recording, unit)
 
     def events(self) -> pd.DataFrame:
         """Every event as written, in file order, with times in ticks."""
-        return list_events(self._events, self._runs)
+        return self._recording.events()
 
     def nodes(self) -> pd.DataFrame:
         """The record's graphs, with the instruction that ran each node."""
-        return list_nodes(self._required_record(), self._mapper.identities)
+        return self._recording.nodes()
 
     def profile(
         self,
@@ -98,12 +105,11 @@ class Dump:
             depth: by module, counts each module's time for its ancestor at this depth.
             module: keeps only this module, with all that it holds. Shares stay those of the whole run.
         """
-        query = Query(by, unit, depth, module)
-        return profile(self._events, self._selected(runs, warmup), self._mapper.identities, self._clock, query)
+        return profile(self._recording, Query(by, unit, depth, module, runs, warmup))
 
     def allocations(self) -> pd.DataFrame:
         """What the application recorded, by run and allocator. The run is empty for those made while loading."""
-        return list_allocations(self._events, self._runs)
+        return self._recording.allocations()
 
     def errors(
         self,
@@ -124,26 +130,49 @@ class Dump:
                 a mapping from operator types, modules or backends to numbers.
             precision: "float16" or "bfloat16" if delegates compute in that behind float32 edges, or such a mapping.
         """
-        from inspector.analysis.error_table import error_table
-
-        against_float = _is_float(reference, float_model)
-        evidence = self._evidence(run)
-        if not any(slot.tensor for slot in evidence.slots):
-            raise InspectorError(
-                f"{self._events.name}: run {run} logged only the model's outputs; compare those with "
-                "output_errors() or --outputs, or capture again with intermediate outputs"
-            )
-        judge, replayed = self._replayers(allowed, precision)
-        if against_float:
-            return self._workshop(float_model).errors(evidence, judge.judge(evidence))
-        return error_table(evidence, judge.judge(evidence), replayed)
+        return self._session.errors(run, reference, float_model, allowed=allowed, precision=precision)
 
     def diagnose(self, *, allowed: Allowed = None, precision: Precision = None) -> Diagnosis:
         """Names the operators at fault, over all runs. The options are those of `errors`."""
-        from inspector.analysis.diagnosis.findings import examine
-        from inspector.results.diagnosis import Diagnosis
+        from inspector.results import Diagnosis
 
-        return Diagnosis(examine(self._collector, *self._replayers(allowed, precision)))
+        return Diagnosis(self._session.findings(allowed, precision))
+
+    def show(
+        self,
+        name: str,
+        run: int = 0,
+        *,
+        output: int = 0,
+        iteration: int = 0,
+        accumulated: bool = False,
+        allowed: Allowed = None,
+        precision: Precision = None,
+    ) -> Closeup:
+        """One output up close: its verdict, its metrics, its worst elements, and a map of where the errors lie.
+
+        Args:
+            name: a node or a module, whole or in part, or an instruction's number.
+            accumulated: include the errors of the operators before it.
+        """
+        from inspector.results import Closeup
+
+        policy = {"allowed": allowed, "precision": precision}
+        return Closeup(self._session.output_detail(name, run, output, iteration, accumulated, **policy))
+
+    def repro(
+        self,
+        name: str,
+        folder: str | os.PathLike[str] = "repro",
+        run: int = 0,
+        *,
+        output: int = 0,
+        iteration: int = 0,
+        allowed: Allowed = None,
+        precision: Precision = None,
+    ) -> list[Path]:
+        """Writes one output as a pytest case that needs only torch, and returns the paths of its files."""
+        return self._session.repro(name, folder, run, output, iteration, allowed=allowed, precision=precision)
 
     def output_errors(
         self,
@@ -159,18 +188,7 @@ class Dump:
         With reference="float", against the unquantized model. With `keep_float`, the outputs are not the device's,
         but those predicted with these modules left in float.
         """
-        from inspector.analysis.outputs import output_table
-
-        against_float = _is_float(reference, float_model)
-        if case is not None and (against_float or keep_float is not None):
-            raise InspectorError("a bundled case and the float model are two references; give one")
-        if keep_float is not None:
-            evidence = self._collector.evidence(self._run(run), tensors=False)
-            return self._workshop(float_model).output_errors(evidence, None, keep_float)
-        outputs = self.outputs(run)
-        if against_float:
-            return self._workshop(float_model).output_errors(self._evidence(run), outputs, None)
-        return output_table(self._collector, self._replayers()[1], self._run(run), outputs, case)
+        return self._session.output_errors(run, case, reference, float_model, keep_float)
 
     def quantization(
         self, *, by: str = "quantizer", keep_float: Names = None, float_model: FloatSource = None, inputs: Any = None
@@ -183,10 +201,8 @@ class Dump:
             float_model: as for `errors`.
             inputs: tuples of arguments to average over, in place of those of the dump's runs.
         """
-        from inspector.analysis.quantization.table import quantizer_table
-
-        workshop = self._workshop(float_model, inputs)
-        return quantizer_table(workshop.studies(), workshop.kept(keep_float), by)
+        with self._session.quantization(float_model, inputs) as analysis:
+            return analysis.table(by, keep_float)
 
     def suggest_float(
         self,
@@ -200,140 +216,20 @@ class Dump:
 
         With neither, the best six. Each row has the error predicted with it and all above it in float.
         """
-        from inspector.analysis.quantization.suggestion import suggest
-
-        most, profile = 6 if target is None and layers is None else layers, self.profile()
-        studies = self._workshop(float_model, inputs).studies()
-        return pd.concat([suggest(study, target, most, profile) for study in studies], ignore_index=True)
+        return self._session.suggest_float(target, layers, float_model, inputs)
 
     def values(self, instruction: int, run: int = 0, *, iteration: int = 0) -> list[Any]:
         """What an instruction logged: a kernel's results, or a delegate's arguments and then its results."""
-        for step in run_steps(self._events, self._logging_run(run)):
-            if (step.instruction, step.iteration) == (instruction, iteration):
-                return [self._inflate(value) for value in step.values]
-        raise InspectorError(
-            f"{self._events.name}: run {run} has no instruction {instruction}"
-            f"{f' in iteration {iteration}' if iteration else ''}; events() lists those that ran"
-        )
+        return self._recording.values(instruction, run, iteration)
 
     def outputs(self, run: int = 0) -> list[Any]:
         """What the method returned."""
-        logged = run_outputs(self._events, self._logging_run(run))
-        if not logged:
-            raise InspectorError(
-                f"{self._events.name}: run {run} ended before its outputs; values() has what it logged"
-            )
-        return [self._inflate(value) for value in logged]
+        return self._recording.outputs(run)
 
     def tensor(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
         """A node's output on the device or, in what `capture` wrote, a module's."""
-        if self._record is None and (steps := module_steps(run_steps(self._events, self._logging_run(run)))):
-            return self._buffer.read(module_output(steps, node, output, iteration))
-        evidence = self._evidence(run)
-        tensor = evidence.device(*logged_output(evidence, str(node), output, iteration))
-        assert tensor is not None
-        return tensor
+        return self._session.tensor(node, run, output, iteration)
 
     def reference(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
         """A node's output in the replay."""
-        evidence = self._evidence(run)
-        return self._replayers()[1].tensor(evidence, value_named(evidence.graph, node, output), iteration)
-
-    @property
-    def _files(self) -> dict[str, str | None]:
-        inputs = self._inputs if isinstance(self._inputs, Source) else None
-        others = {"record": self._record, "program": self._program, "buffer": self._buffer_source, "inputs": inputs}
-        return {"dump": self._events.name} | {role: file.name if file else None for role, file in others.items()}
-
-    def _card(self) -> Card:
-        return info_card(self._files, self.runs())
-
-    @cached_property
-    def _build(self) -> Build:
-        parts = self._events, self._runs, self._mapper.identities, self._clock
-        return Build(*parts, self._inputs, self._buffer_source is not None, self._inflate, self._evidence)
-
-    def _selected(self, runs: Sequence[int] | None = None, warmup: int = 0) -> list[Run]:
-        return select_runs(self._events, self._runs, self._mapper.identities, runs, warmup)
-
-    def _timeline(self, runs: Sequence[int] | None = None, warmup: int = 0) -> Iterator[Slices]:
-        return timeline(self._events, self._selected(runs, warmup), self._mapper.identities, self._clock)
-
-    def _run(self, number: int) -> Run:
-        if not -len(self._runs) <= operator.index(number) < len(self._runs):
-            raise InspectorError(
-                f"{self._events.name}: has {len(self._runs)} runs, and none numbered {number}; they count from 0"
-            )
-        return self._runs[number]
-
-    def _logging_run(self, number: int) -> Run:
-        run = self._run(number)
-        if run.values.start == run.values.stop:
-            raise InspectorError(
-                self._events.salvage
-                or f"{self._events.name}: run {number} has timings but no tensors; capture it again with a debug buffer"
-            )
-        return run
-
-    def _evidence(self, number: int) -> Evidence:
-        run = self._logging_run(number)
-        return self._collector.evidence(run)
-
-    def _required_record(self) -> Record:
-        if self._record_problem:
-            raise InspectorError(self._record_problem)
-        if self._record is None and is_of_modules(self._events):
-            raise InspectorError(
-                f"{self._events.name}: a dump of modules has no graph; compare it with another by diff"
-            )
-        if self._record is None:
-            raise InspectorError(
-                f"{self._events.name}: this needs the model's graph; give its ETRecord with record= or --record"
-            )
-        self._mapper.check_record()
-        return self._record
-
-    def _inflate(self, value: Logged) -> Any:
-        if isinstance(value, list):
-            return [self._buffer.read(tensor) for tensor in value]
-        return self._buffer.read(value) if isinstance(value, TensorRef) else value
-
-    @cached_property
-    def _buffer(self) -> DebugBuffer:
-        from inspector.formats.buffer import DebugBuffer
-
-        return DebugBuffer(self._buffer_source, self._events.name)
-
-    @cached_property
-    def _collector(self) -> Collector:
-        from inspector.analysis.evidence import Collector
-
-        return Collector(self._events, self._runs, self._required_record(), self._mapper, self._buffer, self._inputs)
-
-    def _replayers(self, allowed: Allowed = None, precision: Precision = None) -> tuple[Judge, Reference]:
-        """They are kept, since each holds the state that it has carried from run to run."""
-        from inspector.analysis.judging.judge import Judge
-        from inspector.analysis.judging.policy import Policy
-        from inspector.analysis.reference import Reference
-
-        policy = Policy.stated(allowed, precision)
-        if policy not in self._replays:
-            judge = Judge(self._collector, policy)
-            self._replays[policy] = judge, Reference(self._collector, judge)
-        return self._replays[policy]
-
-    def _workshop(self, float_model: FloatSource = None, inputs: Any = None) -> Workshop:
-        """The latest is kept. A module or a container could change between calls, so those start afresh."""
-        from inspector.analysis.quantization.workshop import Workshop
-
-        stable = all(given is None or isinstance(given, str) for given in (float_model, inputs))
-        if self._shop is None or not stable or self._shop[0] != (float_model, inputs):
-            workshop = Workshop(self._collector, self._replayers()[0], float_model, inputs)
-            self._shop = (float_model, inputs) if stable else None, workshop
-        return self._shop[1]
-
-
-def _is_float(reference: str, float_model: FloatSource) -> bool:
-    if reference not in ("replay", "float"):
-        raise InspectorError(f"{reference!r} is not a reference; choose replay or float")
-    return reference == "float" or float_model is not None
+        return self._session.reference(node, run, output, iteration)

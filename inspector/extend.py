@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from inspector.backends import registry as _backends
-from inspector.numerics import adapters as _adapters
+from inspector.comparing import trees as _trees
 from inspector.replay import operators as _operators
 
 __all__ = ["register_backend", "register_operator", "register_tensor"]
@@ -39,7 +39,7 @@ def register_tensor(
             return the reference's output.
         synchronize: given a value of this kind, waits until its device is idle. `validate` calls it around timing.
     """
-    _adapters.register(kind, _adapters.Adapter(to_torch, from_torch, synchronize))
+    _trees.register(kind, _trees.Adapter(to_torch, from_torch, synchronize))
 
 
 def register_backend(

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 SCHEMAS = Path(__file__).parent
-PACKAGE = SCHEMAS.parent / "inspector" / "formats"
+PACKAGE = SCHEMAS.parent / "inspector" / "runtimes" / "executorch"
 
 _SCALARS = {
     "bool": "<u1",
@@ -37,7 +37,7 @@ def module_text(name: str) -> str:
     parts = [
         f'"""Generated from schema/{name}.fbs by `make bindings`. Do not edit."""\n\n'
         "from enum import IntEnum\n\n"
-        "from inspector.formats.flatbuffer import Field\n\n"
+        "from inspector.io.flatbuffer import Field\n\n"
         f"IDENTIFIER = b{identifier}"
     ]
     for kind, title, _, body in declarations:
@@ -73,4 +73,4 @@ def _members(body: str, first: int) -> list[str]:
 
 if __name__ == "__main__":
     for schema in ("etdump", "program"):
-        (PACKAGE / f"{schema}_schema.py").write_text(module_text(schema))
+        (PACKAGE / schema / "schema.py").write_text(module_text(schema))

@@ -1,12 +1,23 @@
 import gc
 import shutil
+from unittest.mock import patch
 
 import pytest
 from cases import CORPUS
 
+from inspector.backends.registry import BACKENDS
 from inspector.cli.main import main
+from inspector.comparing.trees import ADAPTERS
+from inspector.replay.operators import REGISTERED
 
 gc.set_threshold(200_000)  # as the command does
+
+
+@pytest.fixture(autouse=True)
+def own_extensions():
+    """What a test registers through `inspector.extend` ends with it."""
+    with patch.dict(REGISTERED), patch.dict(BACKENDS), patch.dict(ADAPTERS):
+        yield
 
 
 @pytest.fixture

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-from pathlib import Path
 
 import pytest
+from cases import DATA
 
 import inspector
 
-FOLDERS = [truth.parent for truth in sorted(Path(__file__).parent.glob("arm64/*/truth.json"))]
+FOLDERS = [truth.parent for truth in sorted(DATA.glob("arm64/*/truth.json"))]
 # A weight that is 5% off moves these deep delegates' outputs by 2%, and their bounds allow 3%.
 MISSED = ("cnn_float16_fault", "cnn_int8_fault")
 

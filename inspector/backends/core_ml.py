@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from inspector.backends.base import Backend, Meaning
+from inspector.backends.backend import Backend, Meaning
 
 
 def _explain(name: str, metadata: bytes | None) -> Meaning:

@@ -1,6 +1,6 @@
 """Ethos-U writes ordinary nested events in the host's cycles. The inner ones repeat the outer's name after a plus."""
 
-from inspector.backends.base import Backend, Meaning
+from inspector.backends.backend import Backend, Meaning
 
 
 def _explain(name: str, metadata: bytes | None) -> Meaning:

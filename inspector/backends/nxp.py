@@ -1,6 +1,6 @@
 """NXP's Neutron numbers its events, and times them on the NPU's own clock. The last is the cost of profiling."""
 
-from inspector.backends.base import Backend, Meaning
+from inspector.backends.backend import Backend, Meaning
 
 _UNIT = "NPU cycles"  # not the host's, so its clock rate does not turn them into time
 

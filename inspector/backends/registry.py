@@ -5,24 +5,24 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from inspector.backends import core_ml, ethos_u, nxp, openvino, qualcomm, vulkan
-from inspector.backends.base import Backend
+from inspector.backends import core_ml, cpu, ethos_u, nxp, openvino, qualcomm, vulkan, xnnpack
+from inspector.backends.backend import Backend
 
-_backends: dict[str, Backend] = {
-    module.BACKEND.name: module.BACKEND for module in (vulkan, ethos_u, qualcomm, core_ml, nxp, openvino)
+BACKENDS: dict[str, Backend] = {
+    module.BACKEND.name: module.BACKEND for module in (cpu, xnnpack, vulkan, ethos_u, qualcomm, core_ml, nxp, openvino)
 }
 
 
 def amend(name: str, **hooks: Any) -> None:
-    _backends[name] = replace(_backends.get(name, Backend(name)), **{key: hook for key, hook in hooks.items() if hook})
+    BACKENDS[name] = replace(BACKENDS.get(name, Backend(name)), **{key: hook for key, hook in hooks.items() if hook})
 
 
 def backend_for(name: str | None, events: Iterable[str] = ()) -> Backend:
     """One that we do not know has its events come through as written. Without a record it has no name."""
     if name is not None:
-        return _backends.get(name, Backend(name))
+        return BACKENDS.get(name) or Backend(name)
     events = list(events)
-    for backend in _backends.values():
+    for backend in BACKENDS.values():
         if backend.signature and any(re.search(backend.signature, event) for event in events):
             return backend
     return Backend("")

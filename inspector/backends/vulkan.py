@@ -4,7 +4,7 @@ import json
 import re
 import struct
 
-from inspector.backends.base import Backend, Meaning, as_written
+from inspector.backends.backend import Backend, Meaning, as_written
 
 
 def _explain(name: str, metadata: bytes | None) -> Meaning:

@@ -5,9 +5,9 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
-from inspector.analysis.units import Clock, unit_named
 from inspector.cli import options
-from inspector.views.exports import export
+from inspector.ir.units import Clock, unit_named
+from inspector.render.exports import export
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -26,8 +26,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.views.batch import batch_text
-    from inspector.workflows.batch import jobs, running, tables, workers
+    from inspector.batch import jobs, running, tables, workers
+    from inspector.render.batch import batch_text
 
     Clock(unit_named(arguments.tick_unit or "ns"), arguments.clock_rate)  # refused once, not for every dump
     keywords = {

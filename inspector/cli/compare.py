@@ -8,7 +8,7 @@ from typing import Any
 from inspector.cli import options
 from inspector.exceptions import InspectorError, warn
 from inspector.numerics.names import METRICS, UNPAIRED
-from inspector.views.exports import export
+from inspector.render.exports import export
 
 _NUMBERS = ("atol", "rtol", "qtol", "scale", *METRICS)
 _SETTINGS = (*_NUMBERS, "combine", "equal_nan", "saturate", "clean")
@@ -34,8 +34,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.comparing import compare
-    from inspector.views.comparison import comparison_text
+    from inspector.comparing.comparison import compare, outcomes_of
+    from inspector.comparing.text import comparison_text
 
     settings = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     actual, expected, tolerance, whole = (
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
     if arguments.format != "table":
         print(export(frame, arguments.format))
     else:
-        print(comparison_text(comparison.passed, comparison._outcomes, frame, arguments.top))
+        print(comparison_text(comparison.passed, outcomes_of(comparison), frame, arguments.top))
         if arguments.map and frame["mismatches"].notna().any():
             print(f"\n{comparison.error_map().lstrip()}")
     if not paired:
@@ -58,8 +58,8 @@ def run(arguments: Namespace) -> int:
 
 
 def _both_sides(arguments: Namespace) -> tuple[Any, Any, None, bool]:
-    from inspector.analysis.comparing.trees import named_leaves
-    from inspector.formats.saved_tensors import RawLayout, read_saved
+    from inspector.comparing.saved_tensors import RawLayout, read_saved
+    from inspector.comparing.trees import named_leaves
 
     raw = RawLayout(arguments.shape, arguments.dtype)
     actual, expected = (named_leaves(read_saved(path, raw)) for path in (arguments.actual, arguments.expected))
@@ -71,8 +71,8 @@ def _both_sides(arguments: Namespace) -> tuple[Any, Any, None, bool]:
 
 def _sides_of_one(path: Path) -> tuple[Any, Any, Any, bool]:
     """Both sides, the tolerance, and whether those are all that was compared."""
-    from inspector.formats.failures import is_failure, unpack_failure
-    from inspector.formats.saved_tensors import RawLayout, read_runners, read_saved
+    from inspector.comparing.failure_files import is_failure, unpack_failure
+    from inspector.comparing.saved_tensors import RawLayout, read_runners, read_saved
 
     if (runners := read_runners(path)) is not None and len(runners) == 2:
         return runners[0][1], runners[1][1], None, True

@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from inspector.cli import options
-from inspector.loading import load
-from inspector.views.errors import errors_text
-from inspector.views.profile import profile_text
-from inspector.views.text import paragraph
+from inspector.dump import load
+from inspector.render.errors import errors_text
+from inspector.render.profile import profile_text
+from inspector.render.text import paragraph
 
 FOLDER = Path(__file__).parents[1] / "demo_capture"
 

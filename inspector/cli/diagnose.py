@@ -4,7 +4,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import gate, options
-from inspector.views.exports import export
+from inspector.dump import session_of
+from inspector.render.exports import export
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -15,19 +16,19 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.analysis.diagnosis.findings import FAULTY, HEALTHY
-    from inspector.views.diagnosis import diagnosis_checks, diagnosis_text
+    from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY
+    from inspector.render.diagnosis import diagnosis_checks, diagnosis_text
 
-    policy, dump = options.policy(arguments), options.open_dump(arguments)
-    findings = dump.diagnose(**policy)._findings
+    policy, session = options.policy(arguments), session_of(options.open_dump(arguments))
+    findings = session.findings(**policy)
     report = diagnosis_text(findings, arguments.top)
     if arguments.format == "table":
         print(report)
     else:
         print(export(findings.culprits, arguments.format))
         print(report, file=sys.stderr)  # the table alone cannot say what was checked
-    verdict = findings.verdict + ", with a NaN in an output" * findings.nan_in_output
-    gate.write_files(arguments, verdict, diagnosis_checks(findings), report, dump._files.values())
+    verdict = f"{findings.verdict}, with a NaN in an output" if findings.nan_in_output else findings.verdict
+    gate.write_files(arguments, verdict, diagnosis_checks(findings), report, session.recording.files.values())
     if findings.verdict == FAULTY or findings.nan_in_output:
         return options.FINDING
     return options.OK if findings.verdict == HEALTHY else options.INCONCLUSIVE

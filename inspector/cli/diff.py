@@ -4,7 +4,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import gate, options
-from inspector.views.exports import export
+from inspector.dump import session_of
+from inspector.render.exports import export
 
 _TABLES = ("operators", "latency", "modules", "outputs", "errors")
 
@@ -21,18 +22,18 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.views.diff import PASSED, REGRESSED, diff_checks, diff_text
-    from inspector.workflows.diffing import diff
+    from inspector.diffing.changes import PASSED, REGRESSED, Limits, find_changes
+    from inspector.render.diff import diff_checks, diff_text
 
     limits = options.limits(arguments)
-    dumps = options.open_baseline(arguments), options.open_dump(arguments)
-    found = diff(*dumps, **limits)
-    report = diff_text(found._changes, arguments.top)
+    old, new = (session_of(dump).recording for dump in (options.open_baseline(arguments), options.open_dump(arguments)))
+    found = find_changes(old, new, Limits(**limits))
+    report = diff_text(found, arguments.top)
     if arguments.format == "table":
         print(report)
     else:
         print(export(getattr(found, arguments.table), arguments.format))
         print(report, file=sys.stderr)
-    read = [name for dump in dumps for name in dump._files.values()]
-    gate.write_files(arguments, found.verdict, diff_checks(found._changes), report, read)
+    read = [*old.files.values(), *new.files.values()]
+    gate.write_files(arguments, found.verdict, diff_checks(found), report, read)
     return {PASSED: options.OK, REGRESSED: options.FINDING}.get(found.verdict, options.INCONCLUSIVE)

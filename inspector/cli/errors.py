@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 from inspector.cli import options
 from inspector.exceptions import InspectorError
 from inspector.numerics.names import COMPARED
-from inspector.views.errors import errors_text, outputs_text
-from inspector.views.exports import export
+from inspector.render.errors import errors_text, outputs_text
+from inspector.render.exports import export
 
 _ORDERS = (*options.ERROR_COLUMNS, "instruction")
 

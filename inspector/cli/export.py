@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from inspector.analysis.profile import TIMES
 from inspector.cli import options
-from inspector.dump import Dump
+from inspector.dump import Dump, session_of
 from inspector.exceptions import warn
-from inspector.formats.writing import write_whole
-from inspector.views.exports import parquet
-from inspector.views.model_explorer import node_data
-from inspector.views.trace import trace_chunks
+from inspector.io.writing import write_whole
+from inspector.profiling.profile import TIMES
+from inspector.render.chrome_trace import trace_chunks
+from inspector.render.exports import node_data, parquet
 
 _TABLES = ("profile", "errors", "runs", "events", "nodes", "allocations", "quantization")
 
@@ -33,17 +32,18 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     dump = options.open_dump(arguments)
+    session = session_of(dump)
     target = arguments.to or ("parquet" if arguments.output.suffix.lower() == ".parquet" else "trace")
     content: bytes | Iterable[bytes]
     if target == "trace":
-        if (ticks_per_us := dump._clock.ticks_per("us")) is None:
+        if (ticks_per_us := session.recording.clock.ticks_per("us")) is None:
             warn("the clock rate is unknown, so each cycle is written as a microsecond; give --clock-rate")
-        content = trace_chunks(dump._timeline(**options.runs(arguments)), ticks_per_us or 1)
+        content = trace_chunks(session.timeline(**options.runs(arguments)), ticks_per_us or 1)
     elif target == "parquet":
         content = parquet(_table(dump, arguments))
     else:
         content = node_data(_table(dump, arguments), arguments.column).encode()
-    write_whole(arguments.output, content, spare=dump._files.values())
+    write_whole(arguments.output, content, spare=session.recording.files.values())
     print(arguments.output)
     return options.OK
 

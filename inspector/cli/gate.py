@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-from inspector.formats.writing import write_whole
-from inspector.views.checks import Check, junit, markdown
+from inspector.io.writing import write_whole
+from inspector.render.checks import GateCheck, junit, markdown
 
 
 def add_files(parser: ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_files(parser: ArgumentParser) -> None:
 
 
 def write_files(
-    arguments: Namespace, verdict: str, checks: list[Check], report: str, read: Iterable[str | None]
+    arguments: Namespace, verdict: str, checks: list[GateCheck], report: str, read: Iterable[str | None]
 ) -> None:
     suite, spare = f"inspector {arguments.verb}", [*read, str(arguments.config or "pyproject.toml")]
     if arguments.junit:

@@ -3,8 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
-from inspector.views.exports import export
-from inspector.views.info import info_text
+from inspector.dump import session_of
+from inspector.render.exports import export
+from inspector.render.info import info_text
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -15,8 +16,6 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     dump = options.open_dump(arguments)
-    runs = dump.runs(unit=arguments.unit)
-    print(
-        info_text(dump._files, runs, arguments.top) if arguments.format == "table" else export(runs, arguments.format)
-    )
+    files, runs = session_of(dump).recording.files, dump.runs(unit=arguments.unit)
+    print(info_text(files, runs, arguments.top) if arguments.format == "table" else export(runs, arguments.format))
     return options.OK

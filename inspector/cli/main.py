@@ -26,7 +26,7 @@ from inspector.cli import (
 )
 from inspector.cli.options import BAD_INPUT
 from inspector.exceptions import InspectorError, InspectorWarning
-from inspector.views.text import printable
+from inspector.render.text import printable
 
 _VERBS = {
     verb.__name__.rpartition(".")[2]: verb

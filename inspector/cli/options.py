@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from inspector.analysis.lookup import logged_output
-from inspector.analysis.profile import GROUPINGS
-from inspector.analysis.units import UNITS
 from inspector.cli.settings import read_settings
-from inspector.dump import Dump
+from inspector.dump import Dump, load
 from inspector.exceptions import InspectorError
-from inspector.loading import load
+from inspector.ir.units import UNITS
 from inspector.numerics.names import METRICS
-from inspector.views.exports import FORMATS
-
-if TYPE_CHECKING:
-    from inspector.analysis.evidence import Evidence, Key
+from inspector.profiling.profile import GROUPINGS
+from inspector.render.exports import FORMATS
 
 OK, FINDING, BAD_INPUT = 0, 1, 2
 INCONCLUSIVE = BAD_INPUT
@@ -156,11 +151,6 @@ def policy(arguments: Namespace) -> dict[str, Any]:
         return stated | {"allowed": {name: float(value) for name, value in stated["allowed"].items()}}
     except (ValueError, TypeError) as error:
         raise InspectorError(f"--allowed: {error}; give a number such as 1e-3, or gelu=1e-3") from None
-
-
-def chosen_output(dump: Dump, arguments: Namespace) -> tuple[Evidence, Key]:
-    evidence = dump._evidence(arguments.run)
-    return evidence, logged_output(evidence, arguments.node, arguments.output, arguments.iteration)
 
 
 def methods(text: str) -> str | list[str]:

@@ -5,11 +5,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inspector.analysis.profile import TIMES
 from inspector.cli import options
-from inspector.dump import Dump
+from inspector.dump import Dump, session_of
 from inspector.exceptions import InspectorError
-from inspector.formats.writing import write_whole
+from inspector.io.writing import write_whole
+from inspector.profiling.profile import TIMES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,7 +41,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     dump = options.open_dump(arguments)
-    default = "rel_l2" if dump._files["record"] and dump._files["buffer"] else "self_time"
+    files = session_of(dump).recording.files
+    default = "rel_l2" if files["record"] and files["buffer"] else "self_time"
     metric = "histogram" if arguments.histogram else arguments.metric or default
     output = arguments.output or Path(f"{metric}.png")
     if output.suffix.lower() not in _PICTURES:
@@ -57,7 +58,7 @@ def run(arguments: Namespace) -> int:
             )
     picture = io.BytesIO()
     _figure(dump, metric, arguments).savefig(picture, format=output.suffix[1:].lower())
-    write_whole(output, picture.getvalue(), spare=dump._files.values())
+    write_whole(output, picture.getvalue(), spare=files.values())
     print(output)
     return options.OK
 

@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
-from inspector.op_statistics import OpStatistics
-from inspector.views.exports import export
-from inspector.views.profile import profile_text, statistics_text
-from inspector.views.text import top_rows
+from inspector.dump import session_of
+from inspector.render.exports import export
+from inspector.render.profile import profile_text, statistics_text
+from inspector.render.text import top_rows
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,6 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     dump, chosen = options.open_dump(arguments), options.runs(arguments)
+    session = session_of(dump)
     by = "module" if arguments.depth is not None and arguments.by == "op" else arguments.by
     if arguments.allocations:
         frame = dump.allocations()
@@ -33,10 +34,10 @@ def run(arguments: Namespace) -> int:
         print(
             top_rows(frame, arguments.top) if len(frame) else "No allocation was recorded; only applications do that."
         )
-    elif isinstance(dump, OpStatistics):
+    elif session.recording.totals is not None:
         print(statistics_text(frame, arguments.top))
     else:
         by_op = frame if by == "op" and not arguments.module else dump.profile(unit=arguments.unit, **chosen)
-        runs = dump.runs(unit=arguments.unit).iloc[[run.number for run in dump._selected(**chosen)]]
-        print(profile_text(frame, by_op, runs, dump._clock.assumed, arguments.top))
+        runs = session.timed_runs(arguments.unit, **chosen)
+        print(profile_text(frame, by_op, runs, session.recording.clock.assumed, arguments.top))
     return options.OK

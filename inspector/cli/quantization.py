@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
 from inspector.exceptions import InspectorError
-from inspector.views.exports import export
-from inspector.views.quantization import quantization_text
+from inspector.render.exports import export
+from inspector.render.quantization import quantization_text
 
 
 def configure(parser: ArgumentParser) -> None:

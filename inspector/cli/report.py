@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from inspector.cli import options
-from inspector.views.text import printable
+from inspector.render.text import printable
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.workflows.reporting import report
+    from inspector.reporting import report
 
     settings = options.policy(arguments) | options.limits(arguments)
     dump = options.open_dump(arguments)

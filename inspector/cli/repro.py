@@ -4,8 +4,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from inspector.cli import options
-from inspector.exceptions import InspectorError, warn
-from inspector.formats.writing import write_new
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -16,17 +14,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.analysis.closeup import hear
-    from inspector.views.repro import repro_files
-
-    dump = options.open_dump(arguments)
-    evidence, key = options.chosen_output(dump, arguments)
-    judgement, heard = hear(evidence, dump._replayers(**options.policy(arguments))[0], key)
-    if heard is None:
-        reason = judgement.rulings[key].reason if key in judgement.rulings else "not reached by the reference"
-        raise InspectorError(f"{arguments.node} has no reference in this run: {reason}; diagnose says what helps")
-    scene, verdict = heard
-    if not verdict.faulty:
-        warn(f"{scene.node.name} is not faulty in run {evidence.run.number}, so its test passes")
-    print(*write_new(arguments.folder, repro_files(scene, verdict)), sep="\n")
+    dump, chosen = options.open_dump(arguments), {"output": arguments.output, "iteration": arguments.iteration}
+    print(*dump.repro(arguments.node, arguments.folder, arguments.run, **chosen, **options.policy(arguments)), sep="\n")
     return options.OK

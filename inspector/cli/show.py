@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
-from inspector.views.exports import export
+from inspector.dump import session_of
+from inspector.render.exports import export
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -15,13 +16,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.analysis.closeup import close_up
-    from inspector.views.closeup import closeup_text
+    from inspector.render.closeup import closeup_text
 
-    dump = options.open_dump(arguments)
-    evidence, key = options.chosen_output(dump, arguments)
-    judge, reference = dump._replayers(**options.policy(arguments))
-    closeup = close_up(evidence, judge, reference, key, arguments.accumulated, dump._collector.previous(evidence))
+    session, chosen = session_of(options.open_dump(arguments)), (arguments.run, arguments.output, arguments.iteration)
+    closeup = session.output_detail(arguments.node, *chosen, arguments.accumulated, **options.policy(arguments))
     if arguments.format == "table":
         print(closeup_text(closeup, arguments.top))
     else:

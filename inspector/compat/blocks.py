@@ -1,4 +1,4 @@
-"""Builds event blocks from a Dump."""
+"""Builds event blocks from a recording."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,17 +8,26 @@ from typing import Any
 import numpy as np
 
 from inspector.compat.events import Event, EventBlock, MetadataParser, PerfData, TimeScale
-from inspector.dump import Dump
 from inspector.exceptions import warn
-from inspector.formats.events import MISSING, Block, Column, Logged, Spans, TensorRef, Values, elapsed
-from inspector.formats.graph import Graph, Node
-from inspector.formats.origins import module_stack
-from inspector.formats.runs import DELEGATE_CALL, Run, rows_between, run_outputs
-from inspector.mapping.inside import nodes_inside
-from inspector.mapping.links import Plan
+from inspector.ir.graph import Graph, Node
+from inspector.runtimes.executorch.etdump.events import (
+    MISSING,
+    Column,
+    Logged,
+    RunData,
+    SpanColumns,
+    TensorRef,
+    ValueColumns,
+    elapsed,
+)
+from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, RunRows, rows_between, run_outputs
+from inspector.runtimes.executorch.etrecord.origins import module_stack
+from inspector.runtimes.executorch.pairing.inside import nodes_inside
+from inspector.runtimes.executorch.pairing.links import InstructionMap
+from inspector.runtimes.executorch.recording import ETDumpRecording
 
 TimeConverter = Callable[[int | str, int | float], int | float]
-Place = tuple[int, int | str | None]  # an instruction, and a backend's identifier within it
+EventSource = tuple[int, int | str | None]  # an instruction, and a backend's identifier within it
 
 
 @dataclass(frozen=True)
@@ -30,34 +39,31 @@ class Settings:
     graph: Graph | None  # to take the nodes from, in place of the one that was compiled
 
 
-def event_blocks(dump: Dump, settings: Settings) -> list[EventBlock]:
-    events, runs = dump._events, {run.stop: run for run in dump._runs if run.stop > run.start}
-    if dump._files["buffer"] is None and len(events.tensors.dtype):
+def event_blocks(recording: ETDumpRecording, settings: Settings) -> list[EventBlock]:
+    events, runs = recording.dump, {run.stop: run for run in recording.rows if run.stop > run.start}
+    if recording.files["buffer"] is None and len(events.tensors.dtype):
         warn(f"{events.name}: without debug_buffer_path, each logged tensor is None")
-    alike: dict[object, list[Block]] = defaultdict(list)
+    alike: dict[object, list[RunData]] = defaultdict(list)
     for block in (block for block in events.blocks if block.stop > block.start):
-        method = dump._mapper.identities[runs[block.stop].number].method if block.stop in runs else None
+        method = recording.matches[runs[block.stop].number].method if block.stop in runs else None
         columns = [events.spans.name[rows_between(events.spans.position, block.start, block.stop)]]
         for kind in (events.spans, events.values):
             rows = rows_between(kind.position, block.start, block.stop)
             columns += [kind.instruction[rows], kind.delegate_number[rows], kind.delegate_text[rows]]
         alike[block.name, block.bundled_input, method, *(column.tobytes() for column in columns)].append(block)
     return [
-        _Builder(dump, settings, blocks, [runs[block.stop] for block in blocks if block.stop in runs]).block()
+        _Builder(recording, settings, blocks, [runs[block.stop] for block in blocks if block.stop in runs]).block()
         for blocks in alike.values()
     ]
 
 
 class _Builder:
-    def __init__(self, dump: Dump, settings: Settings, blocks: list[Block], runs: list[Run]) -> None:
-        self._dump, self._events, self._settings, self._first, self._runs = (
-            dump,
-            dump._events,
-            settings,
-            blocks[0],
-            runs,
-        )
-        self._plan = dump._mapper.identities[runs[0].number].plan if runs else None
+    def __init__(
+        self, recording: ETDumpRecording, settings: Settings, blocks: list[RunData], runs: list[RunRows]
+    ) -> None:
+        self._recording, self._events, self._settings = recording, recording.dump, settings
+        self._first, self._runs = blocks[0], runs
+        self._pairing = recording.matches[runs[0].number].pairing if runs else None
         # The blocks have the same spans, so each one's rows are the first's, shifted.
         starts = np.searchsorted(self._events.spans.position, np.array([block.start for block in blocks], np.int32))
         self._shifts = starts - starts[0]
@@ -70,8 +76,8 @@ class _Builder:
     def _all_events(self) -> Iterator[Event]:
         events = self._events
         found = sorted([*self._places(events.spans), *self._places(events.values)], key=lambda entry: entry[0])
-        spans: dict[Place, dict[int, list[int]]] = {place: defaultdict(list) for _, place, _, _ in found}
-        logged: dict[Place, list[Any]] = defaultdict(list)
+        spans: dict[EventSource, dict[int, list[int]]] = {place: defaultdict(list) for _, place, _, _ in found}
+        logged: dict[EventSource, list[Any]] = defaultdict(list)
         for _, place, row, is_span in found:
             if is_span:
                 spans[place][events.spans.name[row]].append(row)
@@ -84,16 +90,16 @@ class _Builder:
                 event = Event(name, delegate_debug_identifier=identifier, is_delegated_op=identifier is not None)
                 event = replace(event, debug_data=list(logged[place]), _instruction_id=max(instruction, 0))
                 event = self._timed(event, np.add.outer(self._shifts, rows)) if rows else event
-                yield self._labelled(event, self._plan, instruction) if self._plan else event
+                yield self._labelled(event, self._pairing, instruction) if self._pairing else event
 
-    def _places(self, kind: Spans | Values) -> Iterator[tuple[int, Place, int, bool]]:
+    def _places(self, kind: SpanColumns | ValueColumns) -> Iterator[tuple[int, EventSource, int, bool]]:
         rows = rows_between(kind.position, self._first.start, self._first.stop)
         for row in range(rows.start, rows.stop):
             number, text = int(kind.delegate_number[row]), kind.delegate_text[row]
             identifier = (
                 number if number != MISSING else None if text == MISSING else self._events.strings[text] or None
             )
-            yield int(kind.position[row]), (int(kind.instruction[row]), identifier), row, isinstance(kind, Spans)
+            yield int(kind.position[row]), (int(kind.instruction[row]), identifier), row, isinstance(kind, SpanColumns)
 
     def _timed(self, event: Event, rows: Column) -> Event:
         """`rows` has a line for each run, and a column for each pass of a loop."""
@@ -105,7 +111,7 @@ class _Builder:
             ends = [(first, first + int(ticks) if ticks >= 0 else ticks) for first, ticks in pairs]
             times = np.array([convert(event.name, last) - convert(event.name, first) for first, last in ends])
         else:
-            times /= self._dump._clock.conversion(self._settings.target.value)[1]
+            times /= self._recording.clock.conversion(self._settings.target.value)[1]
         metadata = ["" if code == MISSING else self._events.metadata[code] or "" for code in spans.metadata[rows[:, 0]]]
         return replace(
             event,
@@ -115,9 +121,9 @@ class _Builder:
             _delegate_metadata_parser=self._settings.parse_metadata,
         )
 
-    def _labelled(self, event: Event, plan: Plan, instruction: int) -> Event:
-        link, delegate = plan.links.get(instruction), plan.method.delegates.get(instruction)
-        nodes, handles = list(link.nodes if link else ()), plan.method.kernels.get(instruction)
+    def _labelled(self, event: Event, pairing: InstructionMap, instruction: int) -> Event:
+        link, delegate = pairing.links.get(instruction), pairing.method.delegates.get(instruction)
+        nodes, handles = list(link.nodes if link else ()), pairing.method.kernels.get(instruction)
         event = replace(event, debug_handles=handles)
         if delegate:
             event = replace(event, debug_handles=list(delegate.handles), num_outputs=delegate.output_count or 1)
@@ -135,13 +141,13 @@ class _Builder:
         return _with_nodes(event, nodes)
 
     def _inflate(self, value: Logged) -> Any:
-        if self._dump._files["buffer"] is not None or not isinstance(value, TensorRef | list):
-            return self._dump._inflate(value)
+        if self._recording.files["buffer"] is not None or not isinstance(value, TensorRef | list):
+            return self._recording.inflate(value)
         return [None] * len(value) if isinstance(value, list) else None
 
     def _outputs(self) -> list[Any]:
         logged = [run_outputs(self._events, run) for run in self._runs] or [[]]
-        if self._dump._files["buffer"] and self._differ(logged):
+        if self._recording.files["buffer"] and self._differ(logged):
             warn(
                 f"{self._events.name}: its runs have different outputs, and an event block holds the tensors of its "
                 "first; inspector.load gives each run's"
@@ -154,7 +160,11 @@ class _Builder:
         return len({digest([self._inflate(value) for value in values]) for values in runs}) > 1
 
     def _expected(self) -> list[Any] | None:
-        cases = self._dump._record.reference_outputs(self._plan.method) if self._dump._record and self._plan else []
+        cases = (
+            self._recording.record.reference_outputs(self._pairing.method)
+            if self._recording.record and self._pairing
+            else []
+        )
         index = 0 if self._first.bundled_input is None and len(cases) == 1 else self._first.bundled_input
         return cases[index] if index is not None and index < len(cases) else None
 

@@ -78,20 +78,21 @@ class Event:
     def asdict(self, _units: str = "") -> dict[str, Any]:
         """The columns of a frame of one row, so lists and dictionaries are wrapped in a list."""
         wrapped = ("raw", "op_types", "stack_traces", "module_hierarchy", "debug_data", "start_time")
-        return {name: [cell] if name in wrapped else cell for name, cell in self._row(_units).items()}
+        return {name: [cell] if name in wrapped else cell for name, cell in _row(self, _units).items()}
 
     def to_dataframe(self, _units: str = "") -> pd.DataFrame:
-        return pd.DataFrame([self._row(_units)])
+        return pd.DataFrame([_row(self, _units)])
 
-    def _row(self, units: str) -> dict[str, Any]:
-        ops, times = self.op_types, self.perf_data
-        summary = f"[{ops[0]!r}, {ops[1]!r} ... {ops[-1]!r}] ({len(ops)} total)" if ops[_MOST_OP_TYPES:] else ops
-        return (
-            {"event_name": self.name, "raw": times and times.raw}
-            | {name + units: times and getattr(times, name) for name in _STATISTICS}
-            | {"op_types": summary}
-            | {name: getattr(self, name) for name in _DETAILS}
-        )
+
+def _row(event: Event, units: str) -> dict[str, Any]:
+    ops, times = event.op_types, event.perf_data
+    summary = f"[{ops[0]!r}, {ops[1]!r} ... {ops[-1]!r}] ({len(ops)} total)" if ops[_MOST_OP_TYPES:] else ops
+    return (
+        {"event_name": event.name, "raw": times and times.raw}
+        | {name + units: times and getattr(times, name) for name in _STATISTICS}
+        | {"op_types": summary}
+        | {name: getattr(event, name) for name in _DETAILS}
+    )
 
 
 @dataclass
@@ -110,7 +111,7 @@ class EventBlock:
         units = f" ({self.target_time_scale.value})" if include_units else ""
         first = {"event_block_name": self.name}
         table = pd.DataFrame(
-            [first | event._row(units) for event in self.events], columns=[*first, *Event("")._row(units)]
+            [first | _row(event, units) for event in self.events], columns=[*first, *_row(Event(""), units)]
         )
         for name in ("delegate_debug_identifier", "delegate_backend_name"):  # else pandas turns None into NaN
             table[name] = pd.Series([getattr(event, name) for event in self.events], dtype=object)

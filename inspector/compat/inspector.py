@@ -16,12 +16,13 @@ from inspector.compat.events import Event, EventBlock, MetadataParser, PerfData,
 from inspector.compat.numerical_comparator import L1Comparator, MSEComparator, NumericalComparatorBase, SNRComparator
 from inspector.compat.results import compare_results
 from inspector.exceptions import InspectorError, warn
-from inspector.formats.runs import DELEGATE_CALL, KERNEL_CALL
-from inspector.formats.source import Location
-from inspector.formats.writing import write_whole
-from inspector.loading import load
-from inspector.views.exports import spreadsheet_text
-from inspector.views.text import printable
+from inspector.io.source import Location
+from inspector.io.writing import write_whole
+from inspector.render.exports import spreadsheet_text
+from inspector.render.text import printable
+from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, KERNEL_CALL
+from inspector.runtimes.executorch.recording import ETDumpRecording
+from inspector.runtimes.loading import open_recording
 
 __all__ = ["Event", "EventBlock", "Inspector", "PerfData", "TimeScale", "compare_results"]
 
@@ -54,12 +55,15 @@ class Inspector:
         if len(given) != 1:
             raise ValueError("give either etdump_path or etdump_data")
         self._etrecord = etrecord
-        self._dump = load(given[0], record=_stored(etrecord), buffer=debug_buffer_path, tick_unit=source.value)
-        record, graph = self._dump._record, None
+        files = {"record": _stored(etrecord), "buffer": debug_buffer_path}
+        recording = open_recording(given[0], files, tick_unit=source.value)
+        if not isinstance(recording, ETDumpRecording):
+            raise InspectorError(f"{recording.name}: {recording.lacking}")
+        self._recording, record, graph = recording, recording.record, None
         if record and reference_graph_name != _COMPILED_GRAPH:
             graph = record.program_graph(record.program_named(reference_graph_name, None))
         settings = Settings(source, target, delegate_metadata_parser, delegate_time_scale_converter, graph)
-        self.event_blocks = event_blocks(self._dump, settings)
+        self.event_blocks = event_blocks(recording, settings)
 
     def to_dataframe(self, include_units: bool = True, include_delegate_debug_data: bool = False) -> pd.DataFrame:
         blocks = self.event_blocks or [EventBlock("")]
@@ -87,7 +91,7 @@ class Inspector:
         cells = table.map(lambda cell: spreadsheet_text(cell) if isinstance(cell, str) else cell)
         text = cells.rename(columns=spreadsheet_text).to_csv(sep="\t", lineterminator="\n")
         if isinstance(file, str | os.PathLike):
-            write_whole(Path(file), text.encode(), spare=self._dump._files.values())
+            write_whole(Path(file), text.encode(), spare=self._recording.files.values())
         else:
             file.write(text)
 
@@ -134,7 +138,7 @@ class Inspector:
             )
         comparator = _DISTANCES[distance.strip().upper()]() if isinstance(distance, str) else distance  # type: ignore[abstract]
         comparator.inspector = comparator.inspector or self
-        pairs = gap_pairs(self._dump, reference_graph)
+        pairs = gap_pairs(self._recording, reference_graph)
         table = comparator.compare(pairs.mapping, pairs.aot_names, pairs.runtime_names)
         traces = [{name: pairs.stack_traces.get(name) for name in names} for names in table.get("aot_ops", ())]
         return table.assign(stacktraces=pd.Series(traces, table.index, object)) if "aot_ops" in table else table

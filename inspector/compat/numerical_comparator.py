@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from inspector.compat.results import pair_metric
-
-if TYPE_CHECKING:
-    from inspector.compat.inspector import Inspector
 
 DebugHandle = tuple[int, ...]
 # From the reference's handles and tensor to the device's.
@@ -26,13 +23,13 @@ _COLUMNS = (
 
 
 class NumericalComparatorBase(ABC):
-    inspector: Inspector | None = None
+    inspector: Any = None  # the Inspector that uses it
 
-    def __init__(self, inspector: Inspector | None = None) -> None:
+    def __init__(self, inspector: Any = None) -> None:
         self.inspector = inspector
 
     @property
-    def _inspector(self) -> Inspector | None:
+    def _inspector(self) -> Any:
         """The name by which subclasses written for ExecuTorch reach it."""
         return self.inspector
 

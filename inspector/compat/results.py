@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from inspector.formats.writing import write_whole
-from inspector.views.text import digits
+from inspector.io.writing import write_whole
+from inspector.render.text import digits
 
 Results = list[float | None]
 
@@ -74,9 +74,9 @@ def _each(metric: str, expected: Sequence[Any] | None, actual: Sequence[Any] | N
 def _show(name: str, values: Results) -> None:
     from matplotlib import pyplot
 
-    from inspector.views.palette import BLUE
-    from inspector.views.style import axes_for
-    from inspector.views.text import number
+    from inspector.render.figures.style import axes_for
+    from inspector.render.palette import BLUE
+    from inspector.render.text import number
 
     figure, ax = axes_for(pyplot.figure(layout="constrained").add_subplot(), 0, 0)
     heights = [value if value is not None and math.isfinite(value) else 0 for value in values]

@@ -11,7 +11,7 @@ _ACCELERATOR_BLOCK = 1 << 22
 
 
 @dataclass(frozen=True)
-class Block:
+class Chunk:
     """The arrays are scratch space: the next block overwrites them."""
 
     actual: torch.Tensor
@@ -21,7 +21,7 @@ class Block:
     size: torch.Tensor  # |expected|
 
 
-class Blocks:
+class Chunks:
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
         self.sides = numeric(actual).reshape(-1), numeric(expected).reshape(-1)
         # Apple's GPUs have no float64.
@@ -32,7 +32,7 @@ class Blocks:
             side.itemsize == 8 for side in self.sides
         )
         width = min(self.length, len(self.sides[0]))
-        self._scratch = Block(*torch.empty(5, width, dtype=torch.float64, device=self.device))
+        self._scratch = Chunk(*torch.empty(5, width, dtype=torch.float64, device=self.device))
 
     def __len__(self) -> int:
         return math.ceil(len(self.sides[0]) / self.length)
@@ -40,11 +40,11 @@ class Blocks:
     def raw(self, index: int) -> list[torch.Tensor]:
         return [side[index * self.length : (index + 1) * self.length].to(self.device) for side in self.sides]
 
-    def widened(self, index: int) -> Block:
+    def widened(self, index: int) -> Chunk:
         a, e = self.raw(index)
         block = self._scratch
         if len(a) < len(block.actual):
-            block = Block(*(array[: len(a)] for array in vars(block).values()))
+            block = Chunk(*(array[: len(a)] for array in vars(block).values()))
         block.actual.copy_(a)
         block.expected.copy_(e)
         if self.wide_integers:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from inspector.numerics.blocks import Block, Blocks, as_tensor, difference
+from inspector.numerics.blocks import Chunk, Chunks, as_tensor, difference
 from inspector.numerics.closeness import Closeness
 
 
@@ -54,7 +54,7 @@ class Scan:
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, closeness: Closeness) -> None:
         if actual.shape != expected.shape:
             raise ValueError(f"shapes differ: {tuple(actual.shape)} and {tuple(expected.shape)}")
-        self.blocks, self.closeness = Blocks(actual, expected), closeness
+        self.blocks, self.closeness = Chunks(actual, expected), closeness
         self.mismatches = self.nonfinite = self.nonfinite_mismatches = 0
         self.needed_atol = 0.0
         self.abs_peaks: list[float] = []
@@ -104,16 +104,16 @@ class Scan:
                 total + float(part) for total, part in zip(self._totals, self._sums(block, index), strict=True)
             ]
 
-    def _finite_part(self, block: Block, index: int) -> Block:
+    def _finite_part(self, block: Chunk, index: int) -> Chunk:
         finite = block.actual.isfinite() & block.expected.isfinite()
         broken = int(self.closeness.nonfinite_mismatches(block.actual, block.expected).sum())
         self.nonfinite += int((~finite).sum())
         self.nonfinite_mismatches += broken
         self.mismatches += broken
         self.broken_blocks |= {index} if broken else set()
-        return Block(*(array[finite] for array in vars(block).values()))
+        return Chunk(*(array[finite] for array in vars(block).values()))
 
-    def _sums(self, block: Block, index: int) -> list[torch.Tensor]:
+    def _sums(self, block: Chunk, index: int) -> list[torch.Tensor]:
         a, e, error = block.actual, block.expected, block.error
         if self._unit != 1:
             a, e, error = a / self._unit, e / self._unit, error / self._unit
@@ -148,7 +148,7 @@ def _pivots(sides: list[torch.Tensor], widened: list[torch.Tensor]) -> list[torc
     return [side[middle : middle + 1].clone() for side, middle in zip(sides, middles, strict=True)]
 
 
-def _largest_ratio(block: Block) -> float:
+def _largest_ratio(block: Chunk) -> float:
     ratio = torch.div(block.error, block.size, out=block.spare)
     largest = float(ratio.amax())
     return float(ratio.nan_to_num_(0, math.inf).amax()) if math.isnan(largest) else largest  # 0 / 0 is no error

@@ -1,32 +1,24 @@
 """Walks a graph, node by node, and lets go of each value after its last use."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from inspector.formats import limits
-from inspector.formats.graph import COND, MAP, SCAN, Graph, Node, Ref, TorchName, Unsupported
+from inspector.io import limits
+from inspector.ir.graph import COND, MAP, SCAN, Graph, Node, Ref, TorchName, Unknown, Unsupported, Values
 from inspector.progress import progress
 from inspector.replay import operators
-from inspector.replay.growth import check_size
+from inspector.replay.size_guard import check_size
 
-RANDOM = "random:"  # how the reason for such a value starts
-
-Values = dict[str, Any]
-
-# Given a node, how often it has run before, and the values at hand, returns the node's outputs.
-Visit = Callable[[Node, int, Values], list[Any]]
+Evaluate = Callable[[Node, Values], list[Any]]  # given a node and the values at hand, returns the node's outputs
 
 
-@dataclass(frozen=True)
-class Unknown:
-    """Stands for a value that cannot be computed, and passes to all that depends on it."""
-
-    reason: str
-    failed: bool = False  # its operator was run, and raised
+def evaluator(replacements: Mapping[str, operators.Implementation]) -> Evaluate:
+    """`replacements` are by the names of their nodes."""
+    return lambda node, values: evaluate(node, values, replacements.get(node.name))
 
 
 def evaluate(node: Node, values: Values, implementation: operators.Implementation | None = None) -> list[Any]:
@@ -43,27 +35,18 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
         positional = [resolve(value, values) for name, value in node.arguments if not name]
         named = {name: resolve(value, values) for name, value in node.arguments if name}
         if operators.is_random(node.op, named):
-            return [Unknown(f"{RANDOM} {node.op}")] * len(node.outputs)
+            return [Unknown(f"random: {node.op}")] * len(node.outputs)
         if operators.spelling(node.op):
             check_size(node, implementation, positional, named)
         named |= {name: named[name].clone() for name in node.mutates}  # other replays share the old value
-        result = implementation(*positional, **named)
+        with torch.no_grad():
+            result = implementation(*positional, **named)
         results = list(result) if isinstance(result, list | tuple) else [result]
         if len(results) < len(node.results):
             raise ValueError(f"returned {len(results)} values, not {len(node.results)}")
     except Exception as error:  # operators raise every kind, and one node's failure must cost only its own rows
         return _failure(node, error)
     return [*results[: len(node.results)], *(named[name] for name in node.mutates)]
-
-
-def _aligned(value: Any) -> Any:
-    """Weights that are mapped from a record may lie at any address, and not every BLAS can take that."""
-    return value.clone() if isinstance(value, torch.Tensor) and value.data_ptr() % value.itemsize else value
-
-
-def _failure(node: Node, error: Exception) -> list[Any]:
-    cause = str(error).strip().partition("\n")[0][:120]
-    return [Unknown(f"reference for {node.op} failed: {cause}", failed=True)] * len(node.outputs)
 
 
 def resolve(argument: Any, values: Values) -> Any:
@@ -79,36 +62,49 @@ def resolve(argument: Any, values: Values) -> Any:
     return argument
 
 
-def replay(
-    graph: Graph,
-    given: Values,
-    visit: Visit,
-    nodes: Sequence[Node] | None = None,
-    keep: Collection[str] = (),
-    label: str | None = None,
-) -> Values:
-    """Runs `nodes`, or the whole graph, from the `given` values. A `label` asks for a progress bar.
+@dataclass(frozen=True)
+class Computed:
+    """A node that has just been computed. The replay goes on from whatever `results` holds when it resumes."""
 
-    Returns the given values, those to `keep` and those that the graph returns.
+    node: Node
+    iteration: int  # how often the node has run before
+    at_hand: Values  # its inputs are among these
+    results: Values
+
+
+class Replay:
+    """Iterating over it runs `nodes`, or the whole graph, from the `given` values.
+
+    After that, `final` has the given values, those to `keep` and those that the graph returns.
     """
-    with torch.no_grad():
-        return _Walk(visit, keep).run(graph, given, graph.nodes if nodes is None else nodes, label)
 
-
-def _first_unknown(node: Node, values: Values) -> Unknown | None:
-    for name in node.inputs:
-        if isinstance(value := values.get(name, Unknown(f"{name} is not in the graph")), Unknown):
-            return value
-    return None
-
-
-class _Walk:
-    def __init__(self, visit: Visit, keep: Collection[str]) -> None:
-        self._visit, self._keep = visit, keep
+    def __init__(
+        self,
+        graph: Graph,
+        given: Values,
+        evaluate: Evaluate = evaluate,
+        *,
+        nodes: Sequence[Node] | None = None,
+        keep: Collection[str] = (),
+        label: str | None = None,
+    ) -> None:
+        """A `label` asks for a progress bar."""
+        self.final = given
+        self._evaluate, self._keep = evaluate, keep
         self._passes: Counter[Node] = Counter()
         self._passes_left = limits.LOOP_PASSES
+        self._walk = self._run(graph, given, graph.nodes if nodes is None else nodes, label)
 
-    def run(self, graph: Graph, given: Values, nodes: Sequence[Node], label: str | None = None) -> Values:
+    def __iter__(self) -> Iterator[Computed]:
+        self.final = yield from self._walk
+
+    def finish(self) -> Values:
+        deque(self, maxlen=0)
+        return self.final
+
+    def _run(
+        self, graph: Graph, given: Values, nodes: Sequence[Node], label: str | None = None
+    ) -> Generator[Computed, None, Values]:
         values = dict(given)
         last_use = {name: node for node in nodes for name in (*node.outputs, *node.inputs)}
         # What control flow returns is never logged, so it cannot be read again from the buffer.
@@ -116,35 +112,33 @@ class _Walk:
         for node in progress(nodes, label, "op") if label else nodes:
             if not node.outputs:
                 continue  # an assertion
-            if node.bodies:
-                results = self._control_flow(node, values)
-            else:
-                results = self._visit(node, self._passes[node], values)
+            outputs = (yield from self._control_flow(node, values)) if node.bodies else self._evaluate(node, values)
+            results = dict(zip(node.outputs, outputs, strict=True))
+            if not node.bodies:
+                yield Computed(node, self._passes[node], values, results)
                 self._passes[node] += 1
-            values.update(zip(node.outputs, results, strict=True))
+            values.update(results)
             for name in (*node.inputs, *node.outputs):
                 if last_use[name] is node and name not in kept and name not in graph.returned:
                     values.pop(name, None)
         return values
 
-    def _control_flow(self, node: Node, values: Values) -> list[Any]:
+    def _control_flow(self, node: Node, values: Values) -> Generator[Computed, None, list[Any]]:
         if node.op not in (COND, MAP, SCAN):  # a registered operator gets each body as a function
-            arguments = [
-                (name, self._function(value) if isinstance(value, Graph) else value) for name, value in node.arguments
-            ]
-            return evaluate(replace(node, arguments=tuple(arguments)), values)
+            arguments = tuple((name, _as_function(value)) for name, value in node.arguments)
+            return evaluate(replace(node, arguments=arguments), values)
         if unknown := _first_unknown(node, values):
             return [unknown] * len(node.outputs)
         try:
-            results = self._follow(node, [resolve(value, values) for _, value in node.arguments])
+            results = yield from self._follow(node, [resolve(value, values) for _, value in node.arguments])
             return [result for result, _ in zip(results, node.outputs, strict=True)]
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             return _failure(node, error)
 
-    def _follow(self, node: Node, arguments: list[Any]) -> list[Any]:
+    def _follow(self, node: Node, arguments: list[Any]) -> Generator[Computed, None, list[Any]]:
         if node.op == COND:
             condition, then, otherwise, operands = arguments
-            return self._call(then if condition else otherwise, operands)
+            return (yield from self._call(then if condition else otherwise, operands))
         if node.op == MAP:
             arguments.insert(1, [])
         body, carried, sequences = arguments[:3]
@@ -154,20 +148,43 @@ class _Walk:
         if self._passes_left < 0:
             raise ValueError(f"loops make over the limit of {limits.LOOP_PASSES:,} passes")
         for slices in zip(*sequences, strict=True):
-            results = self._call(body, [*carried, *slices, *extra])
+            results = yield from self._call(body, [*carried, *slices, *extra])
             carried = results[: len(carried)]
             passes.append(results[len(carried) :])
         if not passes:
             return [Unknown("the loop ran no pass")] * len(node.outputs)
         return [*carried, *map(_stacked, zip(*passes, strict=True))]
 
-    def _function(self, body: Graph) -> Callable[..., list[Any]]:
-        return lambda *operands: self._call(body, list(operands))
-
-    def _call(self, body: Graph, operands: list[Any]) -> list[Any]:
-        given = {placeholder.name: operand for placeholder, operand in zip(body.placeholders, operands, strict=True)}
-        values = self.run(body, given, body.nodes)
+    def _call(self, body: Graph, operands: Sequence[Any]) -> Generator[Computed, None, list[Any]]:
+        values = yield from self._run(body, _passed(body, operands), body.nodes)
         return [resolve(result, values) for result in body.results]
+
+
+def _passed(body: Graph, operands: Sequence[Any]) -> Values:
+    return {placeholder.name: operand for placeholder, operand in zip(body.placeholders, operands, strict=True)}
+
+
+def _as_function(argument: Any) -> Any:
+    if not isinstance(argument, Graph):
+        return argument
+    return lambda *operands: resolve(list(argument.results), Replay(argument, _passed(argument, operands)).finish())
+
+
+def _aligned(value: Any) -> Any:
+    """Weights that are mapped from a record may lie at any address, and not every BLAS can take that."""
+    return value.clone() if isinstance(value, torch.Tensor) and value.data_ptr() % value.itemsize else value
+
+
+def _failure(node: Node, error: Exception) -> list[Any]:
+    cause = str(error).strip().partition("\n")[0][:120]
+    return [Unknown(f"reference for {node.op} failed: {cause}", failed=True)] * len(node.outputs)
+
+
+def _first_unknown(node: Node, values: Values) -> Unknown | None:
+    for name in node.inputs:
+        if isinstance(value := values.get(name, Unknown(f"{name} is not in the graph")), Unknown):
+            return value
+    return None
 
 
 def _stacked(passes: tuple[Any, ...]) -> Any:

@@ -66,15 +66,15 @@ _OWN: dict[str, Implementation] = {
     **quantized.OPERATORS,
 }
 
-_registered: dict[str, Implementation] = {}
+REGISTERED: dict[str, Implementation] = {}
 
 
 def register(op: str, implementation: Implementation) -> None:
-    _registered[op] = implementation
+    REGISTERED[op] = implementation
 
 
 def find(op: str) -> Implementation | None:
-    return _registered.get(op) or _registered.get(op.rpartition(".")[0]) or _built_in(op)
+    return REGISTERED.get(op) or REGISTERED.get(op.rpartition(".")[0]) or _built_in(op)
 
 
 def spelling(op: str) -> str | None:

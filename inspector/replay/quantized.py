@@ -154,12 +154,6 @@ def mixed_linear(
     return (widened(input) @ scaled_weight(weight, weight_scales, weight_zero_points).T).to(dtype or input.dtype)
 
 
-def choose_per_token_on_cpu(input: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """ExecuTorch's kernel has a higher floor for a scale than torch has, and its own scale for a token of zeros."""
-    scale, zero_point = torch.ops.quantized_decomposed.choose_qparams_per_token_asymmetric(input, dtype)
-    return torch.where(input.any(-1, keepdim=True), scale.clamp(min=6.1e-5), 0.1), zero_point
-
-
 def dequantize_per_token(input: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor, **given: Any) -> Any:
     """torch's own subtracts in int8 if the zero points are int8, as a quantized cache's are, and wraps around."""
     return ((input.int() - zero_points.int()) * scales).to(given.get("output_dtype") or torch.float32)

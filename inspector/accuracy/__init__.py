@@ -1,0 +1,1 @@
+"""Whether the device computed what the model says."""

@@ -1,0 +1,158 @@
+"""One output up close: both tensors, the wrong elements, and the operator's inputs."""
+
+import heapq
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from inspector.accuracy.diagnosis.causes import likely_cause
+from inspector.accuracy.diagnosis.patterns import Cause
+from inspector.accuracy.judging.judge import Check, JudgedOutput
+from inspector.accuracy.run_results import RunResults
+from inspector.accuracy.tables import as_table, check_of, error_row
+from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise
+from inspector.exceptions import InspectorError
+from inspector.ir.graph import Unknown, outside_inputs
+from inspector.ir.trace import Trace, ValueKey, loaded
+from inspector.numerics.blocks import numeric
+from inspector.numerics.closeness import Closeness
+from inspector.numerics.metrics import Metrics, measure
+from inspector.numerics.names import COMPARED
+from inspector.progress import progress
+
+
+@dataclass(frozen=True)
+class OutputDetail:
+    """What is expected is computed from the device's inputs or, if `accumulated`, from the model's."""
+
+    row: "pd.Series[Any]"
+    accumulated: bool
+    contrast: Contrast
+    metrics: Metrics
+    cause: Cause | None
+
+
+def judged_output(results: RunResults, trace: Trace, key: ValueKey) -> JudgedOutput:
+    """Judges the run again, since a kept result has no tensors."""
+    found = [output for _, output in results.judge(trace.run) if output.subgraph.observation.key == key]
+    if not found:
+        check = check_of(trace, trace.observed[key], results.result(trace.run).checks)
+        raise _no_reference(trace.graph.producers[key[0]].name, trace.run, check.reason)
+    return found[0]
+
+
+def reference_tensor(results: RunResults, run: int, key: ValueKey) -> torch.Tensor:
+    found = [value for other, value in results.compare(results.reference(run)) if other == key]
+    value = found[0] if found else Unknown("the replay does not reach it")
+    if isinstance(value, Unknown):
+        raise _no_reference(key[0], run, value.reason)
+    return torch.as_tensor(value).clone()
+
+
+def _no_reference(name: str, run: int, reason: str | None) -> InspectorError:
+    return InspectorError(f"{name} has no reference in run {run}: {reason}; diagnose says what helps")
+
+
+def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated: bool) -> OutputDetail:
+    observation, cause = trace.observed[key], None
+    actual = loaded(observation.tensor)
+    if accumulated:
+        expected = reference_tensor(results, trace.run, key)
+    else:
+        output = judged_output(results, trace, key)
+        expected, contrast = output.subgraph.expected, Contrast.judged(output)
+        cause = likely_cause(output, results.previous_trace(trace.run)) if output.verdict.faulty else None
+    comparison = results.accumulated(trace.run).observations.get(trace.observations.index(observation))
+    row = as_table([error_row(trace, observation, results.result(trace.run).checks, comparison)]).iloc[0]
+    if accumulated:
+        if row["status"] != COMPARED:
+            raise _no_reference(row["node"], trace.run, row["status"])
+        wrong = Closeness.default(actual.dtype).mismatches(numeric(actual), numeric(expected))
+        contrast = Contrast(actual, expected, wrong, {})
+    return OutputDetail(row, accumulated, contrast, measure(actual, expected), cause)
+
+
+def _sources(trace: Trace) -> dict[ValueKey, list[ValueKey | str]]:
+    """For each output, the nearest logged tensors upstream, and by name the inputs and weights read on the way."""
+    graph = trace.graph
+    last = {name: (name, iteration) for name, iteration in trace.observed}
+    names = {placeholder.name: placeholder.key or placeholder.name for placeholder in graph.placeholders}
+    outside = {
+        name: sorted(outside_inputs(graph.upstream([name], stop=last)), key=graph.weights.__contains__) for name in last
+    }
+    return {
+        (name, iteration): [
+            (read, iteration) if (read, iteration) in trace.observed else last.get(read) or names.get(read, read)
+            for read in outside[name]
+        ]
+        for name, iteration in trace.observed
+    }
+
+
+@dataclass(frozen=True)
+class RunCloseups:
+    """The run that a report shows, with a summary of each of its outputs that is nearest to a fault, gravest first."""
+
+    run: int
+    summaries: dict[ValueKey, TensorSummary]
+    sources: dict[ValueKey, list[ValueKey | str]]
+
+
+MOST_SUMMARIES = 250
+# While it is not yet known whether a run is the one to show, its outputs wait unsummarised, up to this many bytes.
+_MOST_WAITING_BYTES = 32 << 20
+_SOUND, _HAS_NONFINITE = -2.0, -1.0  # the gravity of a run without a fault; that of any other is its worst error
+
+
+def closeups_of_gravest(results: RunResults, wanted: int | None) -> RunCloseups | None:
+    """Judges and explains every run. Keeps the `wanted` one, or else that with the worst fault, a NaN, or the first."""
+    best, to_beat = None, -math.inf
+    for run in progress(results.recording.runs, "diagnosing", "run"):
+        if run.graph is None or not run.has_values:
+            continue
+        shortlist, gravity = _Shortlist(), math.inf if run.number == wanted else _SOUND
+        may_be_shown = wanted in (None, run.number)
+        for check, output in results.judge(run.number, explain=True):
+            if check.faulty:
+                gravity = max(gravity, math.inf if math.isnan(check.introduced) else check.introduced)
+            if may_be_shown and output.subgraph.actual.numel():
+                shortlist.add(check, output, is_leading=gravity > to_beat)
+        if results.explained(run.number)[1].nonfinite_start:
+            gravity = max(gravity, _HAS_NONFINITE)
+        if may_be_shown and gravity > to_beat:
+            best, to_beat = RunCloseups(run.number, shortlist.summaries(), _sources(results.trace(run.number))), gravity
+    return best
+
+
+class _Shortlist:
+    """The faulty outputs, then the first with a NaN or Inf, then those that come nearest to what is allowed."""
+
+    def __init__(self) -> None:
+        self._ranks: list[tuple[bool, bool, float, int, ValueKey]] = []  # a heap
+        self._waiting: dict[ValueKey, JudgedOutput] = {}
+        self._done: dict[ValueKey, TensorSummary] = {}
+        self._count = 0
+        self._seen_nonfinite = False
+
+    def add(self, check: Check, output: JudgedOutput, is_leading: bool) -> None:
+        key, starts_nonfinite = output.subgraph.observation.key, check.has_nonfinite and not self._seen_nonfinite
+        self._seen_nonfinite |= check.has_nonfinite
+        self._count += 1
+        nearness = check.introduced / check.allowed if check.allowed and check.introduced > 0 else 0.0
+        heapq.heappush(self._ranks, (bool(check.faulty), starts_nonfinite, nearness, -self._count, key))
+        self._waiting[key] = output
+        if len(self._ranks) > MOST_SUMMARIES:
+            last = heapq.heappop(self._ranks)[-1]
+            self._waiting.pop(last, None)
+            self._done.pop(last, None)
+        while sum(waiting.subgraph.actual.nbytes for waiting in self._waiting.values()) > _MOST_WAITING_BYTES:
+            oldest = self._waiting.pop(key := next(iter(self._waiting)))
+            if is_leading or oldest.verdict.faulty:
+                self._done[key] = summarise(Contrast.judged(oldest))
+
+    def summaries(self) -> dict[ValueKey, TensorSummary]:
+        found = self._done | {key: summarise(Contrast.judged(output)) for key, output in self._waiting.items()}
+        return {key: found[key] for *_, key in sorted(self._ranks, reverse=True) if key in found}

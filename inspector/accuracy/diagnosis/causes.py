@@ -1,0 +1,149 @@
+"""The likely cause of a faulty output. "unknown" beats a guess."""
+
+from collections.abc import Iterator
+
+import torch
+
+from inspector.accuracy.diagnosis import patterns
+from inspector.accuracy.diagnosis.patterns import Cause, Mismatch, distinct
+from inspector.accuracy.judging.judge import JudgedOutput
+from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.graph import outside_inputs
+from inspector.ir.trace import Trace
+from inspector.numerics.blocks import numeric
+from inspector.numerics.magnitudes import finite_norm, is_inexact, norm
+from inspector.numerics.metrics import identical
+from inspector.numerics.names import dtype_name
+
+UNKNOWN = "unknown"
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:
+    """`previous` is the same method's run before this one."""
+    subgraph, wrong = output.subgraph, output.wrong_elements()
+    mismatch = Mismatch(
+        numeric(subgraph.actual).double(), numeric(subgraph.expected).double(), wrong, channel_dim(subgraph)
+    )
+    cause = next(filter(None, _candidates(subgraph, mismatch, previous)), None) or _unknown(mismatch)
+    inputs, graph = outside_inputs(subgraph.nodes), subgraph.trace.graph
+    if inputs and graph.weights.issuperset(inputs) and graph.state.keys().isdisjoint(inputs):
+        return Cause(cause.name, f"{cause.evidence}. It reads only weights, so the device's may not be the record's")
+    return cause
+
+
+def channel_dim(subgraph: Subgraph) -> int:
+    """The second dimension for images and convolutions, else the last."""
+    axes = [node.info.channel_axis for node in subgraph.nodes if node.info.channel_axis]
+    rank = subgraph.actual.ndim
+    if axes and axes[-1] == -1:
+        return -1
+    return 1 if rank >= 4 or (axes and rank == 3) else -1
+
+
+def _candidates(subgraph: Subgraph, mismatch: Mismatch, previous: Trace | None) -> Iterator[Cause | None]:
+    """The most specific first."""
+    yield _unset_state(subgraph, mismatch)
+    yield patterns.all_zeros(mismatch)
+    yield _stale(subgraph, previous, own_input=False)
+    if is_inexact(subgraph.actual):
+        yield patterns.infinite_where_largest(mismatch) or _beyond_float16(subgraph, mismatch)
+    else:
+        yield patterns.wrapped_around(mismatch)
+    if (mismatch.actual.isfinite() != mismatch.expected.isfinite()).any():
+        yield patterns.confined(mismatch)  # no fit to the finite elements would explain the others
+        return
+    yield patterns.saturation(mismatch)
+    yield patterns.axes_permuted(mismatch)
+    yield _reduced_precision(subgraph, mismatch)
+    yield patterns.confined(mismatch)
+    yield patterns.scale_or_offset(mismatch)
+    yield patterns.shuffled(mismatch)
+    yield _stale(subgraph, None, own_input=True)
+
+
+def _unknown(mismatch: Mismatch) -> Cause:
+    count, total = int(mismatch.wrong.sum()), mismatch.wrong.numel()
+    if broken := int((mismatch.wrong & ~mismatch.actual.isfinite()).sum()):
+        return Cause(UNKNOWN, f"{broken:,} of {total:,} elements are NaN or Inf where the reference is not")
+    if not count:
+        return Cause(UNKNOWN, "no element is far off, but together they are")
+    largest = float(mismatch.error.abs().max())
+    return Cause(UNKNOWN, f"{count:,} of {total:,} elements are wrong, by up to {largest:.3g}, in no known pattern")
+
+
+def _stale(subgraph: Subgraph, previous: Trace | None, own_input: bool) -> Cause | None:
+    """An output that equals its `own_input` is more often a weight of 0 or 1, so that is considered last."""
+    actual, observations = subgraph.actual, subgraph.trace.observations
+    if distinct(numeric(actual).double()) < 4:
+        return None  # too plain to be known again
+    earlier = previous.device(*subgraph.observation.key) if previous else None
+    if previous and earlier is not None and identical(earlier, actual):
+        return Cause("stale data", f"it is, bit for bit, the same output of run {previous.run}")
+    inputs = outside_inputs(subgraph.nodes)
+    for other in reversed(observations[: observations.index(subgraph.observation)]):
+        if (other.value in inputs) != own_input or subgraph.trace.observed.get(other.key) is not other:
+            continue
+        if other.node and other.tensor and other.tensor.numel == actual.numel():
+            tensor = other.tensor.read()
+            if tensor.dtype == actual.dtype and identical(tensor.flatten(), actual.flatten()):
+                what = "its own input, the output" if own_input else "the earlier output"
+                return Cause("stale data", f"it is, bit for bit, {what} of {other.node.name}")
+    return None
+
+
+def _unset_state(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
+    """ExecuTorch does not store what a mutable buffer starts with, unless it is asked to."""
+    given, state = subgraph.given(), subgraph.trace.graph.state
+    zeros = {name: torch.zeros_like(value) for name, value in given.items() if name in state and torch.is_tensor(value)}
+    if not zeros or not torch.is_tensor(result := subgraph.recompute(given=given | zeros)):
+        return None
+    if not mismatch.explained_by(numeric(result).double()):
+        return None
+    evidence = f"it is right if {' and '.join(zeros)} held zeros; InitializedMutableBufferPass stores first values"
+    return Cause("unset state", evidence)
+
+
+def _beyond_float16(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
+    if not (mismatch.wrong & ~mismatch.actual.isfinite()).any() or not _fits(mismatch.actual, torch.float16):
+        return None
+    if distinct(mismatch.actual[mismatch.actual.isfinite()]) < 2:
+        return None
+    largest = 0.0
+    for computed in subgraph.replay():
+        for value in (*computed.results.values(), *(computed.at_hand[name] for name in computed.node.inputs)):
+            if torch.is_tensor(value) and value.is_floating_point() and value.numel():
+                largest = max(largest, float(value.float().nan_to_num(0, 0, 0).abs().max()))
+    if largest <= torch.finfo(torch.float16).max:
+        return None
+    return Cause("overflow", f"its results fit float16, and values on the way reach {largest:.3g}, which does not")
+
+
+def _reduced_precision(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
+    if not subgraph.actual.is_floating_point() or distinct(mismatch.expected) < 4:
+        return None
+    for dtype in _NARROW:
+        name = dtype_name(dtype)
+        scale = finite_norm(subgraph.unmasked(mismatch.expected))
+        if norm(mismatch.error) > 20 * torch.finfo(dtype).eps * scale:
+            continue
+        if _fits(mismatch.actual, dtype) and not _fits(mismatch.expected, dtype):
+            return Cause("reduced precision", f"every element is a {name} value; if that is meant, state the precision")
+        given, weights = subgraph.given(), subgraph.trace.graph.weights
+        # A layer's matrix may reach it through a transpose, and its bias may be left as it is.
+        for what, names in (("weights", weights), ("inputs and weights", given)):
+            rounded = {
+                key: value.to(dtype).to(value.dtype)
+                for key, value in given.items()
+                if key in names and torch.is_tensor(value) and value.is_floating_point()
+            }
+            for chosen in (rounded, {key: value for key, value in rounded.items() if value.ndim > 1}):
+                result = subgraph.recompute(given=given | chosen) if chosen else None
+                if isinstance(result, torch.Tensor) and mismatch.explained_by(numeric(result).double()):
+                    return Cause("reduced precision", f"it is right for {what} rounded to {name}")
+    return None
+
+
+def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    return bool(((tensor.to(dtype).to(tensor.dtype) == tensor) | tensor.isnan()).all())

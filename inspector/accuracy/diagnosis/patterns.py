@@ -1,0 +1,196 @@
+"""Patterns in a wrong tensor that point to a cause. Each claims one only on evidence that chance would not give."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from inspector.numerics.magnitudes import norm
+
+_CHANCE = 1e-3  # how unlikely a pattern must be among errors strewn at random
+_UNEXPLAINED = 0.1  # the share of the error that an explanation may leave
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A wrong tensor and the right one, in float64, and which elements are beyond their limits."""
+
+    actual: torch.Tensor
+    expected: torch.Tensor
+    wrong: torch.Tensor
+    channel_dim: int
+
+    @property
+    def error(self) -> torch.Tensor:
+        return (self.actual - self.expected).nan_to_num(0, 0, 0)
+
+    def explained_by(self, guess: torch.Tensor) -> bool:
+        return norm((self.actual - guess).nan_to_num(0, 0, 0)) < _UNEXPLAINED * norm(self.error)
+
+
+def distinct(tensor: torch.Tensor) -> int:
+    return len(np.unique(tensor.numpy()))
+
+
+def all_zeros(mismatch: Mismatch) -> Cause | None:
+    if mismatch.actual.any() or mismatch.actual.numel() < 2:
+        return None
+    return Cause("all zeros", f"all {mismatch.actual.numel():,} elements are 0")
+
+
+def infinite_where_largest(mismatch: Mismatch) -> Cause | None:
+    blown = mismatch.actual.isinf() & mismatch.expected.isfinite()
+    if not blown.any() or not torch.equal(mismatch.actual[blown].sign(), mismatch.expected[blown].sign()):
+        return None
+    least = float(mismatch.expected[blown].abs().min())
+    if (mismatch.expected[mismatch.actual.isfinite()].abs() > 1.01 * least).any():
+        return None
+    return Cause("overflow", f"the {int(blown.sum()):,} elements of size {least:.3g} and over are Inf")
+
+
+def wrapped_around(mismatch: Mismatch) -> Cause | None:
+    error, expected = mismatch.error[mismatch.wrong], mismatch.expected[mismatch.wrong]
+    for bits in (32, 16, 8):
+        outside = (expected >= 2 ** (bits - 1)) | (expected < 0)
+        if len(error) and outside.all() and error.all() and not (error % 2**bits).any():
+            return Cause("overflow", f"{len(error):,} elements have wrapped around {bits} bits")
+    return None
+
+
+def axes_permuted(mismatch: Mismatch) -> Cause | None:
+    """The right values, stored in one order and read in another."""
+    expected = mismatch.expected
+    for order in itertools.permutations(range(expected.ndim)) if 2 <= expected.ndim <= 5 else ():
+        moved = expected.permute(order)
+        undone = [order.index(dim) for dim in range(expected.ndim)]
+        for guess in (moved.reshape(expected.shape), expected.reshape(moved.shape).permute(undone)):
+            if mismatch.explained_by(guess):
+                return Cause("permuted layout", f"the values are right if dimensions are taken in the order {order}")
+    return None
+
+
+def shuffled(mismatch: Mismatch) -> Cause | None:
+    actual, expected = (side.flatten().sort().values for side in (mismatch.actual, mismatch.expected))
+    if distinct(expected) < 8 or not norm((actual - expected).nan_to_num(0, 0, 0)) < 1e-4 * norm(mismatch.error):
+        return None
+    return Cause("permuted layout", "the device has the reference's values, in another order")
+
+
+def saturation(mismatch: Mismatch) -> Cause | None:
+    low, high = (float(bound) for bound in mismatch.actual.aminmax())
+    stuck = {
+        f"{side} {bound:.4g}": int(((mismatch.actual == bound) & mismatch.wrong & beyond).sum())
+        for side, bound, beyond in (("under", low, mismatch.expected < low), ("over", high, mismatch.expected > high))
+    }
+    if low == high or max(stuck.values()) < 2 or not mismatch.explained_by(mismatch.expected.clamp(low, high)):
+        return None
+    counts = " and ".join(f"{count:,} that should be {side}" for side, count in stuck.items() if count)
+    return Cause("saturation", f"elements stop at a bound: {counts}")
+
+
+def confined(mismatch: Mismatch) -> Cause | None:
+    """Errors that keep to a few channels, to a border or to one batch item."""
+    count = int(mismatch.wrong.sum())
+    if not mismatch.wrong.ndim or not count or norm(mismatch.error[mismatch.wrong]) < 0.7 * norm(mismatch.error):
+        return None
+    found = [place for place in (_channels(mismatch), _border(mismatch), _batch_item(mismatch)) if place]
+    # Each place is its share of the tensor, and the log of how many such places there are.
+    total = mismatch.wrong.numel()
+    chances = [ways + _log_ways(round(share * total), count) - _log_ways(total, count) for share, ways, _ in found]
+    if not found or min(chances) > math.log(_CHANCE):
+        return None
+    cause = found[chances.index(min(chances))][2]
+    line = _line(mismatch.actual[mismatch.wrong], mismatch.expected[mismatch.wrong])
+    return Cause(cause.name, f"{cause.evidence}, where {line.evidence}") if line else cause
+
+
+def scale_or_offset(mismatch: Mismatch) -> Cause | None:
+    if line := _line(mismatch.actual.flatten(), mismatch.expected.flatten()):
+        return line
+    # A bias shifts each channel by its own amount, whether it is the bias or the weights that are wrong.
+    if not mismatch.actual.ndim or mismatch.actual.numel() < 4 * mismatch.actual.shape[mismatch.channel_dim]:
+        return None
+    sides = [side.movedim(mismatch.channel_dim, 0).flatten(1) for side in (mismatch.actual, mismatch.expected)]
+    actual, expected = (side - side.mean(1, keepdim=True) for side in sides)
+    bound = _UNEXPLAINED * norm(mismatch.error)
+    if norm(actual - expected) < bound:
+        largest = float((sides[0] - sides[1]).mean(1).abs().max())
+        return Cause("wrong offset", f"each channel is off by its own constant, up to {largest:.3g}")
+    factor = float((actual * expected).sum() / expected.square().sum())
+    if abs(factor) > 0.01 and norm(actual - factor * expected) < bound * min(1, abs(factor)):
+        return Cause("wrong scale", f"device = {_near_one(factor)} * reference, but for a constant in each channel")
+    return None
+
+
+def _line(actual: torch.Tensor, expected: torch.Tensor) -> Cause | None:
+    if not torch.equal(finite := actual.isfinite(), expected.isfinite()):
+        return None
+    actual, expected = actual[finite], expected[finite]
+    if distinct(expected) < 4:
+        return None
+    bound, offset = _UNEXPLAINED * norm(actual - expected), float((actual - expected).mean())
+    if norm(actual - expected - offset) < bound:
+        return Cause("wrong offset", f"device = reference {_signed(offset)}")
+    centred = expected - expected.mean()
+    slope = float(actual @ centred / (centred @ centred))
+    for factor, offset in (
+        (float(actual @ expected / (expected @ expected)), 0.0),
+        (slope, float((actual - slope * expected).mean())),
+    ):
+        if abs(factor) > 1e-6 and norm(actual - factor * expected - offset) < bound * min(1, abs(factor)):
+            return Cause("wrong scale", f"device = {_near_one(factor)} * reference {_signed(offset)}".rstrip())
+    return None
+
+
+def _near_one(factor: float) -> str:
+    return f"{factor:.{max(4, 2 - math.floor(math.log10(abs(factor - 1) or 1)))}g}"
+
+
+def _signed(offset: float) -> str:
+    return f"{'+' if offset > 0 else '-'} {abs(offset):.3g}" if offset else ""
+
+
+Region = tuple[float, float, Cause]
+
+
+def _log_ways(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
+
+
+def _hit(wrong: torch.Tensor, dim: int) -> list[int]:
+    return wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1).nonzero().flatten().tolist()
+
+
+def _channels(mismatch: Mismatch) -> Region | None:
+    hit, total = _hit(mismatch.wrong, mismatch.channel_dim), mismatch.wrong.shape[mismatch.channel_dim]
+    if len(hit) > max(1, total // 4) or total == 1:
+        return None
+    listed = ", ".join(map(str, hit[:8])) + (f" and {len(hit) - 8} more" if len(hit) > 8 else "")
+    evidence = f"every wrong element is in {'channels' if len(hit) > 1 else 'channel'} {listed} of {total}"
+    return len(hit) / total, _log_ways(total, len(hit)), Cause("few channels", evidence)
+
+
+def _batch_item(mismatch: Mismatch) -> Region | None:
+    hit, total = _hit(mismatch.wrong, 0), mismatch.wrong.shape[0]
+    if len(hit) > 1 or total == 1 or mismatch.wrong.ndim < 2:
+        return None
+    return 1 / total, math.log(total), Cause("one batch item", f"every wrong element is in item {hit[0]} of {total}")
+
+
+def _border(mismatch: Mismatch) -> Region | None:
+    spatial = mismatch.wrong.shape[2:] if mismatch.channel_dim == 1 else ()
+    for width in (1, 2, 3):
+        inner = [slice(width, -width) if size > 1 else slice(None) for size in spatial]
+        interior = mismatch.wrong[(..., *inner)]
+        if 0 < interior.numel() < mismatch.wrong.numel() and not interior.any():
+            evidence = f"every wrong element is within {width} of the edge"
+            return 1 - interior.numel() / mismatch.wrong.numel(), math.log(3), Cause("spatial border", evidence)
+    return None

@@ -1,0 +1,1 @@
+"""Judges each output on the inputs that the device really had. docs/allowed-error.md has the method."""

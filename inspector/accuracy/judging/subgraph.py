@@ -1,0 +1,55 @@
+"""One output of the device with all that made it: the nodes back to the device's last logged tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from inspector.accuracy.judging.masks import without_mask
+from inspector.ir.graph import Node, Values, outside_inputs
+from inspector.ir.trace import Observation, Trace
+from inspector.replay.interpreter import Evaluate, Replay, evaluate
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    trace: Trace
+    observation: Observation
+    actual: torch.Tensor
+    expected: torch.Tensor  # computed from the device's own inputs
+    nodes: list[Node]  # in order; the last makes the output
+    roundings: dict[Node, float]  # the relative error that each node may add
+    masked_values: frozenset[str]  # those of the graph's values that may hold an attention mask
+    at_hand: Values  # those of the nodes' inputs that the replay still holds
+
+    @property
+    def node(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def value(self) -> str:
+        return self.observation.key[0]
+
+    def unmasked(self, tensor: torch.Tensor, value: str | None = None) -> torch.Tensor:
+        """The output, or another `value`, with NaN in place of what a mask has blanked out."""
+        return without_mask(tensor) if (value or self.value) in self.masked_values else tensor
+
+    def given(self) -> Values:
+        """What the nodes read from outside. Tensors that the replay has let go of are read again."""
+        iteration = self.observation.iteration
+        return {
+            name: self.at_hand[name] if name in self.at_hand else self.trace.device(name, iteration)
+            for name in outside_inputs(self.nodes)
+        }
+
+    def evaluate(self, node: Node, values: Values) -> list[Any]:
+        """As the node's backend computes it."""
+        return evaluate(node, values, self.trace.replacements.get(node.name))
+
+    def replay(self, evaluate: Evaluate | None = None, given: Values | None = None, keep: str = "") -> Replay:
+        return Replay(self.trace.graph, given or self.given(), evaluate or self.evaluate, nodes=self.nodes, keep=[keep])
+
+    def recompute(self, evaluate: Evaluate | None = None, given: Values | None = None, value: str | None = None) -> Any:
+        """The output, or another `value` of its nodes, computed again in some other way."""
+        value = value or self.value
+        return self.replay(evaluate, given, keep=value).finish()[value]

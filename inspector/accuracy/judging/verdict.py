@@ -1,0 +1,188 @@
+"""Decides whether one output is within what its operator may add."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+
+from inspector.accuracy.judging.probe import probe, requantizers
+from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.graph import Node
+from inspector.ir.op_info import QUANTIZE
+from inspector.numerics.magnitudes import errors_of, finite_norm, is_inexact, spread, typical, widened
+from inspector.numerics.metrics import measure
+
+# How many times its expected error one element may be off by. Errors are close to normal, and one of a billion
+# normal draws reaches about 6 deviations.
+_ELEMENT = 8
+# And a whole tensor. The norm of n such errors varies by 1 / sqrt(n), so a small tensor gets up to `_ELEMENT`.
+_WHOLE = 2
+# Behind quantizers, how many times a probe's worst element any element may be off by. Errors there come in whole
+# steps: where a probe happened to move an output by one, a sound device may move it by two.
+_WORST_STEP = 2.5
+# The worst of four probes is under half the true deviation about once in fifty, which `_WHOLE` then covers.
+_PROBES = 4
+
+_RANKINGS = ("max", "min", "topk", "sort", "kthvalue", "median")
+
+Choose = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # given a tensor and indices into it, their values
+
+
+@dataclass(frozen=True)
+class Verdict:
+    introduced: float
+    allowed: float
+    faulty: bool
+    # How far each element may be off; infinite where it is excused. Computed on request.
+    limit: Callable[[], torch.Tensor]
+    has_nonfinite: bool = False  # on either side
+    by_choice: bool = False  # the output is indices, and the errors are those of the values that they choose
+
+
+def check_output(subgraph: Subgraph, stated: float | None = None) -> Verdict:
+    """`stated` is the user's bound on the relative L2 error, in place of ours."""
+    choose = _chooser(subgraph.node, subgraph.node.outputs.index(subgraph.value))
+    if choose is not None and not torch.equal(subgraph.actual, subgraph.expected):
+        verdict = _check_indices(subgraph, choose, stated)
+    else:
+        noisy = partial(probe, subgraph, subgraph.value)
+        verdict = _check(ErrorBounds(subgraph, subgraph.actual, subgraph.expected), noisy, stated)
+    if verdict.faulty and not subgraph.trace.graph.is_used(subgraph.value):
+        return replace(verdict, allowed=math.inf, faulty=False)  # kernels need not fill what nothing reads
+    return verdict
+
+
+class ErrorBounds:
+    """Holds one pair of tensors to bounds on the whole and on each element."""
+
+    def __init__(self, subgraph: Subgraph, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        self.subgraph, self.actual, self.expected = subgraph, actual, expected
+        self.metrics = measure(actual, expected)
+        self.values = widened(expected)
+        self._excused = _excused(subgraph, actual, expected) if self.metrics.mismatches else None
+        # Devices flush the smallest values to zero.
+        self._floor = torch.finfo(expected.dtype).tiny if is_inexact(expected) else 0.0
+
+    @cached_property
+    def typical_size(self) -> float:
+        return typical(self.subgraph.unmasked(self.values))
+
+    def element_errors(self, relative: float) -> torch.Tensor:
+        """The error to expect in each element, given that of the whole."""
+        return spread(self.values, relative, self.typical_size)
+
+    def verdict(self, allowed: float, limits: Callable[[], torch.Tensor], least_limit: float = 0.0) -> Verdict:
+        """No limit is under `least_limit`, so most outputs pass by their largest error, without the others."""
+
+        def limit() -> torch.Tensor:
+            found = limits() + self._floor
+            return found if self._excused is None else found.masked_fill(self._excused, math.inf)
+
+        metrics = self.metrics
+        all_excused = self._excused is not None and bool(self._excused.all())
+        whole_is_off = metrics.rel_l2 > allowed and metrics.max_abs > self._floor and not all_excused
+        may_have_wrong_element = metrics.max_abs > least_limit or bool(metrics.nonfinite and metrics.mismatches)
+        faulty = whole_is_off or (
+            may_have_wrong_element and bool((errors_of(self.actual, self.expected) > limit()).any())
+        )
+        return Verdict(metrics.rel_l2, allowed, faulty, limit, has_nonfinite=metrics.nonfinite > 0)
+
+
+def _check(bounds: ErrorBounds, noisy: Callable[[int], object], stated: float | None) -> Verdict:
+    """`noisy` computes the expected tensor again, with the noise of a given seed."""
+    subgraph, expected = bounds.subgraph, bounds.expected
+    if stated is not None:  # the bound is on the whole, so an element may have all of it
+        return bounds.verdict(stated, lambda: torch.full_like(bounds.values, stated * finite_norm(bounds.values)))
+
+    roundings = [subgraph.roundings.get(node, 0.0) for node in subgraph.nodes] if is_inexact(expected) else []
+    rounding_error = math.hypot(*roundings)
+    safety_factor = min(_ELEMENT, _WHOLE + _ELEMENT / math.sqrt(max(expected.numel(), 1)))
+    rounding_limits = partial(bounds.element_errors, _ELEMENT * rounding_error)
+    least_limit = _ELEMENT * rounding_error * bounds.typical_size / 2
+    verdict = bounds.verdict(safety_factor * rounding_error, rounding_limits, least_limit)
+
+    # Sums cancel and functions amplify. Probes measure that, until the output passes. Quantizers always get one.
+    is_quantized = bool(requantizers(subgraph))
+    deviations, probe_error = torch.zeros(()), 0.0
+    for seed in range(_PROBES):
+        if not verdict.faulty and (probe_error or not is_quantized):
+            break
+        if not isinstance(result := noisy(seed), torch.Tensor) or result.shape != expected.shape:
+            break
+        errors = errors_of(result, expected)
+        deviations, probe_error = deviations.maximum(errors), max(probe_error, finite_norm(errors))
+        conditioning = _ratio(probe_error, finite_norm(bounds.values))
+        limits = _probed_limits(deviations, is_quantized, is_inexact(expected)) + rounding_limits()
+        verdict = bounds.verdict(safety_factor * (rounding_error + conditioning), limits.clone)
+    return verdict
+
+
+def _ratio(error: float, size: float) -> float:
+    if not error:
+        return 0.0
+    return error / size if size else math.inf
+
+
+def _probed_limits(deviations: torch.Tensor, is_quantized: bool, is_continuous: bool) -> torch.Tensor:
+    """From the most that probes moved each element, how far each may be off."""
+    if not deviations.numel():
+        return deviations
+    finite = deviations.nan_to_num(0, 0, 0)
+    if is_quantized:
+        return deviations.clamp(min=_WORST_STEP * float(finite.max()))
+    if not is_continuous:
+        return deviations
+    if deviations.ndim:  # a few probes say little about one element, and more about its row
+        rows = torch.linalg.vector_norm(finite, dim=-1, keepdim=True, dtype=torch.float64)
+        deviations = deviations.maximum((rows / math.sqrt(deviations.shape[-1])).to(deviations.dtype))
+    return _ELEMENT * deviations
+
+
+def _excused(subgraph: Subgraph, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor | None:
+    """Implementations differ in what they make of a NaN or Inf that they are given. That is no fault of theirs."""
+    a, e = widened(actual), widened(expected)
+    if is_inexact(expected) and a.isfinite().all() and e.isfinite().all():
+        return None
+    given = [widened(value) for value in subgraph.given().values() if torch.is_tensor(value) and is_inexact(value)]
+    if any(value.isnan().any() for value in given):
+        # Made an integer, a NaN leaves no trace of where it has gone.
+        is_lost = not is_inexact(expected) or any(node.info.quantizer_role == QUANTIZE for node in subgraph.nodes)
+        return torch.ones_like(e, dtype=torch.bool) if is_lost else ~e.isfinite()
+    if any(value.isinf().any() for value in given):
+        return e.isnan() | (~a.isfinite() & ~e.isfinite())
+    return None
+
+
+def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> Verdict:
+    """Indices are as good as the values that they choose, so a tie is no fault."""
+    actual, expected, source_name = subgraph.actual, subgraph.expected, subgraph.node.inputs[0]
+    source = subgraph.recompute(value=source_name)
+    try:
+        bounds = ErrorBounds(subgraph, choose(source, actual), choose(source, expected))
+    except (RuntimeError, IndexError):  # an index is out of range
+        return Verdict(measure(actual, expected).rel_l2, 0.0, True, lambda: torch.zeros(actual.shape))
+    verdict = _check(bounds, lambda seed: choose(probe(subgraph, source_name, seed), expected), stated)
+    tied = errors_of(bounds.actual, bounds.expected) <= verdict.limit()
+    return replace(verdict, limit=lambda: errors_of(actual, expected) * tied, by_choice=True)
+
+
+def _chooser(node: Node, output: int) -> Choose | None:
+    """None unless the output is indices into the node's first argument."""
+    if "pool" in node.family and output == 1:
+        spatial = 3 if "3d" in node.family else 2
+        return lambda source, index: source.flatten(-spatial).gather(-1, index.flatten(-spatial)).view(index.shape)
+    if node.family in ("argmax", "argmin"):
+        dim = node.argument("dim")
+    elif node.family in _RANKINGS and output == 1:
+        dim = node.argument("dim", -1)
+    else:
+        return None
+
+    def choose(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        if dim is None:
+            return source.flatten().gather(0, index.flatten()).view(index.shape)
+        return source.gather(dim, index if index.ndim == source.ndim else index.unsqueeze(dim)).view(index.shape)
+
+    return choose

@@ -1,0 +1,132 @@
+"""Two tensors side by side, and what a page keeps of them: pooled maps, histograms and the worst elements."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from torch.nn import functional
+
+from inspector.accuracy.judging.judge import JudgedOutput
+from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.graph import Node
+from inspector.numerics.blocks import numeric
+from inspector.numerics.magnitudes import errors_of
+from inspector.replay.operators import is_pointwise
+
+_ROWS, _COLUMNS, _BINS, _WORST = 32, 40, 41, 6
+_MOST_INPUTS = 3
+
+
+@dataclass(frozen=True)
+class Contrast:
+    actual: torch.Tensor
+    expected: torch.Tensor
+    wrong: torch.Tensor
+    inputs: dict[str, torch.Tensor]  # those that line up with the output, element for element
+
+    @classmethod
+    def judged(cls, output: JudgedOutput) -> "Contrast":
+        subgraph = output.subgraph
+        return cls(subgraph.actual, subgraph.expected, output.wrong_elements(), _lined_up(subgraph))
+
+    @cached_property
+    def errors(self) -> torch.Tensor:
+        return errors_of(self.actual, self.expected)
+
+    def worst(self, count: int) -> pd.DataFrame:
+        """The elements with the largest errors; 0 asks for all that differ."""
+        errors = self.errors.flatten()
+        differing = int((errors > 0).sum())
+        return self._elements(errors.topk(min(count or differing, differing)).indices)
+
+    def nonfinite(self, count: int) -> pd.DataFrame:
+        """The device's first NaNs or, if it has none, its first infinities."""
+        values = numeric(self.actual).flatten().double()
+        places = (values.isnan() if values.isnan().any() else values.isinf()).nonzero().flatten()
+        return self._elements(places[: count or None])
+
+    def _elements(self, chosen: torch.Tensor) -> pd.DataFrame:
+        sides = {"device": self.actual, "reference": self.expected, "error": self.errors, "wrong": self.wrong}
+        sides |= self.inputs
+        indices = torch.stack(torch.unravel_index(chosen, numeric(self.actual).shape or (1,)), -1).tolist()
+        columns = {name: numeric(side).flatten()[chosen].tolist() for name, side in sides.items()}
+        return pd.DataFrame({"index": indices, **columns})
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    count: int
+    differing: int
+    wrong: int
+    nonfinite: int  # on the device
+    maps: list[dict[str, Any]]
+    errors: dict[str, Any] | None  # a histogram
+    values: dict[str, Any] | None  # another
+    worst: pd.DataFrame
+    first_nonfinite: pd.DataFrame | None
+
+
+def summarise(contrast: Contrast) -> TensorSummary:
+    actual, expected = numeric(contrast.actual).double(), numeric(contrast.expected).double()
+    errors = contrast.errors
+    nonfinite, differing = int((~actual.isfinite()).sum()), int((errors > 0).sum())
+    return TensorSummary(
+        count=errors.numel(),
+        differing=differing,
+        wrong=int(contrast.wrong.sum()),
+        nonfinite=nonfinite,
+        maps=_maps(errors) if differing and errors.ndim else [],
+        errors=_histogram({"device - reference": actual - expected}) if differing else None,
+        values=_histogram({"device": actual, "reference": expected}),
+        worst=contrast.worst(_WORST),
+        first_nonfinite=contrast.nonfinite(_WORST) if nonfinite else None,
+    )
+
+
+def _is_elementwise(node: Node) -> bool:
+    # torch tags few activations as pointwise, and no quantizer.
+    activations = ("gelu", "hardtanh", "leaky_relu", "elu", "hardswish", "hardsigmoid", "softplus", "_to_copy")
+    return is_pointwise(node.op) or node.family in activations or node.op.endswith("quantize_per_tensor.default")
+
+
+def _lined_up(subgraph: Subgraph) -> dict[str, torch.Tensor]:
+    """The inputs of an element-wise operator, broadcast as it broadcasts them. Inside a delegate they are replayed."""
+    if not _is_elementwise(subgraph.node):
+        return {}
+    inputs = {name: subgraph.recompute(value=name) for name in subgraph.node.inputs[:_MOST_INPUTS]}
+    return {name: value.broadcast_to(subgraph.actual.shape) for name, value in inputs.items() if torch.is_tensor(value)}
+
+
+def _maps(errors: torch.Tensor) -> list[dict[str, Any]]:
+    last = errors.ndim - 1
+    if not last:
+        return [_map(errors[None], "", "index")]
+    plane = _map(errors.reshape(-1, *errors.shape[-2:]).amax(0), f"dimension {last - 1}", f"dimension {last}")
+    if errors.ndim < 4:
+        return [plane]
+    return [plane, _map(errors.amax(0).flatten(1), "dimension 1 (channel)", "position in the rest")]
+
+
+def _map(errors: torch.Tensor, down: str, across: str) -> dict[str, Any]:
+    """Each cell has the worst error that it covers, in hundredths of the peak; None for a one-sided NaN or Inf."""
+    block = math.ceil(errors.shape[0] / _ROWS), math.ceil(errors.shape[1] / _COLUMNS)
+    pooled = functional.max_pool2d(errors[None].double(), block, ceil_mode=True)[0]
+    peak = float(pooled.nan_to_num(0, 0).max())
+    shares = (pooled / (peak or 1) * 100).ceil().tolist()  # up, so that no error reads as none
+    cells = [[int(share) if math.isfinite(share) else None for share in row] for row in shares]
+    return {"cells": cells, "peak": peak, "block": block, "down": down, "across": across}
+
+
+def _histogram(sides: dict[str, torch.Tensor]) -> dict[str, Any] | None:
+    """Of the finite values, on bins that the sides share."""
+    finite = {name: values[values.isfinite()] for name, values in sides.items()}
+    ends = [float(end) for values in finite.values() if len(values) for end in values.aminmax()]
+    if not ends:
+        return None
+    low, width = min(ends), max(ends) / _BINS - min(ends) / _BINS
+    bins = {name: (values / width - low / width if width else values * 0) for name, values in finite.items()}
+    counts = {name: places.long().clamp(0, _BINS - 1).bincount().tolist() for name, places in bins.items()}
+    return {"low": low, "width": width, "counts": counts}

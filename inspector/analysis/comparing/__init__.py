@@ -1,1 +1,0 @@
-"""Holds any two tensors, or nests of them, to a tolerance."""

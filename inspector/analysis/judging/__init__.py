@@ -1,1 +1,0 @@
-"""Judges each logged output on the inputs that the device really had. docs/allowed-error.md has the method."""

@@ -1,0 +1,46 @@
+"""What a backend's file provides."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inspector.ir.graph import Graph, Node
+
+RAW = "raw"  # the unit of a value that is not known to be a time
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """Of one of a backend's events. With no `unit` it is on the host's clock, if it lies within its parent."""
+
+    name: str
+    op: str
+    unit: str | None = None
+    metadata: Any = None
+    key: str | None = None  # under which the delegate's map lists it, if that is not its identifier
+
+
+def as_written(name: str, metadata: bytes | None) -> Meaning:
+    return Meaning(name, re.sub(r" #\d+$", "", name), metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # as in a record
+    signature: str | None = None  # a pattern that only its events match, to know it by without a record
+    explain: Callable[[str, bytes | None], Meaning] = as_written
+    narrow_types: tuple[str, ...] = ()  # what it may compute in by default, behind float32 edges; the finest first
+    # Given a delegate's events and its nodes: which node each event is, where the backend writes no map; and whether
+    # the events cannot be those of the nodes.
+    infer_nodes: Callable[[list[str], Sequence[Node]], dict[str, Node]] = lambda events, nodes: {}
+    contradicts: Callable[[list[str], Sequence[Node]], bool] = lambda events, nodes: False
+    # Given the graph too: what it computes in place of some of the nodes, by their names.
+    replacements: Callable[[Graph, Sequence[Node], list[str]], dict[str, Callable[..., Any]]] = lambda *_: {}
+    # An integer backend rounds biases and multipliers. This is the noise of that before each quantizer, in steps. A
+    # tenth is a cautious guess, which has not been tried on any backend.
+    step_noise: float = 0.1
+    # What users add: bytes -> anything; (event, ticks) -> nanoseconds; (identifier, tensor) -> tensor.
+    parse_metadata: Callable[[bytes], Any] | None = None
+    to_nanoseconds: Callable[[str, Any], Any] | None = None
+    transform: Callable[[str, Any], Any] | None = None

@@ -1,0 +1,1 @@
+"""Analyses a farm of dumps into tables."""

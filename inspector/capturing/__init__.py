@@ -1,0 +1,1 @@
+"""Runs a live PyTorch model, and writes a dump of it."""

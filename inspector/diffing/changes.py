@@ -1,0 +1,219 @@
+"""Gathers the changes of every method, and judges them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from inspector.diffing import latency
+from inspector.diffing.aligning import ADDED, BOTH, REMOVED, Match, align
+from inspector.diffing.latency import TOO_FEW
+from inspector.diffing.parts import Level, MethodRuns, methods_of, shared_level
+from inspector.exceptions import InspectorError
+from inspector.ir.recording import Recording
+from inspector.ir.trace import CPU
+from inspector.numerics.names import METRIC_TYPES, METRICS
+from inspector.profiling.profile import Query, profile
+
+MAX_SLOWDOWN = 0.1
+PASSED, REGRESSED, INCONCLUSIVE = "passed", "regressed", "inconclusive"
+
+Result = Literal["passed", "failed", "inconclusive", "skipped"]
+_MEASURED = ("shape", "dtype", "status", *METRICS, "allowed", "differs")
+_PART = ("node", "op", "module", "source")
+_COLUMNS = {
+    "operators": ("method", *_PART, "presence", "baseline_backend", "candidate_backend", "moved", *latency.COLUMNS),
+    "latency": ("method", "baseline_runs", "candidate_runs", *latency.COLUMNS),
+    "modules": ("method", "module", *latency.COLUMNS),
+    "errors": ("method", "run", *_PART, "iteration", "output", *_MEASURED),
+    "outputs": ("method", "run", "output", *_MEASURED),
+}
+_TYPES = {**METRIC_TYPES, "output": "Int64", "allowed": "float64", "differs": "boolean", "moved": "bool"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None leaves the default, and lets a check that cannot be made be skipped."""
+
+    max_slowdown: float | None = None
+    max_error: float | None = None
+    max_fallbacks: int | None = None
+    warmup: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0):
+                raise InspectorError(f"{name} is {value!r}; give a number from 0 up")
+
+    @property
+    def slowdown(self) -> float:
+        return MAX_SLOWDOWN if self.max_slowdown is None else self.max_slowdown
+
+
+@dataclass(frozen=True)
+class Changes:
+    limits: Limits
+    level: str
+    operators: pd.DataFrame
+    latency: pd.DataFrame
+    modules: pd.DataFrame
+    errors: pd.DataFrame
+    outputs: pd.DataFrame
+    notes: list[str]
+    layers: list[str]
+
+    @property
+    def first_difference(self) -> "pd.Series[Any] | None":
+        differing = self.errors[self.errors["differs"].fillna(False)]
+        return pd.Series(differing.iloc[0].to_dict() | {"layers": self.layers}) if len(differing) else None
+
+    @property
+    def fallbacks(self) -> pd.DataFrame:
+        """The operators that have left a delegate for the CPU."""
+        return self.operators[self.operators["moved"] & (self.operators["candidate_backend"] == CPU)]
+
+    # A check that cannot be made is skipped, unless the user set its limit.
+
+    @property
+    def time_results(self) -> list[Result]:
+        """One for each row of `latency`."""
+        results: dict[str, Result] = {latency.SLOWER: "failed", latency.FASTER: "passed", latency.UNCLEAR: "passed"}
+        return [results.get(status, self._unmade(self.limits.max_slowdown)) for status in self.latency["status"]]
+
+    @property
+    def values_result(self) -> Result:
+        differs = pd.concat([self.outputs["differs"], self.errors["differs"]])
+        if differs.isna().all():
+            return self._unmade(self.limits.max_error)
+        return "failed" if differs.any() else "passed"
+
+    @property
+    def operators_result(self) -> Result:
+        if self.limits.max_fallbacks is None:
+            return "passed"
+        if self.level != "node":
+            return "inconclusive"
+        return "failed" if len(self.fallbacks) > self.limits.max_fallbacks else "passed"
+
+    @property
+    def verdict(self) -> str:
+        results = {*self.time_results, self.values_result, self.operators_result}
+        return REGRESSED if "failed" in results else INCONCLUSIVE if "inconclusive" in results else PASSED
+
+    def _unmade(self, limit: float | None) -> Result:
+        """A diff that could check nothing at all must not pass."""
+        times_checked = self.latency["status"].isin(latency.JUDGED).any()
+        values_checked = self.outputs["differs"].notna().any() or self.errors["differs"].notna().any()
+        any_limit = (self.limits.max_slowdown, self.limits.max_error, self.limits.max_fallbacks) != (None, None, None)
+        return "skipped" if limit is None and (times_checked or values_checked or any_limit) else "inconclusive"
+
+
+@dataclass
+class _ChangeTables:
+    limits: Limits
+    level: str = "node"
+    frames: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
+    notes: dict[str, None] = field(default_factory=dict)
+    layers: list[str] | None = None
+
+    def add(self, old: MethodRuns, new: MethodRuns) -> None:
+        self.level = level = shared_level(old, new)
+        pairs = align(old.parts(level), new.parts(level), level)
+        times_of = latency.TimeComparison((old, new), self.limits.warmup, self.limits.slowdown)
+        sides = [pair.old for pair in pairs], [pair.new for pair in pairs]
+        times = times_of.parts(level, [[part.name if part else None for part in side] for side in sides])
+        found = {
+            "operators": pd.concat([pd.DataFrame(map(_operator, pairs)), times], axis=1),
+            "latency": times_of.whole().assign(baseline_runs=times_of.counts[0], candidate_runs=times_of.counts[1]),
+            "modules": times_of.modules().rename_axis("module").reset_index(),
+            **self._values((old, new), level, pairs),
+        }
+        for name, frame in found.items():
+            self.frames[name].append(frame.assign(method=new.name or old.name))
+
+    def changes(self) -> Changes:
+        frames = {
+            name: pd.concat([frame for frame in self.frames[name] if len(frame)] or [pd.DataFrame()], ignore_index=True)
+            .reindex(columns=list(columns))
+            .astype({column: kind for column, kind in _TYPES.items() if column in columns})
+            for name, columns in _COLUMNS.items()
+        }
+        return Changes(self.limits, self.level, notes=list(self.notes), layers=self.layers or [], **frames)
+
+    def _values(
+        self, sides: tuple[MethodRuns, MethodRuns], level: Level, pairs: list[Match]
+    ) -> dict[str, pd.DataFrame]:
+        if not all(
+            side.recording.files["buffer"] and any(run.has_values for run in side.recording.runs) for side in sides
+        ):
+            return {}
+        from inspector.diffing.values import ValueComparison
+
+        values = ValueComparison(sides, level, pairs, self.limits.max_error)
+        values.compare_runs()
+        self.notes |= values.notes
+        self.layers = values.layers if self.layers is None else self.layers
+        return {"errors": pd.DataFrame(values.tensors), "outputs": pd.DataFrame(values.outputs)}
+
+
+def find_changes(baseline: Recording, candidate: Recording, limits: Limits) -> Changes:
+    if (baseline.totals is None) != (candidate.totals is None):
+        raise InspectorError("a table of operator times cannot be lined up with a dump; give two of a kind")
+    if baseline.totals is not None:
+        return _changes_in_totals(profile(baseline, Query()), profile(candidate, Query()), limits)
+    old, new = methods_of(baseline), methods_of(candidate)
+    twins = [(old[name], new[name]) for name in new if name in old]
+    if len(old) == len(new) == 1:
+        twins = [(*old.values(), *new.values())]  # type: ignore[list-item]
+    if not twins:
+        raise InspectorError(
+            f"{candidate.name}: ran no method that {baseline.name} ran; give two dumps of one model, "
+            "each with its record"
+        )
+    tables = _ChangeTables(limits)
+    for side, methods, recording in (("baseline", old, baseline), ("candidate", new, candidate)):
+        lone = [name for name, method in methods.items() if not any(method in pair for pair in twins)]
+        tables.notes |= {f"Only the {side} ran {name}.": None for name in lone}
+        tables.notes |= {f"{recording.salvage}.": None} if recording.salvage else {}
+    for pair in twins:
+        tables.add(*pair)
+    return tables.changes()
+
+
+def _operator(pair: Match) -> dict[str, Any]:
+    old, new = (part and part.backend for part in (pair.old, pair.new))
+    moved = bool(old and new and old != new)
+    return pair.labels | {"presence": pair.presence, "baseline_backend": old, "candidate_backend": new, "moved": moved}
+
+
+def _changes_in_totals(baseline: pd.DataFrame, candidate: pd.DataFrame, limits: Limits) -> Changes:
+    """Each is a profile by op. Operators are compared by the mean of one call, as the runs may differ in number."""
+    old, new = (_by_type(profile) for profile in (baseline, candidate))
+    table = pd.concat([old.add_suffix("_old"), new.add_suffix("_new")], axis=1)
+    in_old, in_new = table.index.isin(old.index), table.index.isin(new.index)
+    operators = pd.DataFrame(
+        {
+            "op": table.index,
+            "presence": np.select([in_old & in_new, in_new], [BOTH, ADDED], REMOVED),
+            "baseline_backend": table["backend_old"],
+            "candidate_backend": table["backend_new"],
+            "moved": in_old & in_new & (table["backend_old"] != table["backend_new"]),
+            "baseline": table["mean_old"],
+            "candidate": table["mean_new"],
+        }
+    )
+    totals = {"baseline": [old["self_time"].sum(skipna=False)], "candidate": [new["self_time"].sum(skipna=False)]}
+    tables = _ChangeTables(limits, "operator type")
+    tables.notes["The times are totals over all that was profiled, and for an operator the mean of a call."] = None
+    for name, frame in (("operators", operators), ("latency", pd.DataFrame(totals))):
+        change = frame["candidate"] / frame["baseline"] - 1
+        tables.frames[name].append(frame.assign(unit=candidate["unit"].iloc[0], change=change, status=TOO_FEW))
+    return tables.changes()
+
+
+def _by_type(profile: pd.DataFrame) -> pd.DataFrame:
+    groups = profile.astype({"count": float}).groupby("op", sort=False)
+    table = groups[["self_time", "count"]].sum().where(groups[["self_time", "count"]].count().eq(groups.size(), axis=0))
+    cores = groups["backend"].agg(lambda names: ", ".join(sorted(set(names.dropna()))))
+    return table.assign(mean=table["self_time"] / table["count"], backend=cores)

@@ -1,0 +1,143 @@
+"""Compares what two builds computed, run by run."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from inspector.diffing.aligning import ADDED, REMOVED, REWRITTEN, Match
+from inspector.diffing.logged import LoggedTensor, TensorId, logged_tensors
+from inspector.diffing.parts import Level, MethodRuns, Part
+from inspector.ir.graph import layers
+from inspector.ir.recording import Run
+from inspector.ir.trace import loaded
+from inspector.numerics.blocks import as_tensor
+from inspector.numerics.closeness import Closeness
+from inspector.numerics.metrics import Scan, identical
+from inspector.numerics.names import COMPARED, dtype_name
+from inspector.progress import progress
+
+Row = dict[str, Any]
+_WHICH = ("iteration", "output")
+
+# The relative L2 error that sound builds stay under, by the narrowest type in either.
+_ROUNDING = {"float16": 1e-2, "bfloat16": 5e-2}
+_FLOAT32, _QUANTIZED = 1e-4, 5e-2
+
+
+class ValueComparison:
+    def __init__(
+        self, sides: tuple[MethodRuns, MethodRuns], level: Level, pairs: list[Match], limit: float | None
+    ) -> None:
+        self._sides, self._level, self._limit = sides, level, limit
+        self._by_new = {pair.new.name: pair for pair in pairs if pair.new}
+        self._by_old = {pair.old.name: pair for pair in pairs if pair.old}
+        self._quantized = any(node.info.quantizer_role for side in sides if side.graph for node in side.graph.walk())
+        self.tensors: list[Row] = []
+        self.outputs: list[Row] = []
+        self.notes: dict[str, None] = {}
+        self.layers: list[str] | None = None  # between the first difference and the tensors that agree
+
+    def compare_runs(self) -> None:
+        old, new = ([run for run in side.runs if run.has_values] for side in self._sides)
+        if len(old) != len(new):
+            counts = f"The baseline has {len(old):,} runs with tensors and the candidate {len(new):,}"
+            self.notes[f"{counts}; they are compared in order, as far as both go."] = None
+        for runs in progress(list(zip(old, new, strict=False)), "comparing", "run"):
+            same = self._same_inputs(runs)
+            if same is None:
+                self.notes["Both are assumed to have had the same inputs."] = None
+            if same is False:
+                self.notes["Runs that had other inputs than their twins are not compared."] = None
+                self.outputs.append({"run": runs[1].number, "status": "other inputs"})
+            else:
+                self._compare(runs)
+
+    def _same_inputs(self, runs: tuple[Run, Run]) -> bool | None:
+        given = [side.recording.inputs for side in self._sides]
+        if given[0] is None or given[1] is None:
+            return None
+        sides = given[0].keyed(runs[0].number), given[1].keyed(runs[1].number)
+        if sorted(key for key, _ in sides[0]) == sorted(key for key, _ in sides[1]):  # keywords come in any order
+            for side in sides:
+                side.sort(key=lambda leaf: leaf[0])
+        old, new = ([leaf for _, leaf in side] for side in sides)
+        if len(old) != len(new):  # arguments that export froze may be left out
+            old, new = ([leaf for leaf in side if hasattr(leaf, "shape")] for side in (old, new))
+        return all(map(_same_input, old, new)) if len(old) == len(new) else None
+
+    def _compare(self, runs: tuple[Run, Run]) -> None:
+        old, new = (logged_tensors(side, run, self._level) for side, run in zip(self._sides, runs, strict=True))
+        before, after = (
+            [loaded(output) for output in side.recording.trace(run.number, graph=False).outputs]
+            for side, run in zip(self._sides, runs, strict=True)
+        )
+        dtypes = {held.dtype for held in (*old.values(), *new.values())} | set(map(_dtype, before + after))
+        narrow = [_QUANTIZED if dtype.startswith(("float8", "q")) else _ROUNDING.get(dtype, 0) for dtype in dtypes]
+        limit = max(_QUANTIZED if self._quantized else _FLOAT32, *narrow, 0) if self._limit is None else self._limit
+        run = {"run": runs[1].number}
+        self.tensors += [run | row for row in self._tensor_rows(old, new, limit)]
+        for index in range(max(len(before), len(after))):
+            if index < min(len(before), len(after)):
+                row = self._measured(after[index], before[index], limit)
+            else:
+                row = {"status": f"only in the {'candidate' if index < len(after) else 'baseline'}", "differs": True}
+            self.outputs.append(run | {"output": index} | row)
+
+    def _tensor_rows(
+        self, old: dict[TensorId, LoggedTensor], new: dict[TensorId, LoggedTensor], limit: float
+    ) -> Iterator[Row]:
+        agreeing: set[str] = set()
+        for (name, *which), held in new.items():
+            pair = self._by_new.get(name, Match(None, Part(name, None), ADDED))
+            other = old.pop((pair.old.name, which[0], which[1]), None) if pair.old else None
+            if other is None:
+                row: Row = {"status": "only in the candidate"}
+            elif self._is_lone(held.norm, self._by_new) or self._is_lone(other.norm, self._by_old):
+                row = {"status": "a batch norm is folded into it in one"}
+            else:
+                actual, expected = held.read(), other.read()
+                if pair.presence == REWRITTEN and actual.numel() == expected.numel():
+                    expected = expected.reshape(actual.shape)
+                row = self._measured(actual, expected, limit) | ({} if held.is_used else {"differs": False})
+                if not row.get("differs"):
+                    agreeing.add(held.value or "")
+                elif self.layers is None:
+                    self.layers = self._layers_behind(held.value, agreeing)
+            yield pair.labels | dict(zip(_WHICH, which, strict=True)) | row
+        for name, *which in old:
+            labels = self._by_old[name].labels if name in self._by_old else {"node": name}
+            yield labels | dict(zip(_WHICH, which, strict=True)) | {"status": "only in the baseline"}
+
+    def _layers_behind(self, value: str | None, agreeing: set[str]) -> list[str]:
+        graph = self._sides[1].graph
+        nodes = layers(graph.upstream([value], stop=agreeing)) if graph and value else []
+        return list(dict.fromkeys(node.origin.module for node in nodes if node.origin.module is not None))
+
+    def _is_lone(self, node: str | None, pairs: dict[str, Match]) -> bool:
+        return self._level == "node" and node in pairs and pairs[node or ""].presence in (ADDED, REMOVED)
+
+    def _measured(self, actual: Any, expected: Any, limit: float) -> Row:
+        if actual is None or expected is None:
+            return {"status": "not a tensor or a number"}
+        actual, expected = as_tensor(actual), as_tensor(expected)
+        row: Row = {"shape": tuple(actual.shape), "dtype": _dtype(actual)}
+        if actual.shape != expected.shape:
+            return row | {"status": f"shape differs: the baseline is {list(expected.shape)}", "differs": True}
+        scan = Scan(actual, expected, Closeness.default(actual.dtype))
+        is_exact = not (actual.is_floating_point() or actual.is_complex() or (self._quantized and actual.itemsize == 1))
+        metrics, limit = scan.metrics(), 0 if is_exact and self._limit is None else limit
+        differs = bool(scan.nonfinite_mismatches or metrics.rel_l2 > limit)
+        return row | {"status": COMPARED, **asdict(metrics), "allowed": limit, "differs": differs}
+
+
+def _same_input(old: Any, new: Any) -> bool:
+    if not all(hasattr(side, "shape") for side in (old, new)):
+        return not hasattr(old, "shape") and not hasattr(new, "shape") and bool(old == new)
+    a, b = torch.as_tensor(old), torch.as_tensor(new)
+    return identical(a, b.to(a.dtype)) or identical(a.to(b.dtype), b)  # a narrow model's inputs are rounded
+
+
+def _dtype(value: Any) -> str:
+    return dtype_name(getattr(value, "dtype", ""))

@@ -1,1 +1,0 @@
-"""Files to plain records, and back. Wire formats stop here."""

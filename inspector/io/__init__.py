@@ -1,0 +1,1 @@
+"""Files to bytes and tensors, and back, with no knowledge of any runtime."""

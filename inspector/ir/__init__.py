@@ -1,0 +1,1 @@
+"""What every runtime is read into, and every analysis works on."""

@@ -1,0 +1,298 @@
+"""A method's graph, as plain data that needs no torch. Value names are unique across nested graphs."""
+
+import json
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+from inspector.ir.op_info import OpInfo, op_info
+
+COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
+
+
+Values = dict[str, Any]  # tensors and numbers, by their names in a graph
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Stands for a value that cannot be computed, and passes to all that depends on it."""
+
+    reason: str
+    failed: bool = False  # its operator was run, and raised
+
+
+INPUT_UNKNOWN = Unknown("input unknown")
+
+
+class Shaped(Protocol):
+    """A tensor as a dump or a program describes it."""
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is another value of the graph."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class TorchName:
+    """An argument that is a constant of torch's, such as `float32` or `channels_last`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """An argument of a kind that we cannot rebuild."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A symbolic size is its expression's text."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+    dim_order: tuple[int, ...] = field(default=(), compare=False)  # outermost first; empty if that is their own order
+
+    def admits(self, dtype: str, shape: tuple[int, ...]) -> bool:
+        # The runtime has no uint16 of its own in some releases, and logs bits16 for it.
+        if dtype.replace("bits16", "uint16") != self.dtype:
+            return False
+        if len(shape) != len(self.shape):
+            return {*shape, *self.shape} <= {1}  # backends blur a scalar with a tensor of one element
+        return all(isinstance(ours, str) or ours == theirs for ours, theirs in zip(self.shape, shape, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the model a node comes from. The model itself is the module ""."""
+
+    module: str | None = None
+    source: str | None = None
+    code: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    op: str  # "aten.add.Tensor"
+    arguments: tuple[tuple[str, Any], ...]  # positional ones have the name ""
+    outputs: tuple[str, ...]
+    handle: int | None = None
+    origin: Origin = Origin()
+    packed: bool = False  # the operator returns a sequence, even if of one
+    listed: bool = False  # the sequence is one list, not several results
+    implicit: bool = False  # a copy that the runtime makes on its own; its value is its argument's
+    mutates: tuple[str, ...] = ()  # the arguments that it writes to; its last outputs are their new values
+    lineage: str = ""  # JSON: the nodes of earlier exports that it came from
+    stack_trace: str | None = None
+    module_stack: str | None = None
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The values that the node reads, in order of first use."""
+        return tuple(dict.fromkeys(references([value for _, value in self.arguments])))
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The outputs that the operator itself returns."""
+        return self.outputs[: len(self.outputs) - len(self.mutates)]
+
+    @cached_property
+    def ancestor(self) -> str:
+        """The name that the node, or the one that it was decomposed from, had in the first export."""
+        name = self.name
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            earlier = json.loads(self.lineage)
+            while earlier:
+                name, earlier = str(earlier[0]["name"]), earlier[0]["from_node"]
+        return name
+
+    @cached_property
+    def bodies(self) -> list["Graph"]:
+        return [value for _, value in self.arguments if isinstance(value, Graph)]
+
+    @cached_property
+    def family(self) -> str:
+        """The operator's name without namespace and overload: "add"."""
+        return self.op.split(".")[1] if "." in self.op else self.op
+
+    @cached_property
+    def info(self) -> OpInfo:
+        return op_info(self.family)
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        return dict(self.arguments).get(name, default)
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    name: str
+    kind: Literal["weight", "input", "literal", "opaque"]
+    key: str | None = None  # a weight's name in the state dict or among the constants
+
+
+@dataclass(frozen=True)
+class DelegateCall:
+    """Names, in the order of the delegate's arguments. Only a graph that was saved after lowering has these."""
+
+    nodes: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    placeholders: tuple[Placeholder, ...] = ()
+    nodes: tuple[Node, ...] = ()
+    results: tuple[Any, ...] = ()  # what the runtime returns: mutated inputs, then the model's outputs
+    specs: dict[str, TensorSpec] = field(default_factory=dict)  # of nested graphs too
+    sizes: dict[str, str] = field(default_factory=dict)  # integer value -> its expression's text
+    writes: dict[str, str] = field(default_factory=dict)  # mutated buffer or input -> its value after a run
+    delegate_calls: tuple[DelegateCall, ...] = ()  # in the order that they run
+
+    @cached_property
+    def state(self) -> dict[str, str]:
+        """The writes that last until the next run."""
+        return {target: value for target, value in self.writes.items() if target not in self.inputs}
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return [placeholder.name for placeholder in self.placeholders if placeholder.kind == "input"]
+
+    @cached_property
+    def weights(self) -> frozenset[str]:
+        return frozenset(placeholder.name for placeholder in self.placeholders if placeholder.kind == "weight")
+
+    @cached_property
+    def constants(self) -> frozenset[str]:
+        """The weights that no run changes, and all that follows from them alone. A compiler may compute it ahead."""
+        constants = set(self.weights - self.writes.keys())
+        for node in self.nodes:
+            if constants.issuperset(node.inputs):
+                constants.update(node.outputs)
+        return frozenset(constants)
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.walk()}
+
+    @cached_property
+    def parent_modules(self) -> frozenset[str]:
+        """The modules that hold others."""
+        return frozenset(module.rpartition(".")[0] for module in self.modules)
+
+    @cached_property
+    def modules(self) -> dict[str, list[Node]]:
+        """Each module's nodes, with those of all that it holds."""
+        modules: dict[str, list[Node]] = {}
+        for node in self.walk():
+            for module in enclosing(node.origin.module or ""):
+                modules.setdefault(module, []).append(node)
+        return modules
+
+    def walk(self) -> Iterator[Node]:
+        """All nodes, those of nested graphs too."""
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+            yield node
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.walk() for name in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        consumers: dict[str, list[Node]] = {}
+        for node in self.walk():
+            for name in node.inputs:
+                consumers.setdefault(name, []).append(node)
+        return consumers
+
+    @cached_property
+    def returned(self) -> frozenset[str]:
+        """Values that outlive this graph or one nested in it."""
+        nested = (name for node in self.nodes for body in node.bodies for name in body.returned)
+        return frozenset([*references(list(self.results)), *self.writes.values(), *nested])
+
+    @cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: index for index, node in enumerate(self.walk())}
+
+    def upstream(self, values: Iterable[str], stop: Container[str] = ()) -> list[Node]:
+        """The nodes that make `values` and all they need, in graph order, going no further back than `stop`."""
+        found: set[Node] = set()
+        pending = list(values)
+        while pending:
+            if (node := self.producers.get(pending.pop())) is not None and node not in found:
+                found.add(node)
+                pending += (name for name in node.inputs if name not in stop)
+        return sorted(found, key=self.order.__getitem__)
+
+    def users(self, node: Node) -> list[Node]:
+        return [user for name in node.outputs for user in self.consumers.get(name, ())]
+
+    def is_used(self, value: str) -> bool:
+        return value in self.consumers or value in self.returned
+
+    def admits(self, value: str, tensor: Shaped) -> bool:
+        return value in self.specs and self.specs[value].admits(tensor.dtype, tensor.shape)
+
+
+def enclosing(module: str) -> list[str]:
+    """The model, and each module from there down to this one."""
+    names = module.split(".") if module else []
+    return [".".join(names[:depth]) for depth in range(len(names) + 1)]
+
+
+def common_module(modules: list[str]) -> str | None:
+    """The innermost module that holds all of `modules`."""
+    shared = []
+    for parts in zip(*(module.split(".") for module in modules), strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return ".".join(shared) if modules else None
+
+
+def layers(nodes: Collection[Node]) -> list[Node]:
+    """The nodes that speak for a group. Quantizers borrow their neighbours' modules, so they count last."""
+    return [node for node in nodes if not node.info.quantizer_role] or list(nodes)
+
+
+def outside_inputs(nodes: Collection[Node]) -> list[str]:
+    """What the nodes read and do not make."""
+    made = {name for node in nodes for name in node.outputs}
+    return list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
+
+
+def renamed(item: Any, names: Mapping[str, str]) -> Any:
+    """A node or an argument, reading the values that `names` gives in place of its own."""
+    if isinstance(item, Node) and not names.keys().isdisjoint(item.inputs):
+        return replace(item, arguments=tuple((name, renamed(value, names)) for name, value in item.arguments))
+    if isinstance(item, list):
+        return [renamed(member, names) for member in item]
+    return Ref(names.get(item.name, item.name)) if isinstance(item, Ref) else item
+
+
+def references(argument: Any) -> Iterator[str]:
+    if isinstance(argument, Ref):
+        yield argument.name
+    elif isinstance(argument, list):
+        for item in argument:
+            yield from references(item)

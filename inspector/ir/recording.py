@@ -1,0 +1,177 @@
+"""All the runs in a dump. This is what a runtime provides, and all that the analyses know of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from inspector.exceptions import InspectorError, warn
+from inspector.ir.graph import Graph, Node, Values
+from inspector.ir.trace import Trace
+from inspector.ir.units import Clock
+
+if TYPE_CHECKING:
+    from inspector.ir.inputs import GivenInputs
+
+CONSTANT = "(constant)"  # the name of a method that has no instructions
+
+
+@dataclass(frozen=True)
+class Run:
+    """What is known of a run without reading its tensors. Times are in ticks, and NaN where unknown."""
+
+    number: int
+    method: str | None
+    complete: bool
+    ticks: float
+    load_ticks: float  # of the methods that were loaded just before it
+    instructions: int
+    tensors: int
+    has_values: bool  # it logged tensors or numbers
+    test_case: int | None  # the stored test case that it says it ran
+    resets_state: bool  # its mutable buffers start afresh
+    times_modules: bool  # its instructions are a model's modules, as `capture` writes them
+    graph: Graph | None
+    backends: Mapping[Node, str] = field(default_factory=dict)  # of the nodes that an instruction ran
+
+
+@dataclass(frozen=True)
+class Spans:
+    """The timed items of one run, in the order that they ended."""
+
+    item: NDArray[Any]  # its row in `Timings.items`
+    start: NDArray[Any]  # on its own clock
+    since_run_began: NDArray[Any]  # which means nothing if that is not the host's
+    duration: NDArray[Any]
+    is_instruction: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Of the runs of one method.
+
+    `items` has a row for each thing that took time, with its labels, and `counted` if its time is part of the run's.
+    `samples` has a row for each item in each run, with its `count`, and its `total` and `own` ticks.
+    """
+
+    items: pd.DataFrame
+    samples: pd.DataFrame
+    spans: Callable[[int], Spans]  # by the run's number
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Another form of the model that the files hold, such as the one before quantization."""
+
+    graph: Callable[[], Graph]
+    state_dict: Callable[[], dict[str, Any]]
+    weights: Callable[[], Values]  # the same, by the graph's names
+
+
+class Recording:
+    """A runtime overrides what its files can answer. Every other question is refused with `lacking`."""
+
+    lacking = "its files cannot answer this"
+    totals: pd.DataFrame | None = None  # times by operator type, for a recording that has no runs
+    salvage: str | None = None  # what became of damaged files, in words
+    expects_graph = False  # a file with the graph was given, whether or not it is of use
+
+    def __init__(self, files: dict[str, str | None], clock: Clock) -> None:
+        """`files` has the names of the "dump", "record", "program", "buffer" and "inputs"."""
+        self.files, self.clock = files, clock
+        self.name = str(files["dump"])
+        self.doubts: list[str] = []
+
+    def doubt(self, *doubts: str) -> None:
+        """Warns once of each, and keeps it for the reports that follow."""
+        for doubt in doubts:
+            if doubt not in self.doubts:
+                self.doubts.append(doubt)
+                warn(doubt)
+
+    @property
+    def runs(self) -> list[Run]:
+        self._refuse()
+
+    @property
+    def run_count(self) -> int:
+        return len(self.runs)
+
+    def run(self, number: int) -> Run:
+        return self.runs[self.checked_number(number)]
+
+    def checked_number(self, number: int) -> int:
+        """A negative one counts from the end."""
+        count = self.run_count
+        if not -count <= number < count:
+            raise InspectorError(f"{self.name}: has {count} runs, and none numbered {number}; they count from 0")
+        return range(count)[number]
+
+    def timings(self, runs: list[Run]) -> Timings:
+        self._refuse()
+
+    def trace(self, run: int, *, graph: bool = True, tensors: bool = True) -> Trace:
+        """Raises if a part that is asked for is absent. Leaving one out spares the files that it needs."""
+        self._refuse()
+
+    def require_graph(self) -> None:
+        """Raises unless the model's graph is known for some run."""
+        self._refuse()
+
+    @property
+    def inputs(self) -> GivenInputs | None:
+        """Those that the user gave."""
+        return None
+
+    def test_cases(self, run: int) -> tuple[list[Any], Values | None]:
+        """The expected outputs that the files hold for a run's method, and the inputs of the first of them."""
+        return [], None
+
+    def stored_models(self) -> dict[str, StoredModel]:
+        """By name: "<label>/<method>" for those that the user stored."""
+        return {}
+
+    def outputs(self, run: int) -> list[Any]:
+        self._refuse()
+
+    def values(self, instruction: int, run: int, iteration: int) -> list[Any]:
+        self._refuse()
+
+    def events(self) -> pd.DataFrame:
+        self._refuse()
+
+    def nodes(self) -> pd.DataFrame:
+        self._refuse()
+
+    def allocations(self) -> pd.DataFrame:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise InspectorError(f"{self.name}: {self.lacking}")
+
+
+def by_method(runs: list[Run]) -> dict[str | None, list[Run]]:
+    found: dict[str | None, list[Run]] = {}
+    for run in runs:
+        found.setdefault(run.method, []).append(run)
+    return found
+
+
+def run_table(recording: Recording, unit: str | None) -> pd.DataFrame:
+    runs, (unit, ticks_per_unit) = recording.runs, recording.clock.conversion(unit)
+    columns = {
+        "run": pd.Series([run.number for run in runs], dtype="int64"),
+        "method": [run.method for run in runs],
+        "duration": pd.Series([run.ticks for run in runs], dtype=float) / ticks_per_unit,
+        "load_time": pd.Series([run.load_ticks for run in runs], dtype=float) / ticks_per_unit,
+        "unit": unit,
+        "complete": pd.Series([run.complete for run in runs], dtype=bool),
+        "instructions": pd.Series([run.instructions for run in runs], dtype="int64"),
+        "tensors": pd.Series([run.tensors for run in runs], dtype="int64"),
+        "bundled_input": pd.Series([run.test_case for run in runs], dtype="Int64"),
+    }
+    return pd.DataFrame(columns)

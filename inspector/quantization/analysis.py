@@ -1,0 +1,177 @@
+"""Holds what the questions about one dump's quantization share: float models, their replays, and sensitivities."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import pandas as pd
+import torch
+
+from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.reference import Reference
+from inspector.accuracy.run_results import RunResults
+from inspector.accuracy.state import Checkpoints
+from inspector.accuracy.tables import compared, error_table, output_table
+from inspector.exceptions import InspectorError
+from inspector.io.source import Source
+from inspector.io.tensor_files import read_tensor_file
+from inspector.ir.graph import Node, Values
+from inspector.ir.inputs import GivenInputs
+from inspector.ir.names import completed
+from inspector.ir.recording import Run, StoredModel, by_method
+from inspector.ir.trace import Trace, ValueKey
+from inspector.numerics.metrics import digest
+from inspector.quantization.against_float import StoredGraph, against_float, float_outputs
+from inspector.quantization.float_model import FloatModel, nodes_named
+from inspector.quantization.qparams import QParams
+from inspector.quantization.quantizers import Quantizer
+from inspector.quantization.sensitivity import Sensitivity
+from inspector.quantization.table import quantizer_table
+
+# A state dict, a module, a file with a state dict, or the label of a graph in the record.
+FloatSource = Mapping[str, Any] | torch.nn.Module | str | os.PathLike[str] | None
+# Quantizers times nodes times runs. So many take about a minute.
+_MOST_NODE_REPLAYS = 2_000_000
+
+Names = str | Sequence[str] | None
+
+
+class QuantizationAnalysis:
+    def __init__(self, results: RunResults, float_model: FloatSource, inputs: Any = None) -> None:
+        self._results, self._recording, self._source = results, results.recording, float_model
+        self._inputs = None if inputs is None else GivenInputs(inputs, run_count=None)
+        self._models: dict[str | None, FloatModel] = {}
+        self._sensitivities: list[Sensitivity] = []
+        self._float_states = Checkpoints(self._recording.runs, results.shared)
+        self._notes: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        """Doubts about all that has been worked out so far."""
+        parts: list[FloatModel | Sensitivity] = [*self._models.values(), *self._sensitivities]
+        return list(dict.fromkeys([*(note for part in parts for note in part.notes), *self._notes]))
+
+    def errors(self, run: int, checks: dict[ValueKey, Check]) -> pd.DataFrame:
+        trace = self._recording.trace(run)
+        model = self._model(trace)
+        if not model.quantizers:
+            self._notes.append(f"{self._recording.files['record']}: has no quantizers, so its float model is its graph")
+        reference = self._reference(trace, None, self._float_states)
+        comparisons = against_float(trace, model, reference, self._stored(trace))
+        self._float_states.save(reference.state_after())
+        return error_table(trace, checks, comparisons)
+
+    def output_errors(self, run: int, keep_float: Names) -> pd.DataFrame:
+        """Of the device's outputs or, with `keep_float`, of those predicted with some layers in float."""
+        trace = self._recording.trace(run, tensors=keep_float is None)
+        expected = float_outputs(self._reference(trace, None, self._float_states), self._stored(trace))
+        if keep_float is None:
+            outputs = self._recording.outputs(run)
+        else:
+            states = Checkpoints(self._recording.runs, self._results.shared)
+            outputs = float_outputs(self._reference(trace, self._kept(keep_float), states), None)
+        comparisons = [compared(*sides) for sides in zip_longest(outputs[: len(expected)], expected)]
+        return output_table(self._recording, run, outputs, comparisons, "float")
+
+    def table(self, by: str, keep_float: Names = None) -> pd.DataFrame:
+        return quantizer_table(self.sensitivities(), self._kept(keep_float), by)
+
+    def arrival(self, node: str) -> tuple[Quantizer, torch.Tensor, QParams]:
+        """What reaches the quantizer that a node is, or the costliest one of a layer."""
+        pairs = [
+            (sensitivity, quantizer)
+            for sensitivity in self.sensitivities()
+            for quantizer in sensitivity.model.quantizers
+        ]
+        known = {quantizer.node.name: (sensitivity, quantizer) for sensitivity, quantizer in pairs}
+        if node not in known:
+            layers = self.table("quantizer").groupby("layer")["node"].first()
+            node = completed(node, [*layers.index, *known], "the model has no quantizer or layer")
+            node = layers.get(node, node)
+        sensitivity, quantizer = known[node]
+        arrival = dict(sensitivity.arrivals()).get(quantizer) if sensitivity.model.covers(quantizer) else None
+        if arrival is None:
+            raise InspectorError(f"the float values of {node} are not known; its status in quantization() says why")
+        return quantizer, *arrival
+
+    def _kept(self, names: Names) -> frozenset[Node]:
+        graphs = {run.graph for run in self._recording.runs if run.graph}
+        return nodes_named(list(graphs), [names] if isinstance(names, str) else list(names or ()))
+
+    def sensitivities(self) -> list[Sensitivity]:
+        """One for each quantized method that ran."""
+        if not self._sensitivities:
+            methods = by_method([run for run in self._recording.runs if run.graph]).values()
+            self._sensitivities = [found for runs in methods if (found := self._sensitivity(runs))]
+            if not self._sensitivities:
+                raise InspectorError(
+                    f"{self._recording.files['record']}: has no quantizers in a method that ran; this is a question "
+                    "for a quantized model. To check a float one, use diagnose"
+                )
+        return self._sensitivities
+
+    def _sensitivity(self, runs: list[Run]) -> Sensitivity | None:
+        trace = self._recording.trace(runs[0].number, tensors=False)
+        model = self._model(trace)
+        if not model.quantizers:
+            return None
+        if self._inputs:
+            return Sensitivity(model, trace, self._inputs.bind_all(trace.graph))
+        samples: dict[object, Values] = {}
+        for run in runs:
+            given = self._recording.trace(run.number, tensors=False).given
+            sample = {name: given[name] for name in trace.graph.inputs}
+            # Runs of one input teach nothing new, unless state carries over.
+            samples.setdefault(run.number if trace.graph.state else digest(list(sample.values())), sample)
+        affordable = max(_MOST_NODE_REPLAYS // (len(model.quantizers) * len(trace.graph.nodes)), 1)
+        if len(samples) > affordable:
+            self._notes.append(
+                f"each quantizer takes a replay for each run, so only the first {affordable} of {len(samples)} runs "
+                f"of {trace.method} count; give quantization() inputs= to choose others or more"
+            )
+        return Sensitivity(model, trace, list(samples.values())[:affordable])
+
+    def _reference(self, trace: Trace, kept: frozenset[Node] | None, states: Checkpoints) -> Reference:
+        """Of the float model or, with `kept`, of the quantized one with those nodes in float."""
+        for earlier in states.pending(trace.run):
+            states.save(self._reference(self._results.trace(earlier), kept, states).finish().state_after())
+        model = self._model(trace)
+        variant = model.in_float(trace, None if kept is None else model.keeping(kept))
+        return Reference(variant, states.before(trace.run), self._results.refuted(trace))
+
+    def _model(self, trace: Trace) -> FloatModel:
+        if trace.method not in self._models:
+            self._models[trace.method] = FloatModel(self._recording, trace, self._offered(trace))
+        return self._models[trace.method]
+
+    def _named_model(self, trace: Trace) -> StoredModel | None:
+        """The float model among the files that the user named, if that is what they named."""
+        names = [f"{self._source}/{method}" for method in (trace.method, "forward") if isinstance(self._source, str)]
+        models = self._recording.stored_models()
+        return next((models[name] for name in names if name in models), None)
+
+    def _stored(self, trace: Trace) -> StoredGraph | None:
+        model = self._named_model(trace)
+        return StoredGraph(model.graph(), model.weights()) if model else None
+
+    def _offered(self, trace: Trace) -> Mapping[str, Any] | None:
+        source, record = self._source, self._recording.files["record"]
+        if model := self._named_model(trace):
+            return model.state_dict()
+        if isinstance(source, torch.nn.Module):
+            return source.state_dict()
+        if not isinstance(source, str | os.PathLike):
+            return source
+        if not os.path.exists(source):
+            labels = ", ".join(
+                dict.fromkeys(name.partition("/")[0] for name in self._recording.stored_models() if "/" in name)
+            )
+            raise InspectorError(
+                f"{source}: neither a file nor a graph in {record}; give a state dict"
+                + (f", or one of the record's graphs: {labels}" if labels else "")
+            )
+        state = read_tensor_file(Source.at(source, "float model"))
+        if not isinstance(state, Mapping):
+            raise InspectorError(f"{source}: holds no state dict; save it with torch.save(model.state_dict(), ...)")
+        return {key: torch.as_tensor(value) if hasattr(value, "dtype") else value for key, value in state.items()}

@@ -1,0 +1,156 @@
+"""Replays one method on each input: in float, with one quantizer at a time, and with chosen layers kept in float."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from inspector.exceptions import InspectorError
+from inspector.ir.graph import Graph, Node, Unknown, Values, references
+from inspector.ir.trace import Trace
+from inspector.numerics.metrics import measure
+from inspector.progress import progress
+from inspector.quantization.float_model import FloatModel
+from inspector.quantization.qparams import Fit, QParams, measure_fit, qparams_of
+from inspector.quantization.quantizers import WEIGHT, Quantizer
+from inspector.replay.interpreter import Replay, evaluator, resolve
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One quantizer on one input."""
+
+    qparams: QParams
+    fit: Fit | None  # None without the float weight
+    impact: float
+
+
+class Sensitivity:
+    def __init__(self, model: FloatModel, trace: Trace, samples: list[Values]) -> None:
+        self.model, self.method = model, trace.method
+        self._evaluate, self._samples = evaluator(trace.replacements), samples
+        self.notes: list[str] = []
+        self._weights = trace.given | model.originals
+        for quantizer in model.quantizers:  # the same in every replay, and most of a language model's work
+            if quantizer.is_stored and self._weights.keys() >= set(quantizer.node.inputs):
+                self._weights[quantizer.outputs[0]] = self._evaluate(quantizer.node, self._weights)[0]
+        self._predictions: dict[frozenset[Node], tuple[float, float]] = {}
+
+    @cached_property
+    def measurements(self) -> dict[Quantizer, list[Measurement]]:
+        measurements: dict[Quantizer, list[Measurement]] = defaultdict(list)
+        for index, (given, wanted) in enumerate(self._float_runs):
+            floats, arrivals = self._all_values(self.model.float_graph, given), dict(self.arrivals(given))
+            for quantizer in progress(self.model.quantizers, f"input {index + 1} of {len(self._samples)}", "quantizer"):
+                if quantizer.twin_of:
+                    # It gets values already on its grid, and so looks perfect. Without its elder it would do the same.
+                    measurements[quantizer] = measurements[quantizer.twin_of]
+                elif quantizer in arrivals:
+                    tensor, qparams = arrivals[quantizer]
+                    if self.model.covers(quantizer):
+                        fit = measure_fit(tensor, qparams, self._channel_dim(quantizer, tensor))
+                        measurements[quantizer].append(
+                            Measurement(qparams, fit, self._impact(quantizer, given, floats, wanted))
+                        )
+                    else:
+                        measurements[quantizer].append(Measurement(qparams, None, math.nan))
+        return measurements
+
+    def arrivals(self, given: Values | None = None) -> Iterator[tuple[Quantizer, tuple[torch.Tensor, QParams]]]:
+        """What reaches each quantizer in the quantized model, and its grid; by default, on the first input."""
+        values = self._all_values(self.model.graph, given or self._float_runs[0][0])
+        for quantizer in self.model.quantizers:
+            tensor = values.get(quantizer.source, values.get(quantizer.node.inputs[0]))
+            if torch.is_tensor(tensor) and (qparams := qparams_of(quantizer.node, values, tensor.shape)):
+                yield quantizer, (tensor, qparams)
+
+    def predict(self, kept: frozenset[Node]) -> tuple[float, float]:
+        """The outputs' relative L2 error and cosine to the float model's, as means over the inputs."""
+        if kept not in self._predictions:
+            outputs = (output for _, output in self._run_all(self.model.keeping(kept)))
+            pairs = [measure(output, wanted) for output, (_, wanted) in zip(outputs, self._float_runs, strict=True)]
+            self._predictions[kept] = (
+                sum(pair.rel_l2 for pair in pairs) / len(pairs),
+                sum(pair.cosine for pair in pairs) / len(pairs),
+            )
+        return self._predictions[kept]
+
+    def _all_values(self, graph: Graph, given: Values) -> Values:
+        """Those of the quantizers too, read or not; in a loop, those of the last pass."""
+        values = dict(given)
+        for computed in self._replay(graph, given, graph.nodes):
+            values |= {name: computed.at_hand[name] for name in computed.node.inputs if name in computed.at_hand}
+            values |= computed.results
+        return values
+
+    @cached_property
+    def _float_runs(self) -> list[tuple[Values, torch.Tensor]]:
+        return self._run_all(self.model.float_graph)
+
+    def _run_all(self, graph: Graph) -> list[tuple[Values, torch.Tensor]]:
+        """For each input in turn, what the replay starts from and its outputs."""
+        runs = []
+        state: Values = {}
+        for sample in self._samples:
+            given = self._weights | state | sample
+            final = self._replay(graph, given, _live(graph)).finish()
+            state = {buffer: final[value] for buffer, value in graph.state.items()}
+            runs.append((given, self._outputs(graph, final)))
+        return runs
+
+    def _impact(self, quantizer: Quantizer, given: Values, values: Values, wanted: torch.Tensor) -> float:
+        """Resumes from the quantizer: all that does not depend on it is taken from the float model's `values`."""
+        graph = self.model.variant(lambda other, _: other is not quantizer)
+        nodes = _live(graph)
+        if any(node.bodies for node in nodes):
+            values = given
+        else:
+            nodes = _downstream(nodes, set(quantizer.outputs))
+        return measure(self._outputs(graph, self._replay(graph, values, nodes).finish()), wanted).rel_l2
+
+    def _replay(self, graph: Graph, given: Values, nodes: Sequence[Node]) -> Replay:
+        waiting = [node for node in nodes if self._weights.keys().isdisjoint(node.outputs)]
+        return Replay(graph, given, self._evaluate, nodes=waiting)
+
+    def _outputs(self, graph: Graph, final: Values) -> torch.Tensor:
+        """End to end. Integer outputs, such as indices, count only if there are no others."""
+        results = [resolve(result, final) for result in graph.results]
+        if unknown := next((result for result in results if isinstance(result, Unknown)), None):
+            raise InspectorError(
+                f"the outputs of {self.method} cannot be replayed ({unknown.reason}); give the model's inputs, and "
+                "supply any missing operator with inspector.extend.register_operator"
+            )
+        tensors = [result for result in results if torch.is_tensor(result)]
+        chosen = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
+        if not chosen[0].is_floating_point():
+            self.notes = [
+                f"{self.method} has only integer outputs, so errors are over those; of class numbers they say little"
+            ]
+        return torch.cat([tensor.flatten().float() for tensor in chosen])
+
+    def _channel_dim(self, quantizer: Quantizer, tensor: torch.Tensor) -> int:
+        if quantizer.kind == WEIGHT:
+            return 0
+        beside = [node for needs in quantizer.needs.values() for node in needs]
+        direct = [node for node in (self.model.graph.producers.get(quantizer.source), *quantizer.needs) if node]
+        if any(node.info.left_factor for node in direct):
+            return -1
+        return 1 if tensor.ndim > 3 or any(node.info.is_convolution for node in beside) else -1
+
+
+def _downstream(nodes: list[Node], changed: set[str]) -> list[Node]:
+    found = []
+    for node in nodes:
+        if not changed.isdisjoint(node.inputs):
+            found.append(node)
+            changed.update(node.outputs)
+    return found
+
+
+def _live(graph: Graph) -> list[Node]:
+    """The nodes that the results and the state depend on."""
+    needed = set(graph.upstream([*references(list(graph.results)), *graph.state.values()]))
+    return [node for node in graph.nodes if node in needed]

@@ -1,0 +1,85 @@
+"""What changed between two dumps."""
+
+from typing import Any
+
+import pandas as pd
+
+from inspector.diffing.changes import Changes, Limits, find_changes
+from inspector.dump import Dump, session_of
+from inspector.io.source import Location
+from inspector.render.diff import diff_card, diff_text
+from inspector.render.html.page import summary_html
+
+
+def diff(
+    baseline: Dump | Location,
+    candidate: Dump | Location,
+    *,
+    max_slowdown: float | None = None,
+    max_error: float | None = None,
+    max_fallbacks: int | None = None,
+    warmup: int = 0,
+) -> "Diff":
+    """Lines up two dumps, or what `load` makes of two paths, by graph node or by module.
+
+    Args:
+        max_slowdown: a run is a regression if it is surely slower by more than this share; 0.1 by default.
+        max_error: the relative L2 distance allowed between tensors; by default, it goes by their narrowest type.
+        max_fallbacks: how many operators may move from a delegate to the CPU; any number by default.
+        warmup: how many of each method's first runs to leave out of the times.
+    """
+    limits = Limits(max_slowdown, max_error, max_fallbacks, warmup)
+    return Diff(find_changes(session_of(baseline).recording, session_of(candidate).recording, limits))
+
+
+class Diff:
+    """What changed from a baseline to a candidate. It prints as a short report; docs/regression.md has the columns."""
+
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+
+    def __repr__(self) -> str:
+        return diff_text(self._changes)
+
+    def _repr_html_(self) -> str:
+        return summary_html(diff_card(self._changes))
+
+    @property
+    def verdict(self) -> str:
+        """One of "passed", "regressed" and "inconclusive"."""
+        return self._changes.verdict
+
+    @property
+    def latency(self) -> pd.DataFrame:
+        """Each method's run time on both sides, and its change with a 99% confidence interval."""
+        return self._changes.latency
+
+    @property
+    def modules(self) -> pd.DataFrame:
+        """The same for each module's self time."""
+        return self._changes.modules
+
+    @property
+    def operators(self) -> pd.DataFrame:
+        """Every node or module of either side: whether both have it, where it ran, and its time."""
+        return self._changes.operators
+
+    @property
+    def outputs(self) -> pd.DataFrame:
+        """The candidate's outputs against the baseline's."""
+        return self._changes.outputs
+
+    @property
+    def errors(self) -> pd.DataFrame:
+        """The same for every logged tensor, in the order that the candidate made them."""
+        return self._changes.errors
+
+    @property
+    def first_difference(self) -> "pd.Series[Any] | None":
+        """The first row of `errors` that `differs`, with the `layers` between it and the tensors that agree."""
+        return self._changes.first_difference
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed or left out."""
+        return self._changes.notes

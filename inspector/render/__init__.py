@@ -1,0 +1,1 @@
+"""Frames in; text, figures, pages and exports out. Nothing here judges or replays."""

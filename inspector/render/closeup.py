@@ -1,0 +1,51 @@
+"""One output up close, as text."""
+
+from dataclasses import asdict
+
+import pandas as pd
+
+from inspector.accuracy.closeup import OutputDetail
+from inspector.render.diagnosis import place
+from inspector.render.error_map import error_map
+from inspector.render.text import cell, digits, number, paragraph, table
+
+
+def closeup_text(closeup: OutputDetail, top: int) -> str:
+    row, contrast = closeup.row, closeup.contrast
+    lines = [paragraph(f"{row['node']}: {place(row)}, run {row['run']}")]
+    lines.append(
+        paragraph(
+            f"{row['dtype']} {cell(row['shape'])}"
+            + (f", from {row['source']}" if isinstance(row["source"], str) else "")
+        )
+    )
+    if not pd.isna(row["faulty"]):
+        judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
+        judged = "has no finite element to measure" if pd.isna(row["introduced"]) else judged
+        lines.append(f"{'FAULTY' if row['faulty'] else 'Sound'}: it {judged}.")
+    if closeup.cause:
+        lines.append(paragraph(f"Cause: {closeup.cause.name}: {closeup.cause.evidence}."))
+    if not closeup.accumulated and not pd.isna(row["rel_l2"]):
+        lines.append(f"With the errors before it, it is off by {number(row['rel_l2'])}; --accumulated shows those.")
+    origin = "the model's inputs" if closeup.accumulated else "the device's own inputs to it"
+    metrics = table(pd.DataFrame([asdict(closeup.metrics)]))
+    sections = ["\n".join(lines), f"Against the reference, computed from {origin}:\n{metrics}"]
+    if len(worst := contrast.worst(top)):
+        sections.append(f"The worst elements:\n{_worst_table(worst)}")
+    if closeup.metrics.nonfinite and len(broken := contrast.nonfinite(top)):
+        sections.append(f"The first with NaN or Inf on the device:\n{_worst_table(broken)}")
+    sections.append(error_map(contrast.actual, contrast.expected, contrast.wrong).lstrip("\n"))
+    return "\n\n".join(sections)
+
+
+def worst_cells(worst: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """Inputs are numbered, since their names are long. The text says which is which."""
+    inputs = {name: f"input {index}" for index, name in enumerate(worst.columns[5:])}
+    values = {name: worst[name].map(digits) for name in ("device", "reference", *inputs)}
+    shown = worst.assign(**values, index=worst["index"].map(str)).rename(columns=inputs)
+    return shown, "; ".join(f"{label} is {name}" for name, label in inputs.items())
+
+
+def _worst_table(worst: pd.DataFrame) -> str:
+    shown, key = worst_cells(worst)
+    return "\n".join(filter(None, [table(shown, right=["device", "reference", *shown.columns[5:]]), paragraph(key)]))

@@ -1,0 +1,77 @@
+"""An error table in words: the rows that matter most first, and a line on what is left out."""
+
+import pandas as pd
+
+from inspector.numerics.names import COMPARED, LIKENESSES
+from inspector.render.text import counted, paragraph, short_op, top_rows
+
+_OVERALL = ("rel_l2", "introduced")
+
+
+def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "reference") -> str:
+    compared = errors[errors["status"] == COMPARED]
+    lines = [f"Run {errors['run'].iloc[0]}: {len(compared):,} of {counted(len(errors), 'operator output')} compared."]
+    for status, count in errors["status"][errors["status"] != COMPARED].value_counts().items():
+        remedy = "; give the inputs that the device ran with --inputs" if status == "input unknown" else ""
+        lines.append(paragraph(f"{count:,} not compared: {status}{remedy}"))
+    if nonfinite := int((compared["nonfinite"] > 0).sum()):
+        lines.append(f"{counted(nonfinite, 'output')} with NaN or Inf; metrics cover the finite pairs.")
+    if faulty := int(errors["faulty"].sum()):
+        lines.append(f"{counted(faulty, 'output')}, marked !, added more error than allowed; diagnose explains.")
+    is_empty = compared["shape"].map(lambda shape: 0 in shape).astype(bool)
+    if is_empty.any():
+        lines[0] += f" The {is_empty.sum():,} with no elements are not listed."
+    compared = compared[~is_empty]
+    if compared.empty:
+        return "\n".join(lines)
+    firsts = ["faults"] if faulty and sort in _OVERALL else []
+    if suspect(compared).any():
+        firsts.append("NaN or Inf with mismatches")
+    order = "in the order they ran" if sort == "instruction" else ", then ".join([*firsts, f"worst {sort} first"])
+    rows = worst_first(compared, sort)
+    metrics = list(
+        dict.fromkeys(["introduced", "rel_l2", "snr_db" if sort in ("instruction", "rel_l2", "introduced") else sort])
+    )
+    metrics += ["nonfinite"] if nonfinite and sort != "nonfinite" else []
+    if rows["iteration"].any():
+        metrics.insert(0, "iteration")
+    marks = rows["faulty"].fillna(False).map({True: "! ", False: ""})
+    op = marks + rows["op"].map(short_op) + rows["output"].map(lambda index: f"[{index}]" if index else "")
+    shown = pd.concat(
+        [
+            rows["instruction"].rename("instr"),
+            op.rename("op"),
+            rows[["module", "source", *metrics]].rename(columns={"iteration": "pass"}),
+        ],
+        axis=1,
+    )
+    return "\n".join([*lines, "", paragraph(f"Device against {against}, {order}:"), top_rows(shown, top)])
+
+
+def outputs_text(outputs: pd.DataFrame, top: int) -> str:
+    return f"{outputs_title(outputs)}:\n{top_rows(output_columns(outputs), top)}"
+
+
+def outputs_title(outputs: pd.DataFrame) -> str:
+    references = {"bundled": "the bundled test case", "float": "the float model"}
+    return f"The model's outputs against {references.get(outputs['reference'][0], 'the reference')}"
+
+
+def output_columns(outputs: pd.DataFrame) -> pd.DataFrame:
+    columns = ["output", "shape", "rel_l2", "snr_db", "max_abs", "mismatches", "nonfinite"]
+    return outputs[columns if (outputs["status"] == COMPARED).all() else [*columns, "status"]]
+
+
+def suspect(errors: pd.DataFrame) -> "pd.Series[bool]":
+    """The rows that may have a NaN or Inf on one side only. That leaves no trace in the other metrics."""
+    return ((errors["nonfinite"] > 0) & (errors["mismatches"] > 0)).fillna(False)
+
+
+def worst_first(errors: pd.DataFrame, metric: str) -> pd.DataFrame:
+    if metric == "instruction":
+        return errors
+    urgency = suspect(errors).astype(int)
+    if metric in _OVERALL:
+        urgency += 2 * errors["faulty"].fillna(False).astype(int)
+    ranked = errors.assign(urgency=urgency).sort_values(["urgency", metric], ascending=[False, metric in LIKENESSES])
+    return ranked.drop(columns="urgency")

@@ -1,0 +1,71 @@
+"""Plots of what quantization costs."""
+
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from inspector.exceptions import InspectorError
+from inspector.quantization.qparams import QParams
+from inspector.quantization.quantizers import WEIGHT
+from inspector.quantization.table import grouped
+from inspector.render import palette
+from inspector.render.figures import style
+
+
+def layer_impacts(frame: pd.DataFrame) -> pd.DataFrame:
+    """A row for each layer, worst first, with the impact of its weights and of its activations."""
+    if not {"layer", "kind", "twin_of"} <= set(frame) or frame.empty:
+        raise InspectorError("this plots the table of quantizers; give it quantization(), ungrouped")
+    several = frame["method"].nunique() > 1
+    frame = frame.assign(
+        layer=frame["method"] + ": " + frame["layer"] if several else frame["layer"],
+        kind=np.where(frame["kind"] == WEIGHT, "weights", "activations"),
+    )
+    order = grouped(frame, "layer").sort_values("impact", ascending=False)["layer"]
+    return grouped(frame, ["layer", "kind"]).pivot(index="layer", columns="kind", values="impact").loc[order]
+
+
+def impact_by_layer(frame: pd.DataFrame, top: int, ax: Axes | None) -> Figure:
+    layers = layer_impacts(frame)
+    parts = layers.head(top)
+    figure, ax = style.axes_for(ax, 9, 1.4 + 0.3 * len(parts))
+    rows = np.arange(len(parts))
+    for (kind, colour), shift in zip(palette.QUANTIZED.values(), (-0.2, 0.2), strict=True):
+        if kind in parts and parts[kind].notna().any():
+            ax.barh(rows + shift, parts[kind], 0.38, color=colour, label=kind)
+    ax.set_yticks(rows, [style.label(layer) for layer in parts.index], fontsize=8)
+    ax.tick_params(axis="y", length=0)
+    ax.set(ylim=(len(parts) - 0.4, -0.6), xlabel="relative L2 error in the outputs, with all else in float")
+    shown = f"the worst {len(parts)} of {len(layers)} layers" if len(parts) < len(layers) else "every layer"
+    ax.set_title(f"What quantizing a layer costs: {shown}", loc="left", fontsize=10)
+    ax.grid(axis="x", color="0.9")
+    ax.legend(loc="lower right", frameon=False)
+    return figure
+
+
+def histogram_against_range(tensor: torch.Tensor, qparams: QParams, title: str, ax: Axes | None) -> Figure:
+    """In the tensor's own units if it has one scale, else in steps, which put all its scales on one axis."""
+    figure, ax = style.axes_for(ax, 8, 4)
+    levels = qparams.levels(tensor[None])[0].flatten()
+    levels = levels[levels.isfinite()]
+    outside = ((levels.round() < qparams.lowest) | (levels.round() > qparams.highest)).numpy()
+    values, ends = levels.numpy(), np.array([qparams.lowest, qparams.highest], np.float64)
+    if qparams.scale.numel() == 1:
+        values, ends = ((side - qparams.zero_point.item()) * qparams.scale.item() for side in (values, ends))
+    edges = np.linspace(values.min(initial=ends[0]), values.max(initial=ends[1]), 121).tolist()
+    ax.axvspan(*ends, color="0.93", zorder=0, label=f"the range of {qparams.bits} bits")
+    labels = ["within it", f"clipped: {outside.mean():.1%}"]
+    ax.hist(
+        [values[~outside], values[outside]], edges, stacked=True, color=[palette.BLUE, palette.VERMILION], label=labels
+    )
+    ax.set(
+        yscale="log",
+        ylabel="elements",
+        xlabel="value" if qparams.scale.numel() == 1 else f"steps, scaled by {qparams.granularity}",
+    )
+    ax.set_ylim(bottom=0.5)
+    ax.set_title(style.label(title, 80), loc="left", fontsize=10, pad=22)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=8, borderaxespad=0.2)
+    return figure

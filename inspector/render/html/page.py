@@ -1,0 +1,93 @@
+"""What a report holds, from the top down."""
+
+from base64 import b64encode
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from inspector.render import palette
+from inspector.render.html.tables import table_columns
+from inspector.render.text import CODE, Card, printable
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+
+@dataclass(frozen=True)
+class Times:
+    card: Card
+    bars: dict[str, Any] | None
+    table: pd.DataFrame
+    unit: str
+    timeline: tuple[str, dict[str, Any]] | None = None  # under its title
+
+
+@dataclass(frozen=True)
+class Quantization:
+    cards: list[Card]
+    bars: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Page:
+    """A part that could not be made is None, and `unchecked` says why."""
+
+    title: str
+    info: Card
+    diagnosis: Card | None = None
+    diff: Card | None = None
+    baseline: str | None = None
+    operators: dict[str, Any] | None = None
+    outputs: tuple[str, pd.DataFrame] | None = None  # under its title
+    times: Times | None = None
+    quantization: Quantization | None = None
+    warnings: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+
+def summary_html(card: Card) -> str:
+    """For a notebook: no script, and the colours of its theme."""
+    return _templates().get_template("summary.html").render(card=card)
+
+
+def page_html(page: Page) -> str:
+    from plotly.offline import get_plotlyjs
+
+    tables = files("itables") / "html"  # DataTables, as one module
+    modules = {path.name.removesuffix(".js"): path for path in (files(__package__) / "scripts").iterdir()}
+    imports = {
+        name: f"data:text/javascript;base64,{b64encode(path.read_bytes()).decode()}"
+        for name, path in (modules | {"datatables": tables / "dt_bundle.js"}).items()
+    }
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            page=page,
+            imports=imports,
+            plotly=get_plotlyjs(),
+            table_style=(tables / "dt_bundle.css").read_text(encoding="utf-8"),
+            version=version("dump-inspector"),
+        )
+    )
+
+
+@cache
+def _templates() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(CODE=CODE, palette=palette)
+    environment.filters.update(columns=table_columns, printable=printable)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment

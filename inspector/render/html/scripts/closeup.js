@@ -1,0 +1,102 @@
+// One output up close: its neighbours, where its errors lie, how they are spread, and the worst of them.
+import { add, colour, draw, tail } from "look";
+import { plainTable } from "table";
+
+const MOST_NEIGHBOURS = 6;
+const HEIGHT = 250;
+
+// Returns a function that shows a row.
+export function closeup(holder, run, choose) {
+  const readers = {};
+  for (const [row, sources] of Object.entries(run.sources)) {
+    for (const source of sources.filter(Number.isInteger)) (readers[source] ??= []).push(Number(row));
+  }
+
+  // A neighbour is a row, or the name of an input or a weight.
+  function chips(parent, neighbours, own) {
+    const stack = add(parent, "div");
+    for (const row of neighbours.slice(0, MOST_NEIGHBOURS)) {
+      if (!Number.isInteger(row)) add(stack, "span", "chip", tail(row, 36)).title = row;
+      else {
+        const chip = add(stack, "button", run.faulty[row] ? "chip faulty" : "chip", `${run.text("node", row)}: ${run.text("verdict", row)}`);
+        Object.assign(chip, { disabled: row === own, title: run.text("module", row), onclick: () => choose(row) });
+      }
+    }
+    if (neighbours.length > MOST_NEIGHBOURS) add(stack, "span", "quiet", `and ${neighbours.length - MOST_NEIGHBOURS} more`);
+  }
+
+  return (row) => {
+    const text = (title) => run.text(title, row);
+    holder.querySelectorAll(".js-plotly-plot").forEach((chart) => Plotly.purge(chart));
+    holder.replaceChildren();
+    const which = ["output", "pass"].filter((title) => Number(text(title))).map((title) => `, ${title} ${text(title)}`);
+    add(holder, "h3", "", `${text("op")} in ${text("module")}, instruction ${text("instr")}`, ...which);
+    const neighbours = add(holder, "div", "neighbours");
+    [run.sources[row] ?? [], [row], readers[row] ?? []].filter((side) => side.length).forEach((side, index) => {
+      if (index) neighbours.append("→");
+      chips(neighbours, side, row);
+    });
+    const summary = run.summaries[row];
+    if (summary) return pictures(holder, summary, text("shape"), run.faulty[row]);
+    const hint = `Pictures are kept of the gravest outputs only. To see this one: inspector show PATH ${text("instr")} --run ${run.run}`;
+    add(holder, "p", "quiet", ["sound", "faulty"].includes(text("verdict")) ? hint : "It could not be judged, so there are no pictures.");
+  };
+}
+
+function pictures(holder, { count, differing, wrong, nonfinite, maps, errors, values, worst, broken, key }, shape, faulty) {
+  const tallies = [[count, `in all (${shape})`], [differing, "unlike the reference"], [wrong, "off by more than is allowed"]];
+  if (nonfinite) tallies.push([nonfinite, "NaN or Inf on the device"]);
+  const tally = tallies.map(([number, what]) => `${number.toLocaleString("en")} ${what}`).join(", ");
+  add(holder, "p", "", `Elements: ${tally}. The reference is computed from the device's own inputs to this operator.`);
+  const hue = colour(faulty ? "vermilion" : "blue");
+  const row = add(holder, "div", "pictures");
+  const jobs = maps.map((map) => (chart) => heatMap(chart, map, hue));
+  if (errors) jobs.push((chart) => histogram(chart, errors, "Errors", [hue]));
+  if (values) jobs.push((chart) => histogram(chart, values, "Values", [colour("sky"), colour("ink")]));
+  const charts = jobs.map(() => add(row, "div")); // all first, so that each knows its width
+  if (maps.some((map) => map.cells.flat().includes(null))) add(holder, "p", "quiet", "A grey cell has NaN or Inf on one side only.");
+  for (const [title, columns] of [["The first with NaN or Inf", broken], ["The worst elements", differing && worst]]) {
+    if (!columns) continue;
+    add(holder, "p", "title", title);
+    plainTable(holder, columns);
+  }
+  if (key && (differing || broken)) add(holder, "p", "quiet", key);
+  return Promise.all(jobs.map((job, index) => job(charts[index])));
+}
+
+const titled = (text) => ({ height: HEIGHT, title: { text, x: 0, xref: "paper", font: { size: 12 } } });
+
+function heatMap(holder, { cells, peak, block: [dy, dx], down, across }, hue) {
+  const trace = {
+    type: "heatmap",
+    z: cells.map((line) => line.map((share) => (share === null ? null : (share / 100) * peak))),
+    ...{ dx, dy, x0: (dx - 1) / 2, y0: (dy - 1) / 2, zmin: 0, zmax: peak || 1 },
+    colorscale: [[0, colour("paper")], [1, hue]],
+    colorbar: { thickness: 8, outlinewidth: 0, exponentformat: "e", xpad: 2 },
+    showscale: peak > 0,
+    hovertemplate: "up to %{z:.2g}<extra></extra>",
+    hoverongaps: false,
+  };
+  const axis = (text, size) => ({ title: { text }, showgrid: false, showline: true, mirror: true, fixedrange: true, dtick: size < 8 ? 1 : undefined });
+  return draw(holder, [trace], {
+    ...titled("Largest absolute error"),
+    plot_bgcolor: colour("grey"),
+    xaxis: axis(across, cells[0].length),
+    yaxis: { ...axis(down, cells.length), autorange: "reversed" },
+  });
+}
+
+// The first side is filled, and a second is drawn over it as a line.
+function histogram(holder, { low, width, counts }, title, colours) {
+  const traces = Object.entries(counts).map(([name, y], index) => ({
+    ...{ name, y, x0: low + width / 2, dx: width || 1, hovertemplate: "%{y:,} near %{x:.3g}<extra></extra>" },
+    ...(index ? { mode: "lines", line: { shape: "hvh", width: 1, color: colours[index] } } : { type: "bar", marker: { color: colours[index] } }),
+  }));
+  return draw(holder, traces, {
+    ...titled(title),
+    bargap: 0,
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    xaxis: { title: { text: traces.length > 1 ? "value" : traces[0].name }, showgrid: false, fixedrange: true, nticks: 5 },
+    yaxis: { title: { text: "elements" }, type: "log", dtick: 1, range: [-0.3, null], fixedrange: true },
+  });
+}

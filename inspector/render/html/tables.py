@@ -1,0 +1,38 @@
+"""A frame as a page shows it: a text for each cell, and for numbers an order that rounding has not touched."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from inspector.render.text import cell, readable
+
+
+def table_columns(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    shown = readable(frame)
+    columns = []
+    for name in frame:
+        texts = [cell(value) for value in shown[name].tolist()]
+        columns.append({"title": str(name), "texts": texts, "ranks": _ranks(frame[name], texts)})
+    return columns
+
+
+def _ranks(values: "pd.Series[Any]", texts: list[str]) -> list[int | None] | None:
+    """None for a column of words. Numbers that are text already, such as +1,200.5%, count as numbers."""
+    if not pd.api.types.is_numeric_dtype(values) or pd.api.types.is_bool_dtype(values):
+        written = pd.Series(texts, dtype=object)
+        values = pd.to_numeric(written.str.replace(r"[%,]", "", regex=True), errors="coerce")
+        if values.isna().all() or (values.isna() & (written != "-")).any():
+            return None
+    return [None if math.isnan(rank) else int(rank) for rank in values.astype(float).rank(method="dense")]
+
+
+def plotted(values: "pd.Series[Any]", digits: int = 4) -> list[float | str | None]:
+    return [_json_number(value, digits) for value in values.astype(float).tolist()]
+
+
+def _json_number(value: float, digits: int) -> float | str | None:
+    """JSON has no NaN and no infinity. A script's `Number` reads "Infinity"."""
+    if math.isnan(value):
+        return None
+    return str(value).replace("inf", "Infinity") if math.isinf(value) else float(f"{value:.{digits}g}")

@@ -1,0 +1,109 @@
+"""A profile as text, opening with what an engineer asks first."""
+
+import pandas as pd
+
+from inspector.render.text import (
+    Card,
+    Entry,
+    cell,
+    counted,
+    module_name,
+    number,
+    paragraph,
+    percent,
+    short_op,
+    short_source,
+    top_rows,
+)
+
+OVER_ALL = "over all that was profiled"
+
+_MOST_FALLBACKS = 3
+
+
+def profile_card(by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool) -> Card:
+    """An entry for each method. `runs` are those profiled, and `assumed` says that nobody named the ticks."""
+    entries = []
+    for method, rows in by_op.groupby("method", dropna=False, sort=False):
+        own = runs[runs["method"].isna() if pd.isna(method) else runs["method"] == method]
+        entries.append(Entry((f"{method}: " if isinstance(method, str) else "") + _run_times(own), _delegation(rows)))
+    return Card(None, "", entries, notes=_cautions(runs, assumed))
+
+
+def profile_text(shown: pd.DataFrame, by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool, top: int) -> str:
+    """`by_op` is the whole profile of the runs, of which `shown` may be a part or a grouping."""
+    card, sections = profile_card(by_op[by_op["method"].isin(shown["method"].unique())], runs, assumed), []
+    for entry, (_, rows) in zip(card.entries, shown.groupby("method", dropna=False, sort=False), strict=True):
+        facts = (paragraph(text, f"   {label}: " if label else "") for label, text in entry.facts)
+        rows = profile_columns(rows.sort_values("self_time", ascending=False, kind="stable"))
+        sections.append("\n".join([paragraph(entry.title), *facts]))
+        sections.append(f"Times in {runs['unit'].iloc[0]}:\n{top_rows(rows, top)}")
+    cautions = [paragraph(text, "Note: ") for text in card.notes]
+    return "\n\n".join([*sections, *(["\n".join(cautions)] if cautions else [])])
+
+
+def statistics_text(profile: pd.DataFrame, top: int) -> str:
+    return f"Times in {profile['unit'].iloc[0]}, {OVER_ALL}:\n{top_rows(statistics_columns(profile), top)}"
+
+
+def statistics_columns(profile: pd.DataFrame) -> pd.DataFrame:
+    labels = [name for name in ("method", "op", "backend") if name in profile and profile[name].notna().any()]
+    return profile[[*labels, "share", "self_time", "count", "mean", "min", "max"]].rename(
+        columns={"self_time": "total"}
+    )
+
+
+def _run_times(runs: pd.DataFrame) -> str:
+    times, unit = runs["duration"].dropna(), runs["unit"].iloc[0]
+    text = counted(len(times) or len(runs), "run")
+    if len(times) == 1:
+        text += f" of {number(times.iloc[0])} {unit}"
+    elif len(times):
+        which = f", run {first}," if (first := runs["run"][times.index[0]]) else ""
+        low, middle, high = map(number, times.quantile([0.1, 0.5, 0.9]))
+        text += f", median {middle} {unit} (p10 {low}, p90 {high}, mean {number(times.mean())})"
+        text += f". The first{which} took {number(times.iloc[0])} {unit}"
+        text += f", {times.iloc[0] / rest:.1f} times the median of the rest" if (rest := times[1:].median()) else ""
+    loading = runs["load_time"].sum(min_count=1)
+    return text + ("." if pd.isna(loading) else f". Loading took {number(loading)} {unit}.")
+
+
+def _delegation(rows: pd.DataFrame) -> list[tuple[str, str]]:
+    shares = rows.groupby("kind")["share"].sum()
+    if "delegate" not in shares:
+        return [("", "Nothing is delegated.")] if "kernel" in shares else []
+    if rows["share"].isna().all():
+        return []
+    delegated, on_cpu = shares["delegate"] + shares.get("backend", 0), shares.get("kernel", 0)
+    calls = counted(int((rows["kind"] == "delegate").sum()), "delegate")
+    facts = [("", f"{percent(delegated)} of the time is in {calls}, and {percent(on_cpu)} in CPU kernels.")]
+    kernels = rows[rows["kind"] == "kernel"].groupby(["op", "source"], dropna=False)
+    costliest = kernels.agg(share=("share", "sum"), count=("share", "size"), module=("module", "first"))
+    for row in costliest.nlargest(_MOST_FALLBACKS, "share").reset_index().to_dict("records"):
+        where = f" in {module_name(row['module'])}" if row["count"] == 1 and isinstance(row["module"], str) else ""
+        where += f" ({row['count']} places)" if row["count"] > 1 else ""
+        where += f", from {short_source(row['source'])}" if isinstance(row["source"], str) else ""
+        facts.append(("falls back", f"{percent(row['share'])}  {short_op(row['op'])}{where}"))
+    return facts
+
+
+def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:
+    cautions = []
+    if (runs["duration"].dropna() == 0).all() and runs["complete"].any():
+        cautions.append("every time is zero: the device's clock does not run, as on Cortex-M before Armv8.1-M.")
+    elif assumed:
+        cautions.append("ticks are assumed to be ns; --tick-unit says otherwise.")
+    if runs["tensors"].any():
+        cautions.append("tensors were logged, which inflates the timings; capture without them to profile.")
+    return cautions
+
+
+def profile_columns(rows: pd.DataFrame) -> pd.DataFrame:
+    times = rows[["share", "self_time", "p50", "p90"]].rename(columns={"self_time": "self"})
+    if "name" not in rows:
+        return pd.concat([rows.loc[:, :"count"].iloc[:, 1:-1], times, rows["count"]], axis=1)
+    op = rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"])
+    labels = pd.DataFrame({"instr": rows["instruction"], "op": op, "module": rows["module"], "source": rows["source"]})
+    if (rows["clock"] != "host").any():
+        times["own clock"] = rows["unit"].where(rows["clock"] != "host", "").map(cell)
+    return pd.concat([labels.dropna(axis=1, how="all"), times], axis=1)

@@ -1,0 +1,135 @@
+"""Tables and numbers for a terminal. Text from a file never reaches it as a control sequence."""
+
+import math
+import re
+import textwrap
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from tabulate import tabulate
+
+WIDTH = 100
+
+_NARROWEST, _MOST_LAYERS = 8, 12
+_PATHS = ("module", "layer", "name", "caller", "node", "source")
+
+
+def printable(text: object) -> str:
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def paragraph(text: str, lead: str = "") -> str:
+    """Wrapped to `WIDTH`, hanging from `lead`."""
+    hanging = " " * len(lead)
+    return textwrap.fill(printable(text), WIDTH, initial_indent=lead, subsequent_indent=hanging, break_on_hyphens=False)
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    if math.isinf(value) or value == 0 or 1e-3 <= abs(value) < 1e3:
+        return f"{value:.3g}" if abs(value) < 999.5 else f"{value:,.0f}"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.1e}"
+
+
+def digits(value: object) -> str:
+    """Enough to tell two float32 numbers apart."""
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
+def percent(share: float) -> str:
+    return "-" if math.isnan(share) else f"{share:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def short_op(op: Any) -> Any:
+    """An operator's name without namespace and overload, where it has both."""
+    match = re.fullmatch(r"\w+\._?(?:native_)?(\w+?)(?:_legit_no_training)?\.\w+", op) if isinstance(op, str) else None
+    return match[1] if match else op
+
+
+def short_source(source: Any) -> Any:
+    return re.split(r"[/\\]", source)[-1] if isinstance(source, str) else source
+
+
+def module_name(module: Any) -> Any:
+    return "(model)" if isinstance(module, str) and not module else module
+
+
+def layer_list(modules: list[str]) -> str:
+    more = f", and {len(modules) - _MOST_LAYERS} before them" if len(modules) > _MOST_LAYERS else ""
+    return ", ".join(map(module_name, modules[-_MOST_LAYERS:])) + more
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "x".join(map(str, value)) or "scalar"
+    if isinstance(value, list):
+        return ", ".join(map(cell, value))
+    if pd.isna(value):
+        return "-"
+    return number(value) if isinstance(value, float) else printable(value)
+
+
+def shortened(text: str, width: int, keep_end: bool) -> str:
+    """Paths differ at their ends. Other names keep their last few characters, where a number tells them apart."""
+    if len(text) <= width:
+        return text
+    tail = width - 1 if keep_end else 3
+    return text[: width - 1 - tail] + "…" + text[-tail:]
+
+
+def table(frame: pd.DataFrame, right: Collection[str] = ()) -> str:
+    """Fits `WIDTH` by cutting the widest text columns. Numbers, and the columns named, are set to the `right`."""
+    cells = {str(name): [cell(value) for value in frame[name].tolist()] for name in frame}
+    right = {*right, *frame.select_dtypes("number")}
+    widths = {name: max([len(name), *map(len, column)]) for name, column in cells.items()}
+    for _ in range(sum(widths.values()) + 2 * (len(widths) - 1) - WIDTH):
+        if cuttable := [name for name in cells if name not in right and widths[name] > max(_NARROWEST, len(name))]:
+            widths[max(cuttable, key=widths.__getitem__)] -= 1
+    # The heading goes in as rows, because tabulate pads real headers.
+    columns = [
+        [name, "-" * widths[name], *(shortened(text, widths[name], name in _PATHS) for text in column)]
+        for name, column in cells.items()
+    ]
+    alignment = ["right" if name in right else "left" for name in cells]
+    return tabulate(zip(*columns, strict=True), tablefmt="plain", disable_numparse=True, colalign=alignment)
+
+
+def readable(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame with its labels in their short forms."""
+    forms = {"op": short_op, "source": short_source, "module": module_name, "share": percent}
+    return frame.assign(**{name: frame[name].map(form) for name, form in forms.items() if name in frame})
+
+
+def top_rows(frame: pd.DataFrame, top: int, right: tuple[str, ...] = ("share",)) -> str:
+    """`top` 0 shows every row."""
+    shown = frame.head(top or len(frame))
+    hidden = len(frame) - len(shown)
+    return table(readable(shown), right=right) + (f"\n… and {hidden:,} more; --top 0 shows all" if hidden else "")
+
+
+CODE = "code"  # the label of a fact that is a line of the model's source
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Each fact is a label, which may be empty, and a text."""
+
+    title: str
+    facts: list[tuple[str, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Card:
+    verdict: str | None
+    headline: str
+    entries: list[Entry] = field(default_factory=list)
+    tables: list[tuple[str, pd.DataFrame]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)

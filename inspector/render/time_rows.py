@@ -1,0 +1,65 @@
+"""Decides what the pictures of time show."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from inspector.exceptions import InspectorError
+from inspector.profiling.timeline import HOST, NO_TIME, Slices
+from inspector.render.text import counted, module_name, short_op
+
+
+def timeline_rows(run: Slices, ticks_per_unit: float) -> tuple[pd.DataFrame, list[str]]:
+    """Each slice with its `start`, `length`, `label` and `lane`, and the lanes' names. A child is below its parent."""
+    rows = run.items.iloc[run.item].assign(start=run.start, length=run.duration, track=run.track)[run.track != NO_TIME]
+    places = list(zip(rows["track"].tolist(), _depths(rows), strict=True))
+    lanes = sorted(set(places), key=lambda place: (place[0] < 0, abs(place[0]), place[1]))
+    numbers = {place: number for number, place in enumerate(lanes)}
+    labels = [re.sub(r" \(.*", "", str(short_op(name))) for name in rows["op"].fillna(rows["name"])]
+    rows = rows.assign(lane=[numbers[place] for place in places], label=labels)
+    rows[["start", "length"]] /= ticks_per_unit
+    return rows, [_lane_name(*place) for place in lanes]
+
+
+def _depths(rows: pd.DataFrame) -> list[int]:
+    starts, ends, tracks = rows["start"].to_numpy(), (rows["start"] + rows["length"]).to_numpy(), rows["track"].tolist()
+    depths = [0] * len(rows)
+    open_ends: dict[int, list[float]] = {}
+    # Of two that span the same time, the parent was written last. One of no length comes before the next.
+    for index in np.lexsort((-np.arange(len(rows)), -ends, ends > starts, starts)).tolist():
+        stack = open_ends.setdefault(tracks[index], [])
+        while stack and stack[-1] <= starts[index]:
+            stack.pop()
+        depths[index] = len(stack)
+        stack.append(ends[index])
+    return depths
+
+
+def _lane_name(track: int, depth: int) -> str:
+    return "inside" if depth else "instructions" if track == HOST else "overlapping" if track > 0 else "backend's clock"
+
+
+def module_times(profile: pd.DataFrame, depth: int | None, top: int) -> pd.DataFrame:
+    """A row for each of the `top` modules and one for the rest, and a column for each kind of item."""
+    if not {"kind", "module", "self_time"} <= set(profile):
+        raise InspectorError("this plots the profile by op; give it profile(), ungrouped")
+    modules = profile["module"].map(lambda path: module_name(".".join(path.split(".")[:depth])), na_action="ignore")
+    return _times(profile, modules.astype(object).fillna("(untied)"), top)
+
+
+def operator_times(profile: pd.DataFrame, top: int) -> pd.DataFrame:
+    """The same for each type of operator."""
+    return _times(profile, profile["op"].astype(object).fillna(profile["name"]).map(short_op), top)
+
+
+def _times(profile: pd.DataFrame, names: "pd.Series[str]", top: int) -> pd.DataFrame:
+    names = names.mask(profile["kind"] == "framework", "(framework)")
+    if profile["method"].nunique() > 1:
+        names = profile["method"] + ": " + names
+    rows = profile.assign(name=names)[profile["self_time"].notna()]
+    times = rows.pivot_table("self_time", "name", "kind", "sum", fill_value=0)
+    times = times.loc[times.sum(axis=1).sort_values(ascending=False).index]
+    if len(times) > top:
+        times = pd.concat([times[:top], times[top:].sum().to_frame(f"({counted(len(times) - top, 'other')})").T])
+    return times

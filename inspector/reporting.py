@@ -1,0 +1,191 @@
+"""Asks a dump every question that it can answer, and makes one page of the answers."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pandas as pd
+
+from inspector.diffing.changes import Limits, find_changes
+from inspector.dump import Dump, session_of
+from inspector.exceptions import InspectorError, heard_warnings
+from inspector.io.source import Location
+from inspector.io.writing import write_whole
+from inspector.ir.recording import Recording
+from inspector.profiling.profile import Query, profile
+from inspector.render.diff import diff_card
+from inspector.render.errors import output_columns, outputs_title
+from inspector.render.html import charts
+from inspector.render.html.page import Page, Quantization, Times, page_html
+from inspector.render.profile import OVER_ALL, profile_card, profile_columns, statistics_columns
+from inspector.render.text import Card
+from inspector.session import Session
+
+if TYPE_CHECKING:
+    from inspector.accuracy.judging.policy import Allowed, Precision
+    from inspector.quantization.analysis import FloatSource
+
+Part = TypeVar("Part")
+
+
+def report(
+    dump: Dump | Location,
+    *,
+    baseline: Dump | Location | None = None,
+    run: int | None = None,
+    quantization: bool = True,
+    float_model: FloatSource = None,
+    allowed: Allowed = None,
+    precision: Precision = None,
+    warmup: int = 0,
+    max_slowdown: float | None = None,
+    max_error: float | None = None,
+    max_fallbacks: int | None = None,
+) -> Report:
+    """The verdict, errors, times and quantization of a dump, as far as its files go, and its diff from `baseline`.
+
+    Args:
+        run: whose errors and timeline to show. By default the worst culprit's errors, and the median run's timeline.
+        quantization: False leaves out that part, which replays the model once for each quantizer.
+
+    The other options are those of `Dump.diagnose`, `Dump.quantization` and `diff`.
+    """
+    session, old = session_of(dump), None if baseline is None else session_of(baseline).recording
+    recording, parts, unchecked = session.recording, dict[str, Any](), list[str]()
+    with heard_warnings() as warnings:
+        if old is not None:
+            changes = find_changes(old, recording, Limits(max_slowdown, max_error, max_fallbacks, warmup))
+            parts |= {"diff": diff_card(changes), "baseline": _title(old)}
+        run = run if run is None else recording.checked_number(run)
+        if recording.totals is not None:
+            parts["times"] = _totals(profile(recording, Query()))
+            unchecked.append("Values: a table of operator times has none.")
+        else:
+            if _has_values(recording, unchecked):
+                parts |= _values(session, run, {"allowed": allowed, "precision": precision}, unchecked)
+            parts["times"] = _attempt("Time", lambda: _times(session, run, warmup), unchecked)
+            parts["quantization"] = _quantization(session, float_model, quantization, unchecked)
+    sides = [recording] if old is None else [recording, old]
+    doubts = dict.fromkeys([*(doubt for side in sides for doubt in side.doubts), *warnings])
+    page = Page(_title(recording), session.card(), **parts, warnings=list(doubts), unchecked=unchecked)
+    return Report(page_html(page), [name for side in sides for name in side.files.values()])
+
+
+def _title(recording: Recording) -> str:
+    """With its folder, since most dumps are called the same."""
+    return "/".join(PurePath(recording.name).parts[-2:]).lstrip("/")
+
+
+def _attempt(what: str, make: Callable[[], Part], unchecked: list[str]) -> Part | None:
+    try:
+        return make()
+    except InspectorError as error:
+        unchecked.append(f"{what}: {error}")
+        return None
+
+
+def _has_values(recording: Recording, unchecked: list[str]) -> bool:
+    """Whether the files let values be checked. If not, `unchecked` gets the reason."""
+    lacking = [role for role in ("record", "buffer") if recording.files[role] is None]
+    try:
+        if not any(run.has_values for run in recording.runs):
+            unchecked.append(f"Values: {recording.salvage or 'no tensors were logged; capture with a debug buffer'}.")
+        elif any(run.times_modules for run in recording.runs):
+            reason = "a dump of modules can only be held against a baseline"
+            unchecked.append(f"Values, NaN included, against a reference: {reason}.")
+        else:
+            if recording.expects_graph:
+                recording.require_graph()
+            if not lacking:
+                return True
+            unchecked.append(f"Values: they need the {' and the '.join(lacking)}; give --{' and --'.join(lacking)}.")
+    except InspectorError as error:
+        unchecked.append(f"Values: {error}")
+    return False
+
+
+def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked: list[str]) -> dict[str, Any]:
+    from inspector.accuracy.closeup import closeups_of_gravest
+    from inspector.render.diagnosis import diagnosis_card
+    from inspector.render.html.operators import operators
+
+    recording, results = session.recording, session.results(**policy)
+    closeups = closeups_of_gravest(results, run)  # first, as it needs tensors, and the rest only what it leaves
+    card = diagnosis_card(session.findings(**policy))
+    unchecked += card.unchecked
+    first = next(run.number for run in recording.runs if run.has_values)
+    shown = closeups.run if closeups else first if run is None else run
+    errors = _attempt("Errors by operator", lambda: session.errors(shown, "replay", None, **policy), unchecked)
+    outputs = _attempt("The model's outputs", lambda: results.output_errors(shown, None), unchecked)
+    notes = [note for note in card.notes if note.removesuffix(".") not in recording.doubts]
+    return {
+        "diagnosis": replace(card, notes=notes),
+        "operators": operators(errors, results.trace(shown), closeups) if errors is not None and closeups else None,
+        "outputs": None if outputs is None or outputs.empty else (outputs_title(outputs), output_columns(outputs)),
+    }
+
+
+def _times(session: Session, run: int | None, warmup: int) -> Times:
+    clock, runs = session.recording.clock, session.timed_runs(warmup=warmup)
+    times = profile(session.recording, Query(warmup=warmup))
+    table = profile_columns(times.sort_values("self_time", ascending=False, kind="stable"))
+    if times["method"].nunique() > 1:
+        table.insert(0, "method", times["method"])
+    card = profile_card(times, runs, clock.assumed)
+    if not times["self_time"].sum():
+        return Times(card, None, table, runs["unit"].iloc[0])
+    typical = runs.sort_values("duration")["run"].iloc[max(runs["duration"].count() - 1, 0) // 2]
+    number = typical if run is None else run
+    title = f"Timeline of run {number}, the median" if run is None and len(runs) > 2 else f"Timeline of run {number}"
+    slices = next(session.timeline([number]), None)
+    timeline = None if slices is None else (title, charts.timeline(slices, *clock.conversion(None)))
+    return Times(card, charts.time_bars(times), table, runs["unit"].iloc[0], timeline)
+
+
+def _totals(times: pd.DataFrame) -> Times:
+    bars = charts.time_bars(times) if times["self_time"].sum() else None
+    return Times(Card(None, f"Times are {OVER_ALL}."), bars, statistics_columns(times), times["unit"].iloc[0])
+
+
+def _quantization(
+    session: Session, float_model: FloatSource, wanted: bool, unchecked: list[str]
+) -> Quantization | None:
+    graphs = {run.graph for run in session.recording.runs if run.graph}
+    if not any(node.info.quantizer_role for graph in graphs for node in graph.walk()):
+        return None
+    if not wanted:
+        unchecked.append("Quantization: left out on request.")
+        return None
+    from inspector.render.figures.quantizers import layer_impacts
+    from inspector.render.quantization import quantization_cards
+
+    def measured() -> Quantization:
+        with session.quantization(float_model) as analysis:
+            frame = analysis.table("quantizer")
+        cards = quantization_cards(frame, session.suggest_float(None, None, float_model, None), [])
+        return Quantization(cards, charts.impact_bars(layer_impacts(frame)))
+
+    return measured() if float_model is not None else _attempt("Quantization", measured, unchecked)
+
+
+class Report:
+    """One self-contained page. A notebook shows it inline."""
+
+    def __init__(self, page: str, read: list[str | None]) -> None:
+        self._page, self._read = page, read
+
+    def __repr__(self) -> str:
+        return f"<Report of {len(self._page) / 1e6:.1f} MB; save() writes it>"
+
+    def _repr_html_(self) -> str:
+        frame = 'title="inspector report" sandbox="allow-scripts" style="width: 100%; height: 85vh; border: 0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self._page)}"></iframe>'
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as an HTML file, which opens offline."""
+        write_whole(Path(path), self._page.encode(), spare=self._read)

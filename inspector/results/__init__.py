@@ -1,1 +1,0 @@
-"""Answers that are more than one frame, and display themselves."""

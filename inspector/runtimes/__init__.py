@@ -1,0 +1,1 @@
+"""Files in, a Recording out. Wire formats stop here."""

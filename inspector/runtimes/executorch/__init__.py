@@ -1,0 +1,1 @@
+"""ExecuTorch's ETDump, ETRecord and program, and how they fit together."""

@@ -1,0 +1,1 @@
+"""The ETDump: the events of a run, and the buffer that holds its tensors."""

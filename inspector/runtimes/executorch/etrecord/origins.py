@@ -1,0 +1,59 @@
+"""Finds the module and the line of the model that a node comes from."""
+
+import re
+from dataclasses import replace
+
+from inspector.ir.graph import Graph, Node, Origin
+
+_FRAME = re.compile(r'^ *File "(?P<file>[^"\n]+)", line (?P<line>\d+).*(?:\n(?! *File ")(?P<code>.*))?', re.MULTILINE)
+
+# Frames of the frameworks, installed or in a checkout, and of code that they generate. Other libraries,
+# such as transformers, hold the model itself, as do ExecuTorch's examples. A user's own folder may be called torch too.
+_NOT_THE_MODEL = re.compile(
+    r"^<(eval_with_key|frozen|lambda|generated)"
+    r"|(^|-packages/)(torch/|torchao/|executorch/(?!examples/))"
+    r"|/torch/(_\w+|amp|ao|autograd|export|functional|fx|nn|overrides|utils)[/.]"
+)
+
+# "key,path,class", where the key may hold commas inside brackets.
+_STACK_ENTRY = re.compile(
+    r"(?P<key>(?:[^,(\[]|\([^()]*(?:\([^()]*\)[^()]*)*\)|\[[^\[\]]*\])*),(?P<path>.*),(?P<type>[^,]*)"
+)
+
+
+def read_origin(metadata: dict[str, str]) -> Origin:
+    module = _module(metadata.get("nn_module_stack") or "")
+    for frame in reversed(list(_FRAME.finditer(metadata.get("stack_trace") or ""))):
+        if not _NOT_THE_MODEL.search(frame["file"].replace("\\", "/")):
+            return Origin(module, f"{frame['file']}:{frame['line']}", (frame["code"] or "").strip() or None)
+    return Origin(module)
+
+
+def _module(stack: str) -> str | None:
+    entry = _STACK_ENTRY.fullmatch(stack.rpartition(";")[2])
+    return None if entry is None or entry["path"].startswith("_empty_nn_module_stack") else entry["path"]
+
+
+def module_stack(stack: str) -> dict[str, tuple[str, str]]:
+    """Each module's path and class by its key, outermost first."""
+    entries = filter(None, map(_STACK_ENTRY.fullmatch, stack.split(";")))
+    return {entry["key"]: (entry["path"], entry["type"]) for entry in entries}
+
+
+def with_borrowed_origins(graph: Graph) -> Graph:
+    """Quantizers have no module of their own. Each takes that of its tensor's maker or, failing one, its user.
+
+    So does the size arithmetic that export adds.
+    """
+    origins: dict[Node, Origin] = {}
+    for node in graph.nodes:
+        maker = graph.producers.get(node.inputs[0]) if node.inputs else None
+        is_added = node.origin == Origin() and graph.specs.keys().isdisjoint(node.outputs)
+        if not node.info.quantizer_role and not is_added:
+            origins[node] = node.origin
+        elif maker in origins:
+            origins[node] = origins[maker]
+    for node in reversed(graph.nodes):
+        if node not in origins:
+            origins[node] = next((origins[user] for user in graph.users(node) if user in origins), node.origin)
+    return replace(graph, nodes=tuple(replace(node, origin=origins[node]) for node in graph.nodes))

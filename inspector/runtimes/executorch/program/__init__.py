@@ -1,0 +1,1 @@
+"""The program (.pte) that the device ran."""

@@ -1,0 +1,188 @@
+"""Reads a program (.pte): each method's instructions as they really run, with their arguments."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from inspector.exceptions import InspectorError
+from inspector.io import limits
+from inspector.io.flatbuffer import Bytes, Field, Ints, MalformedError, StringPool, Tables
+from inspector.io.source import Source
+from inspector.runtimes.executorch.etdump.events import DTYPES
+from inspector.runtimes.executorch.etdump.reader import check_shapes
+from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, FREE_CALL, JUMP_CALL, KERNEL_CALL, MOVE_CALL
+from inspector.runtimes.executorch.program import schema as wire
+
+_CALLS = {
+    wire.InstructionArguments.KernelCall: KERNEL_CALL,
+    wire.InstructionArguments.DelegateCall: DELEGATE_CALL,
+    wire.InstructionArguments.MoveCall: MOVE_CALL,
+    wire.InstructionArguments.JumpFalseCall: JUMP_CALL,
+    wire.InstructionArguments.FreeCall: FREE_CALL,
+}
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    dtype: str
+    shape: tuple[int, ...]  # upper bounds, if it is dynamic
+    is_dynamic: bool
+    address: tuple[int, int] | None  # its arena and its offset there
+    is_constant: bool
+
+
+@dataclass(frozen=True)
+class Instruction:
+    call: str  # as a dump names it
+    name: str | None = None  # a kernel's operator, such as "aten::add.out", or a delegate's backend
+    arguments: tuple[int, ...] = ()  # positions among the method's values
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledMethod:
+    name: str
+    values: list[PlannedTensor | float | tuple[int, ...] | None]  # a list is the positions of its items
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    instructions: list[Instruction]
+
+    def flattened(self, positions: Iterable[int]) -> list[int]:
+        """With each list replaced by its items."""
+        lists = (value if isinstance(value := self.values[at], tuple) else (at,) for at in positions)
+        return [item for items in lists for item in items]
+
+
+class Program:
+    def __init__(self, source: Source) -> None:
+        self.name = source.name
+        if not is_program(source.head(8)):
+            raise InspectorError(f"{self.name}: not an ExecuTorch program; give the .pte file that the device loaded")
+        try:
+            self.methods = {method.name: method for method in _read_methods(Bytes(source.map()))}
+        except MalformedError as error:
+            raise InspectorError(f"{self.name}: damaged or cut short ({error}); copy it again") from None
+
+
+def is_program(head: bytes) -> bool:
+    return head[4:8] == wire.IDENTIFIER
+
+
+def _read_methods(file: Bytes) -> list[CompiledMethod]:
+    root = Tables(file, file.follow(np.array([0])))
+    _, plans = root.tables(wire.Program.execution_plan, limits.FILES, "methods")
+    plans.vector(wire.ExecutionPlan.values, limits.VALUES, "values")  # the limit is on all methods together
+    return [_method(Tables(file, plans.positions[index : index + 1])) for index in range(len(plans))]
+
+
+def _method(plan: Tables) -> CompiledMethod:
+    values = _values(plan.tables(wire.ExecutionPlan.values, limits.VALUES, "values")[1])
+    (inputs,), (outputs,) = _tuples(plan, wire.ExecutionPlan.inputs), _tuples(plan, wire.ExecutionPlan.outputs)
+    instructions = _instructions(plan)
+    named = [*inputs, *outputs, *(at for instruction in instructions for at in instruction.arguments)]
+    lists = [value for value in values if isinstance(value, tuple)]
+    if any(not 0 <= at < len(values) for positions in (named, *lists) for at in positions):
+        raise MalformedError("it names a value that it does not have")
+    if sum(len(value) for at in named if isinstance(value := values[at], tuple)) > limits.VALUES:
+        raise MalformedError(f"its instructions name over the limit of {limits.VALUES:,} values")
+    return CompiledMethod(_texts(plan, wire.ExecutionPlan.name)[0], values, inputs, outputs, instructions)
+
+
+def _values(tables: Tables) -> list[Any]:
+    """Strings, and lists of floats or bools, say nothing of which node an instruction is. They are left as None."""
+    kinds, values = tables.scalar(wire.EValue.val_type), [None] * len(tables)
+
+    def read(kind: wire.KernelTypes, decode: Any, *arguments: Any) -> None:
+        members = tables.where(kinds == kind).required(wire.EValue.val, f"a value of kind {kind.name} has no payload")
+        for at, value in zip(np.flatnonzero(kinds == kind).tolist(), decode(members, *arguments), strict=True):
+            values[at] = value
+
+    read(wire.KernelTypes.Tensor, _tensors)
+    read(wire.KernelTypes.Int, _scalars, wire.Int.int_val)
+    read(wire.KernelTypes.Bool, _scalars, wire.Bool.bool_val)
+    read(wire.KernelTypes.Double, _scalars, wire.Double.double_val)
+    read(wire.KernelTypes.IntList, _tuples, wire.IntList.items)
+    read(wire.KernelTypes.TensorList, _tuples, wire.TensorList.items)
+    read(wire.KernelTypes.OptionalTensorList, _present_items, wire.OptionalTensorList.items)
+    return values
+
+
+def _tensors(tables: Tables) -> Iterator[PlannedTensor]:
+    rank, sizes = tables.numbers(wire.Tensor.sizes)
+    check_shapes(rank, sizes)
+    is_planned, places = tables.table(wire.Tensor.allocation_info)
+    addresses = zip(
+        _scalars(places, wire.AllocationDetails.memory_id),
+        _scalars(places, wire.AllocationDetails.memory_offset_high),
+        _scalars(places, wire.AllocationDetails.memory_offset_low),
+        strict=True,
+    )
+    for code, shape, dynamism, planned, buffer in zip(
+        _scalars(tables, wire.Tensor.scalar_type),
+        _split(rank, sizes),
+        _scalars(tables, wire.Tensor.shape_dynamism),
+        is_planned,
+        _scalars(tables, wire.Tensor.data_buffer_idx),
+        strict=True,
+    ):
+        address = None
+        if planned:
+            arena, high, low = next(addresses)
+            address = arena, high << 32 | low
+        yield PlannedTensor(DTYPES.get(code, f"type {code}"), shape, dynamism != 0, address, buffer > 0 and not planned)
+
+
+def _instructions(plan: Tables) -> list[Instruction]:
+    _, chains = plan.tables(wire.ExecutionPlan.chains, 1, "chains in a method")
+    _, tables = chains.tables(wire.Chain.instructions, limits.NODES, "instructions")
+    _, operators = plan.tables(wire.ExecutionPlan.operators, limits.NODES, "operators")
+    _, delegates = plan.tables(wire.ExecutionPlan.delegates, limits.NODES, "delegates")
+    overloads = zip(_texts(operators, wire.Operator.name), _texts(operators, wire.Operator.overload), strict=True)
+    operator_names = [f"{name}.{overload}".removesuffix(".") for name, overload in overloads]
+    backends = _texts(delegates, wire.BackendDelegate.id)
+
+    kinds = tables.scalar(wire.Instruction.instr_args_type)
+    instructions = [Instruction(_CALLS.get(kind, f"call of kind {kind}")) for kind in kinds.tolist()]
+    for kind, names, index, arguments in (
+        (wire.InstructionArguments.KernelCall, operator_names, wire.KernelCall.op_index, wire.KernelCall.args),
+        (wire.InstructionArguments.DelegateCall, backends, wire.DelegateCall.delegate_index, wire.DelegateCall.args),
+    ):
+        calls = tables.where(kinds == kind).required(wire.Instruction.instr_args, "an instruction has no arguments")
+        found = zip(
+            np.flatnonzero(kinds == kind), _looked_up(names, calls, index), _tuples(calls, arguments), strict=True
+        )
+        for at, name, positions in found:
+            instructions[at] = Instruction(_CALLS[kind], name, positions)
+    return instructions
+
+
+def _looked_up(items: list[Any], tables: Tables, index: Field) -> list[Any]:
+    positions = _scalars(tables, index)
+    if any(not 0 <= at < len(items) for at in positions):
+        raise MalformedError("it names an operator or a delegate that it does not have")
+    return [items[at] for at in positions]
+
+
+def _scalars(tables: Tables, field: Field) -> list[Any]:
+    return list(tables.scalar(field).tolist())
+
+
+def _tuples(tables: Tables, field: Field) -> list[tuple[int, ...]]:
+    return _split(*tables.numbers(field, limits.VALUES, "values"))
+
+
+def _present_items(tables: Tables, field: Field) -> list[tuple[int, ...]]:
+    return [tuple(at for at in items if at != -1) for items in _tuples(tables, field)]
+
+
+def _split(lengths: Ints, elements: Ints) -> list[tuple[int, ...]]:
+    remaining = iter(elements.tolist())
+    return [tuple(islice(remaining, length)) for length in lengths.tolist()]
+
+
+def _texts(tables: Tables, field: Field) -> list[str]:
+    codes = tables.strings(field, pool := StringPool())
+    texts = [*pool.texts(), ""]
+    return [texts[code] for code in codes]

@@ -1,0 +1,218 @@
+"""An ETDump, with whichever of the record, the program, the buffer and the inputs came with it.
+
+Timings need no torch, so all that does is imported only when a tensor is asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from inspector.exceptions import InspectorError
+from inspector.io.source import Source
+from inspector.ir.graph import Values
+from inspector.ir.recording import Recording, Run, StoredModel, Timings
+from inspector.ir.trace import Trace
+from inspector.ir.units import Clock
+from inspector.runtimes.executorch.etdump.events import Events, Logged, TensorRef, elapsed
+from inspector.runtimes.executorch.etdump.runs import (
+    CALLS,
+    LOAD_METHOD,
+    MODULE_CALL,
+    RunRows,
+    find_runs,
+    is_of_modules,
+    run_outputs,
+    run_steps,
+)
+from inspector.runtimes.executorch.etrecord.record import Record
+from inspector.runtimes.executorch.listings import list_allocations, list_events, list_nodes
+from inspector.runtimes.executorch.pairing.links import InstructionMap
+from inspector.runtimes.executorch.pairing.methods import MethodMatch, MethodMatcher
+from inspector.runtimes.executorch.program.reader import Program
+from inspector.runtimes.executorch.salvage.restoring import restore
+from inspector.runtimes.executorch.timings import time_runs
+
+if TYPE_CHECKING:
+    from inspector.ir.inputs import GivenInputs
+    from inspector.runtimes.executorch.etdump.buffer import DebugBuffer
+    from inspector.runtimes.executorch.traces import TraceBuilder
+
+
+@dataclass(frozen=True)
+class Companions:
+    """The files beside the dump."""
+
+    record: Record | None = None
+    program: Program | None = None
+    buffer: Source | None = None
+    inputs: Any = None  # a file, or the inputs themselves
+    record_problem: str | None = None  # why a record that was given cannot be used
+
+
+class ETDumpRecording(Recording):
+    def __init__(self, dump: Events, files: Companions, method: str | Sequence[str] | None, clock: Clock) -> None:
+        inputs = files.inputs if isinstance(files.inputs, Source) else None
+        named = {"record": files.record, "program": files.program, "buffer": files.buffer, "inputs": inputs}
+        super().__init__(
+            {"dump": dump.name} | {role: file.name if file else None for role, file in named.items()}, clock
+        )
+        self._files, self.record = files, files.record
+        self.expects_graph = bool(files.record or files.record_problem)
+        if dump.malformed:
+            dump = restore(dump, files.record, files.program, files.buffer, method, self._given_inputs)
+        self.dump, self.salvage, self.rows = dump, dump.salvage, find_runs(dump)
+        self._matcher = MethodMatcher(dump, self.rows, files.record, files.program, method)
+        self._latest_traces = lru_cache(maxsize=2)(self._build_trace)  # a run is often held against the one before
+
+    @property
+    def matches(self) -> list[MethodMatch]:
+        """One a run."""
+        matching = self._matcher.matching
+        self.doubt(*matching.doubts)
+        return matching.matches
+
+    @property
+    def run_count(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        spans, rows, matches = self.dump.spans, self.rows, self.matches
+        is_call, is_load = self.dump.named(spans.name, *CALLS), self.dump.named(spans.name, LOAD_METHOD)
+        is_module = self.dump.named(spans.name, MODULE_CALL)
+        next_run = np.searchsorted([run.start for run in rows], spans.position[is_load])
+        loading = (
+            pd.Series(elapsed(spans.start[is_load], spans.end[is_load])).groupby(next_run).sum(min_count=1).to_dict()
+        )
+        backends = {match: match.pairing.backends() if match.pairing else {} for match in set(matches)}
+        # Loading a method again resets its buffers. With several methods, a dump does not say which was loaded.
+        has_one_method = self.record is not None and len(self.record.methods) == 1
+        return [
+            Run(
+                number=run.number,
+                method=match.method,
+                complete=run.complete,
+                ticks=run.ticks,
+                load_ticks=loading.get(run.number, np.nan),
+                instructions=int(np.count_nonzero(is_call[run.spans])),
+                tensors=int(self.dump.values.tensor_count[run.values].sum()),
+                has_values=run.values.start < run.values.stop,
+                test_case=run.bundled_input,
+                resets_state=run.after_load and has_one_method,
+                times_modules=bool(is_module[run.spans].any()),
+                graph=match.pairing.graph if match.pairing else None,
+                backends=backends[match],
+            )
+            for run, match in zip(rows, matches, strict=True)
+        ]
+
+    def timings(self, runs: list[Run]) -> Timings:
+        matches = self.matches
+        return time_runs(self.dump, [self.rows[run.number] for run in runs], [matches[run.number] for run in runs])
+
+    def trace(self, run: int, *, graph: bool = True, tensors: bool = True) -> Trace:
+        rows = self._rows_with_values(run) if tensors else self.rows[self.checked_number(run)]
+        if graph and self.record:
+            self.record.check_unchanged()  # weights are mapped from it
+        trace = self._latest_traces(rows.number, graph, tensors)
+        self.doubt(*trace.notes)
+        return trace
+
+    def require_graph(self) -> None:
+        if self._files.record_problem:
+            raise InspectorError(self._files.record_problem)
+        if self.record is None and is_of_modules(self.dump):
+            raise InspectorError(f"{self.name}: a dump of modules has no graph; compare it with another by diff")
+        if self.record is None:
+            raise InspectorError(
+                f"{self.name}: this needs the model's graph; give its ETRecord with record= or --record"
+            )
+        self._matcher.check_record()
+
+    @cached_property
+    def inputs(self) -> GivenInputs | None:
+        return self._given_inputs(len(self.rows))
+
+    def test_cases(self, run: int) -> tuple[list[Any], Values | None]:
+        pairing = self.pairing(run)
+        assert self.record is not None
+        cases = self.record.reference_outputs(pairing.method)
+        return cases, self.record.recorded_inputs(pairing.method, pairing.graph) if cases else None
+
+    def stored_models(self) -> dict[str, StoredModel]:
+        return {name: self.record.stored_model(name) for name in self.record.other_programs()} if self.record else {}
+
+    def pairing(self, run: int) -> InstructionMap:
+        self.require_graph()
+        match = self.matches[run]
+        if match.pairing is None:
+            raise InspectorError(match.problem)
+        return match.pairing
+
+    def outputs(self, run: int) -> list[Any]:
+        if not (logged := run_outputs(self.dump, self._rows_with_values(run))):
+            raise InspectorError(f"{self.name}: run {run} ended before its outputs; values() has what it logged")
+        return [self.inflate(value) for value in logged]
+
+    def values(self, instruction: int, run: int, iteration: int) -> list[Any]:
+        for step in run_steps(self.dump, self._rows_with_values(run)):
+            if (step.instruction, step.iteration) == (instruction, iteration):
+                return [self.inflate(value) for value in step.values]
+        when = f" in iteration {iteration}" if iteration else ""
+        raise InspectorError(
+            f"{self.name}: run {run} has no instruction {instruction}{when}; events() lists those that ran"
+        )
+
+    def events(self) -> pd.DataFrame:
+        return list_events(self.dump, self.rows)
+
+    def nodes(self) -> pd.DataFrame:
+        self.require_graph()
+        assert self.record is not None
+        return list_nodes(self.record, self.matches)
+
+    def allocations(self) -> pd.DataFrame:
+        return list_allocations(self.dump, self.rows)
+
+    def inflate(self, value: Logged) -> Any:
+        if isinstance(value, list):
+            return [self._buffer.read(tensor) for tensor in value]
+        return self._buffer.read(value) if isinstance(value, TensorRef) else value
+
+    def _rows_with_values(self, number: int) -> RunRows:
+        rows = self.rows[self.checked_number(number)]
+        if rows.values.start == rows.values.stop:
+            raise InspectorError(
+                self.salvage
+                or f"{self.name}: run {number} has timings but no tensors; capture it again with a debug buffer"
+            )
+        return rows
+
+    def _build_trace(self, run: int, graph: bool, tensors: bool) -> Trace:
+        if not graph:
+            return self._builder.without_graph(self.rows[run], self.matches[run].method)
+        pairing = self.pairing(run)
+        return self._builder.with_graph(self.rows[run], pairing, tensors, self.inputs)
+
+    @cached_property
+    def _buffer(self) -> DebugBuffer:
+        from inspector.runtimes.executorch.etdump.buffer import DebugBuffer
+
+        return DebugBuffer(self._files.buffer, self.name)
+
+    @cached_property
+    def _builder(self) -> TraceBuilder:
+        from inspector.runtimes.executorch.traces import TraceBuilder
+
+        return TraceBuilder(self.dump, self._buffer, self.record)
+
+    def _given_inputs(self, run_count: int) -> GivenInputs | None:
+        from inspector.ir.inputs import GivenInputs
+
+        return None if self._files.inputs is None else GivenInputs(self._files.inputs, run_count)

@@ -1,0 +1,112 @@
+"""Finds which runtime wrote a set of files, and opens them."""
+
+import os
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from inspector.exceptions import InspectorError
+from inspector.io.source import Location, Source
+from inspector.ir.recording import Recording
+from inspector.ir.units import Clock, unit_named
+from inspector.runtimes.ascend import OpStatistics, is_op_statistics
+from inspector.runtimes.executorch.etdump.console_log import Log, has_snippet, read_log
+from inspector.runtimes.executorch.etdump.reader import is_dump, read_dump, read_dumps
+from inspector.runtimes.executorch.etdump.runs import is_of_modules
+from inspector.runtimes.executorch.etrecord.record import Record, is_record
+from inspector.runtimes.executorch.program.reader import Program
+from inspector.runtimes.executorch.recording import Companions, ETDumpRecording
+from inspector.runtimes.folder import Folder
+
+
+def open_recording(
+    path: Location,
+    files: dict[str, Any],
+    method: str | Sequence[str] | None = None,
+    tick_unit: str | None = None,
+    clock_rate: float | None = None,
+) -> Recording:
+    """`files` has the "record", "program", "buffer" and "inputs" that the user named. `inspector.load` has the rest."""
+    folder, given = _container(path)
+    if folder is not None:
+        given = folder.find("dump") or _only_log(folder)
+    assert given is not None
+    if is_op_statistics(given) and not is_dump(given.head(12)):
+        return OpStatistics(given)
+
+    log = None if is_dump(given.head(12)) else read_log(given)
+    events = read_dump(given) if log is None else read_dumps(given.name, _placed(log))
+    files = {role: file for role, file in files.items() if file is not None}
+    if log is not None and (logged := b"".join(data for _, data in log.captures)):
+        files.setdefault("buffer", Source.named(given.name, logged))
+    ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else "ns" if is_of_modules(events) else None)
+    clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
+    companions, doubts = _companions(files, folder)
+    recording = ETDumpRecording(events, companions, method, clock)
+    recording.doubt(*(log.doubts if log else ()), *events.doubts, *doubts, *filter(None, [recording.salvage]))
+    return recording
+
+
+def _companions(files: dict[str, Any], folder: Folder | None) -> tuple[Companions, list[str]]:
+    """Times need neither record nor program, so one that cannot be used is a doubt, and stops nothing."""
+    found = {role: folder.find(role) for role in ("record", "buffer", "inputs") if folder and role not in files}
+    record, buffer, inputs = ((files | found).get(role) for role in ("record", "buffer", "inputs"))
+    programs = [Source.at(files["program"], "program", unpack=False)] if "program" in files else []
+    programs = programs or (folder.all("program") if folder else [])
+    problems: dict[str, str] = {}
+    if not isinstance(record, Record | None):  # a batch opens a shared one once
+        source, record = Source.at(record, "record", unpack=False), None
+        if is_dump(source.head(12)):
+            raise InspectorError(f"{source.name}: a dump, not an ETRecord; give it as the dump, and the .etrecord here")
+        try:
+            record = Record(source.unpacked())
+        except InspectorError as error:
+            problems["record"] = str(error)
+    program = None
+    try:
+        program = _only_program(programs)
+    except InspectorError as error:
+        problems["program"] = str(error)
+    inputs = Source.at(inputs, "inputs") if isinstance(inputs, str | os.PathLike) else inputs
+    companions = Companions(
+        record, program, None if buffer is None else _buffer(buffer), inputs, problems.get("record")
+    )
+    return companions, [f"{problem}. The dump is read without it" for problem in problems.values()]
+
+
+def _only_program(sources: list[Source]) -> Program | None:
+    if len(sources) > 1:
+        names = " and ".join(source.name for source in sources[:5])
+        raise InspectorError(f"{names} could each be the program; name one with program= or --program")
+    return Program(sources[0].unpacked()) if sources else None
+
+
+def _container(path: Location) -> tuple[Folder | None, Source | None]:
+    if isinstance(path, str | os.PathLike) and os.path.isdir(directory := Path(path).expanduser()):
+        return Folder.at(directory), None
+    source = Source.at(path, "dump")
+    return Folder.in_zip(source), source
+
+
+def _only_log(folder: Folder) -> Source:
+    logs = [source for source in folder.others() if has_snippet(source)]
+    if not logs:
+        raise InspectorError(f"{folder.name}: has no dump in it; give the folder with the .etdp file, or that file")
+    if len(logs) > 1:
+        names = " and ".join(Path(log.name).name for log in logs)
+        raise InspectorError(f"{folder.name}: {names} could each be the dump; give the path of the one you mean")
+    return logs[0]
+
+
+def _placed(log: Log) -> list[tuple[Source, int]]:
+    """A dump with no buffer of its own is pointed past the end of the others', where nothing can be read."""
+    starts = [0, *accumulate(len(data) for _, data in log.captures)]
+    return [(dump, starts[index if data else -1]) for index, (dump, data) in enumerate(log.captures)]
+
+
+def _buffer(location: Location | Source) -> Source:
+    source = Source.at(location, "debug buffer")
+    if is_dump(source.head(12)) or is_record(source):
+        raise InspectorError(f"{source.name}: a dump or a record, not a debug buffer; give the debug.bin file here")
+    return source

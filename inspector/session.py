@@ -1,0 +1,166 @@
+"""One recording's analyses, each kept for the next question. What needs torch is imported only when asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from inspector.exceptions import InspectorError, warn
+from inspector.io.writing import write_new
+from inspector.ir.names import logged_output, module_output, value_named
+from inspector.ir.recording import Recording, run_table
+from inspector.profiling.profile import Query, profile, select_runs
+from inspector.profiling.timeline import Slices, timeline
+from inspector.render.info import info_card
+from inspector.render.text import Card
+
+if TYPE_CHECKING:
+    import torch
+
+    from inspector.accuracy.closeup import OutputDetail
+    from inspector.accuracy.diagnosis.findings import Findings
+    from inspector.accuracy.judging.policy import Allowed, Policy, Precision
+    from inspector.accuracy.run_results import RunResults
+    from inspector.quantization.analysis import FloatSource, Names, QuantizationAnalysis
+
+
+class Session:
+    """`Dump` documents the questions. The command, the report and the drop-in ask them here."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self._results: dict[Policy, RunResults] = {}
+        self._quantization: dict[tuple[str | None, str | None], QuantizationAnalysis] = {}
+        self._extensions: object = None
+
+    def card(self) -> Card:
+        recording = self.recording
+        return info_card(recording.files, run_table(recording, None) if recording.totals is None else None)
+
+    def timed_runs(self, unit: str | None = None, runs: Sequence[int] | None = None, warmup: int = 0) -> pd.DataFrame:
+        """The rows of the run table that a profile covers."""
+        numbers = [run.number for run in select_runs(self.recording, runs, warmup)]
+        return run_table(self.recording, unit).iloc[numbers]
+
+    def timeline(self, runs: Sequence[int] | None = None, warmup: int = 0) -> Iterator[Slices]:
+        return timeline(self.recording, select_runs(self.recording, runs, warmup))
+
+    def results(self, allowed: Allowed = None, precision: Precision = None) -> RunResults:
+        """They are kept until the user registers an operator or a backend, which could change any of them."""
+        from inspector.accuracy.judging.policy import Policy
+        from inspector.accuracy.run_results import RunResults
+        from inspector.backends.registry import BACKENDS
+        from inspector.replay.operators import REGISTERED
+
+        if (extensions := (dict(REGISTERED), dict(BACKENDS))) != self._extensions:
+            self._results, self._quantization, self._extensions = {}, {}, extensions
+        policy = Policy.stated(allowed, precision)
+        if policy not in self._results:
+            self._results[policy] = RunResults(self.recording, policy)
+        return self._results[policy]
+
+    def findings(self, allowed: Allowed = None, precision: Precision = None) -> Findings:
+        from inspector.accuracy.diagnosis.findings import examine
+
+        return examine(self.results(allowed, precision))
+
+    def errors(self, run: int, reference: str, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
+        against_float, trace = _is_float(reference, float_model), self.recording.trace(run)
+        if not any(observation.tensor for observation in trace.observations):
+            raise InspectorError(
+                f"{self.recording.name}: run {run} logged only the model's outputs; compare those with "
+                "output_errors() or --outputs, or capture again with intermediate outputs"
+            )
+        results = self.results(**policy)
+        if not against_float:
+            return results.errors(trace.run)
+        with self.quantization(float_model) as analysis:
+            return analysis.errors(trace.run, results.result(trace.run).checks)
+
+    def output_errors(
+        self, run: int, case: int | None, reference: str, float_model: FloatSource, keep_float: Names
+    ) -> pd.DataFrame:
+        against_float = _is_float(reference, float_model) or keep_float is not None
+        if against_float and case is not None:
+            raise InspectorError("a bundled case and the float model are two references; give one")
+        run = self.recording.trace(run, tensors=keep_float is None).run
+        if not against_float:
+            return self.results().output_errors(run, case)
+        with self.quantization(float_model) as analysis:
+            return analysis.output_errors(run, keep_float)
+
+    @contextmanager
+    def quantization(self, float_model: FloatSource = None, inputs: Any = None) -> Iterator[QuantizationAnalysis]:
+        """Warns of its new doubts after use. The latest is kept, unless it was given an object, which could change."""
+        from inspector.quantization.analysis import QuantizationAnalysis
+
+        results = self.results()
+        if isinstance(float_model, str | None) and isinstance(inputs, str | None):
+            key = float_model, inputs
+            self._quantization = {key: self._quantization.get(key) or QuantizationAnalysis(results, *key)}
+            analysis = self._quantization[key]
+        else:
+            analysis = QuantizationAnalysis(results, float_model, inputs)
+        known = analysis.notes
+        try:
+            yield analysis
+        finally:
+            for note in analysis.notes:
+                if note not in known:
+                    warn(note)
+
+    def suggest_float(
+        self, target: float | None, layers: int | None, float_model: FloatSource, inputs: Any
+    ) -> pd.DataFrame:
+        from inspector.quantization.suggestion import suggest
+
+        most, times = 6 if target is None and layers is None else layers, profile(self.recording, Query())
+        with self.quantization(float_model, inputs) as analysis:
+            tables = [suggest(sensitivity, target, most, times) for sensitivity in analysis.sensitivities()]
+        return pd.concat(tables, ignore_index=True)
+
+    def tensor(self, node: str, run: int, output: int, iteration: int) -> torch.Tensor:
+        if self.recording.files["record"] is None and self.recording.run(run).times_modules:
+            return module_output(self.recording.trace(run, graph=False), node, output, iteration).read()
+        trace = self.recording.trace(run)
+        tensor = trace.device(*logged_output(trace, str(node), output, iteration))
+        assert tensor is not None
+        return tensor
+
+    def reference(self, node: str, run: int, output: int, iteration: int) -> torch.Tensor:
+        from inspector.accuracy.closeup import reference_tensor
+
+        trace = self.recording.trace(run)
+        return reference_tensor(self.results(), trace.run, (value_named(trace.graph, node, output), iteration))
+
+    def output_detail(
+        self, name: str, run: int, output: int, iteration: int, accumulated: bool, **policy: Any
+    ) -> OutputDetail:
+        from inspector.accuracy.closeup import output_detail
+
+        trace = self.recording.trace(run)
+        key = logged_output(trace, str(name), output, iteration)
+        return output_detail(self.results(**policy), trace, key, accumulated)
+
+    def repro(
+        self, name: str, folder: str | os.PathLike[str], run: int, output: int, iteration: int, **policy: Any
+    ) -> list[Path]:
+        from inspector.accuracy.closeup import judged_output
+        from inspector.render.repro import repro_files
+
+        trace = self.recording.trace(run)
+        judged = judged_output(self.results(**policy), trace, logged_output(trace, str(name), output, iteration))
+        if not judged.verdict.faulty:
+            warn(f"{judged.subgraph.node.name} is not faulty in run {trace.run}, so its test passes")
+        return write_new(Path(folder), repro_files(judged))
+
+
+def _is_float(reference: str, float_model: FloatSource) -> bool:
+    if reference not in ("replay", "float"):
+        raise InspectorError(f"{reference!r} is not a reference; choose replay or float")
+    return reference == "float" or float_model is not None

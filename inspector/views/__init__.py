@@ -1,1 +1,0 @@
-"""Frames in; text, figures and pages out."""

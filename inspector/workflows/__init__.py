@@ -1,1 +1,0 @@
-"""Jobs of several stages: validating and capturing live code, diffs, reports and batches."""

@@ -1,1 +1,0 @@
-"""Analyses a farm of dumps into Parquet tables."""

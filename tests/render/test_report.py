@@ -1,0 +1,239 @@
+"""The report, in headless Chromium, and the summaries that notebooks show."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from cases import CASES, CORPUS, edit_nodes, load
+from planting import at, plant
+from playwright.sync_api import expect, sync_playwright
+
+import inspector
+from inspector.accuracy.tensor_summary import Contrast, summarise
+from inspector.render.html.tables import plotted, table_columns
+
+HOSTILE = "</script><b>"
+
+expect.set_options(timeout=30_000)  # nothing here is a test of speed
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert program, "these tests need Chromium on the PATH: apt-get install chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a report or some HTML. Any console error, and any request but for the file itself, fails the test."""
+    context, troubles = browser.new_context(viewport={"width": 1300, "height": 900}), []
+    context.set_default_timeout(120_000)
+    context.on("console", lambda message: message.type in ("error", "warning") and troubles.append(message.text))
+    context.on("weberror", lambda error: troubles.append(str(error.error)))
+    context.on(
+        "request", lambda request: re.match("data:|blob:|.*/page.html$", request.url) or troubles.append(request)
+    )
+
+    def open_page(content, scheme="light"):
+        path, page = tmp_path / "page.html", context.new_page()
+        path.write_text(content, encoding="utf-8") if isinstance(content, str) else content.save(path)
+        page.emulate_media(color_scheme=scheme)
+        page.goto(path.as_uri())
+        if not isinstance(content, str):
+            page.wait_for_selector("body[data-ready]")
+        return page
+
+    yield open_page
+    context.close()
+    assert troubles == []
+
+
+def column(page, title, within="#rows"):
+    place = page.locator(f"{within} thead th").all_inner_texts().index(title)
+    return page.locator(f"{within} tbody td:nth-child({place + 1})").all_inner_texts()
+
+
+def page_of(report):
+    with tempfile.TemporaryDirectory() as folder:
+        report.save(path := Path(folder) / "page.html")
+        return path.read_text(encoding="utf-8")
+
+
+def parts(report, kind):
+    pattern = f'<div data-part="{kind}"><script type="application/json">(.*?)</script>'
+    return [json.loads(text) for text in re.findall(pattern, page_of(report))]
+
+
+def test_choosing_sorting_and_searching(visit):
+    page = visit(inspector.report(CORPUS / "fault_masked_xnnpack"))
+    assert page.locator("h2").first.inner_text() == "Verdict"
+    assert page.locator("#verdict dd[data-label=source]").all_inner_texts() == [
+        "make_corpus.py:40",
+        "make_corpus.py:52",
+    ]
+    expect(page.locator("#closeup h3")).to_have_text("linear in blocks.0.qkv, instruction 20")
+    assert page.locator("#closeup .js-plotly-plot").count() == 3
+
+    page.get_by_label("Search:").first.fill("blocks.1.ln2")
+    expect(page.locator("#rows tbody tr")).to_have_count(3)
+    assert set(column(page, "module")) == {"blocks.1.ln2"}
+
+    bar = page.locator("#along .barlayer .trace").nth(1).locator(".point").last  # the last faulty one
+    near_its_top = {"position": {"x": 5, "y": 20}, "force": True}  # on a log axis, a bar has no foot
+    page.locator("nav button", has_text="Errors").click()
+    bar.hover(**near_its_top)
+    expect(page.locator("#along .hoverlayer")).to_contain_text("aten_linear_default_8: faulty")
+    bar.click(**near_its_top)
+    expect(page.locator("#closeup h3")).to_have_text("linear in head, instruction 62")
+    expect(page.locator("#rows tr.chosen")).to_contain_text("aten_linear_default_8")
+
+    page.locator("#rows th", has_text="introduced").click()
+    expect(page.locator("#rows tbody tr").first).to_contain_text("blocks.0.qkv")
+    shown = [float(text) for text in column(page, "introduced")]
+    assert shown[:2] == [0.195, 0.00232]
+    assert shown == sorted(shown, reverse=True)
+
+    page.locator("#rows tbody tr").first.click()
+    page.locator("#closeup button.chip", has_text="layer_norm").click()
+    expect(page.locator("#closeup h3")).to_contain_text("layer_norm in blocks.0.ln1")
+    page.locator("#verdict button").last.click()
+    expect(page.locator("#closeup h3")).to_contain_text("in head")
+
+
+def test_a_name_from_a_file_stays_text(visit, copy_of):
+    def rename(nodes):
+        for node in nodes.values():
+            node["metadata"] = {key: text.replace("blocks.0.conv2", HOSTILE) for key, text in node["metadata"].items()}
+
+    edit_nodes(folder := copy_of("fault_channel"), rename)
+    dump = inspector.load(folder)
+    page = visit(inspector.report(dump, baseline=CORPUS / "cnn"), "dark")
+    for place in ("#verdict", "#diff", "#rows", "#closeup h3", "#time .ytick >> text=script"):
+        expect(page.locator(place)).to_contain_text(HOSTILE)
+    page.get_by_label("Search:").nth(page.locator("#diff input").count()).fill(HOSTILE)
+    expect(page.locator("#rows tbody tr")).to_have_count(1)
+    assert page.locator("b").count() == 0
+    assert HOSTILE in visit(dump.diagnose()._repr_html_()).inner_text("body")
+
+
+def test_a_dump_alone_gives_a_profile(visit):
+    page = visit(inspector.report(CORPUS / "profile_only" / "model.etdp"))
+    assert page.locator("h2").all_inner_texts() == ["Time", "Not checked", "Files and runs"]
+    assert "20 runs, median 1.46 ms" in page.inner_text("#time")
+    assert "no tensors were logged" in page.inner_text("#unchecked")
+    assert column(page, "op", "#time")[0] == "convolution.out"
+
+
+def test_time_regroups_and_quantization_is_drawn(visit):
+    page = visit(inspector.report(CORPUS / "cnn_int8_xnnpack"))
+    page.get_by_label("Grouping").select_option("module, to depth 1")
+    expect(page.locator("#time .ytick", has_text="blocks")).to_have_text(["blocks"])
+    assert "off the float model by 0.00185" in page.inner_text("#quantization")
+    assert page.locator("#quantization .ytick").first.text_content() == "head"
+
+
+def test_a_report_works_inside_a_notebook(visit):
+    frame = visit(inspector.report(CORPUS / "nan")._repr_html_()).frame_locator("iframe")
+    frame.locator("body[data-ready]").wait_for()
+    assert "NaN or Inf reaches an output" in frame.locator("#verdict").inner_text()
+
+
+@pytest.mark.filterwarnings("ignore::inspector.exceptions.InspectorWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_every_capture_has_a_report_that_agrees_with_its_frames(name):
+    dump = load(name)
+    report = inspector.report(dump, quantization=False)
+    assert len(parts(report, "bars")) == 1
+    if not (CASES[name].has_record and CASES[name].has_tensors):
+        assert parts(report, "operators") == []
+        return
+    (shown,) = parts(report, "operators")
+    errors = dump.errors(shown["run"])
+    assert len(shown["faulty"]) + shown["empty"] == len(errors)
+    assert sum(shown["faulty"]) == errors["faulty"].sum()
+    assert all(str(row) in shown["summaries"] for row in np.flatnonzero(shown["faulty"]))
+
+
+def test_the_run_shown_is_the_one_with_the_fault(copy_of):
+    dump = plant(copy_of("cnn"), "aten_convolution_default", at((0, 3, 2, 5), lambda value: value + 9), run=2)
+    (shown,) = parts(inspector.report(dump), "operators")
+    first = shown["summaries"]["0"]
+    assert (shown["run"], first["wrong"], first["worst"][0]["texts"][0]) == (2, 1, "[0, 3, 2, 5]")
+    assert first["maps"][0]["cells"][2][5] == 100
+    assert shown["sources"]["0"] == ["x", "stem.weight", "stem.bias"]
+    assert parts(inspector.report(dump, run=-2), "operators")[0]["run"] == 1
+
+
+def test_a_summary_is_small_and_loses_no_lone_error():
+    expected = torch.rand(2, 64, 200, 300)
+    actual = expected.clone()
+    actual[1, 5, 199, 0] += 2
+    actual[0, 9, 0, 299] = torch.nan
+    kept = summarise(Contrast(actual, expected, actual != expected, {}))
+    assert len(json.dumps([kept.maps, kept.errors, kept.values], allow_nan=False)) < 12_000
+    cells = kept.maps[0]["cells"]
+    assert (cells[-1][0], cells[0][-1], cells[1][1]) == (100, None, 0)
+    assert sum(kept.errors["counts"]["device - reference"]) == expected.numel() - 1
+
+
+def test_cells_sort_by_their_numbers_and_doubt_is_no_number():
+    frame = pd.DataFrame({"error": [1.0001, np.nan, 1.0], "change": ["+1,200.0%", "-3.0%", "-"], "op": ["b", "a", "1"]})
+    assert [column["ranks"] for column in table_columns(frame)] == [[2, None, 1], [2, 1, None], None]
+    assert plotted(pd.Series([np.nan, np.inf, -np.inf, 0])) == [None, "Infinity", "-Infinity", 0]
+
+
+def test_warnings_of_loading_are_on_the_page():
+    with pytest.warns(inspector.InspectorWarning, match="salvaged"):
+        dump = load("half")
+    assert re.search("Warning: .*salvaged", page_of(inspector.report(dump)))
+
+
+def test_the_command(command, copy_of, tmp_path):
+    folder, page = copy_of("fault_channel"), tmp_path / "page.html"
+    assert command("report", folder, "--baseline", CORPUS / "cnn", "-o", page)[:2] == (0, f"{page}\n")
+    assert "Diff against cnn/model.etdp" in page.read_text(encoding="utf-8")
+    status, _, error = command("report", folder, "-o", folder / "debug.bin")
+    assert (status, "one of the files being read" in error) == (2, True)
+    status, _, error = command("report", folder, "--run", 9, "-o", page)
+    assert (status, "none numbered 9" in error) == (2, True)
+    assert command("report", folder / "model.etdp", "-o", page)[0] == 0
+    assert "give --record and --buffer" in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: load("cnn"), "3 runs, times in ms"),
+        (lambda: load("fault_channel").diagnose(), "convolution in blocks.0.conv2"),
+        (lambda: inspector.compare(torch.ones(3), torch.zeros(3)), "The worst elements"),
+        (lambda: inspector.compare({"a": 1.0, "b": 2.0}, {"a": 1.0}), "1 of 2 tensors agree"),
+        (lambda: inspector.diff(load("cnn"), load("cnn_xnnpack")), "moved to another backend"),
+    ],
+)
+def test_summaries_take_their_colour_from_the_notebook(visit, make, words):
+    page = visit(f'<meta charset="utf-8"><div style="color: rgb(1, 2, 3)">{make()._repr_html_()}')
+    expect(page.get_by_text(words)).to_have_css("color", "rgb(1, 2, 3)")
+    expect(page.locator("td, dd").last).to_have_css("color", "rgb(1, 2, 3)")
+    assert page.locator("script").count() == 0
+
+
+def test_the_close_up_shows_where_a_nan_starts_and_what_made_it(command):
+    (shown,) = parts(inspector.report(CORPUS / "nan"), "operators")
+    start = shown["summaries"][str(shown["first"])]
+    assert start["nonfinite"] == load("nan").tensor("log").isnan().sum() == 5
+    assert all(float(text) < 0 for text in start["broken"][-1]["texts"])  # what the logarithm was taken of
+    assert "The first with NaN or Inf on the device" in command("show", CORPUS / "nan", "log")[1]
+
+
+def test_a_warm_up_that_leaves_no_run_costs_only_the_times():
+    page = page_of(inspector.report(CORPUS / "fault_channel", warmup=2))
+    assert "1 culprit" in page
+    assert re.search("<li>Time: .*less warm-up", page)
