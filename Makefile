@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-runtime test-install bindings bench bench-scale campaign fuzz
+.PHONY: demo test test-runtime test-install bindings bench bench-scale campaign margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -37,6 +37,9 @@ bench-scale: .venv-runtime/installed
 campaign: .venv-runtime/installed
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py capture
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py score
+
+margins: .venv/installed
+	$(BIN)/python benchmarks/margins.py
 
 fuzz: .venv/installed
 	$(BIN)/python $(INSTALL) atheris

@@ -133,3 +133,14 @@ def test_names_stay_text_in_a_repro_and_it_replaces_nothing(command, copy_of, tm
     assert written(command, folder, 46, tmp_path / "repro")["ABOUT"]["node"] == name
     status, _, err = command("repro", folder, 46, "-o", tmp_path / "repro")
     assert (status, "exists already" in err) == (2, True)
+
+
+def test_the_methods_give_what_the_verbs_do(command, tmp_path):
+    dump = inspector.load(CORPUS / "fault_channel")
+    closeup = dump.show("blocks.0.conv2")
+    assert f"{closeup}\n" == command("show", CORPUS / "fault_channel", "blocks.0.conv2")[1]
+    assert len(closeup.worst(3)) == 3 < len(closeup.worst(0))
+    written = dump.repro("blocks.0.conv2", tmp_path / "method")
+    command("repro", CORPUS / "fault_channel", "blocks.0.conv2", "-o", tmp_path / "verb")
+    test = next(path for path in written if path.suffix == ".py")
+    assert test.read_text() == (tmp_path / "verb" / test.name).read_text()

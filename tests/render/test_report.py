@@ -237,3 +237,10 @@ def test_a_warm_up_that_leaves_no_run_costs_only_the_times():
     page = page_of(inspector.report(CORPUS / "fault_channel", warmup=2))
     assert "1 culprit" in page
     assert re.search("<li>Time: .*less warm-up", page)
+
+
+def test_a_warning_that_was_given_before_the_report_is_on_the_page():
+    dump = load("cnn", record=CORPUS / "gpt" / "model.etrecord")
+    with pytest.warns(inspector.InspectorWarning, match="not the record"):
+        dump.runs()
+    assert re.search("Warning: .*not the record", page_of(inspector.report(dump)))

@@ -8,8 +8,8 @@ from inspector.accuracy.judging.judge import Check
 from inspector.ir.trace import DELEGATE, Trace, ValueKey
 
 _FAR = 0.1  # a relative error that no loss of precision explains
-_UNRELATED = 0.5
-_NEARLY_ALL = 0.75
+_UNRELATED = 0.5  # independent tensors of one size are 1.4 apart, and about 0.7 after a ReLU
+_NEARLY_ALL = 0.75  # the rest are constants and masks, which are the same in every run
 _FEWEST = 4  # instructions; fewer can well be faulty together
 
 

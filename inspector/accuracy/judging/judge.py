@@ -52,7 +52,7 @@ class Judge:
 
     def __init__(self, trace: Trace, policy: Policy, state: Values | None = None) -> None:
         """`state` has the mutable buffers that earlier runs left."""
-        self._trace, self._policy, graph = trace, policy, trace.graph
+        self.trace, self._policy, graph = trace, policy, trace.graph
         start, label = trace.given | (state or {}), f"judging run {trace.run}"
         self.replay = Replay(graph, start, evaluator(trace.replacements), label=label)
         self._sizes = _logged_sizes(trace) if trace.assumed else {}
@@ -72,20 +72,20 @@ class Judge:
         for computed in self.replay:
             node, results = computed.node, list(computed.results.values())
             if not isinstance(results[0], Unknown):
-                precision = self._policy.precision(node, self._trace.backends.get(node))
+                precision = self._policy.precision(node, self.trace.backends.get(node))
                 self._roundings[node] = node_rounding(node, computed.at_hand, results, precision)
             for name, expected in zip(node.outputs, results, strict=True):
                 key = name, computed.iteration
                 if name in self._sizes:
                     computed.results[name] = self._sizes[name]
-                elif (actual := self._trace.device(*key)) is not None:
-                    yield key, *self._check(self._trace.observed[key], actual, expected, computed.at_hand)
+                elif (actual := self.trace.device(*key)) is not None:
+                    yield key, *self._check(self.trace.observed[key], actual, expected, computed.at_hand)
                     computed.results[name] = actual
 
     def _check(
         self, observation: Observation, actual: torch.Tensor, expected: Any, values: Values
     ) -> tuple[Check, JudgedOutput | None]:
-        trace = self._trace
+        trace = self.trace
         nodes = trace.graph.upstream([observation.key[0]], stop=self._known)
         outside = outside_inputs(nodes)
         inherited = (name for value in outside for name in self._inherited.get(value, ()))
@@ -115,7 +115,7 @@ class Judge:
         return check, JudgedOutput(subgraph, verdict)
 
     def _verdict(self, subgraph: Subgraph) -> tuple[Verdict, torch.dtype | None]:
-        backends, policy = self._trace.backends, self._policy
+        backends, policy = self.trace.backends, self._policy
         bounds = (policy.allowed(node, backends.get(node)) for node in subgraph.nodes)
         stated = max((bound for bound in bounds if bound is not None), default=None)
         verdict, backend = check_output(subgraph, stated), backends.get(subgraph.node)
