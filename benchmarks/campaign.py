@@ -149,11 +149,17 @@ def judge(path: Path) -> dict:
     diagnosis = dump.diagnose()
     blamed = [set(row.modules) for row in diagnosis.culprits.itertuples()]
     planted = set(trial["modules"])
+    # A fault is located if a culprit has no other layer with weights that it could lie in.
+    weighted = set(dump.nodes().query("op.str.contains('convolution|linear|addmm|mm')")["module"])
+    suspects = [set(layers) & (weighted | planted) for layers in diagnosis.culprits["layers"]]
+    alone = {module for modules in suspects if len(modules) == 1 for module in modules}
     return trial | {
         "name": f"{setting.name}/{path.parent.name}",
         "planted": len(planted),
         "found": sum(any(module in modules for modules in blamed) for module in planted),
-        "false": sum(not modules & planted for modules in blamed),
+        "located": len(planted & alone),
+        "false": sum(not modules & planted for modules in blamed)
+        + int((diagnosis.findings["stage"] != "kernel").sum()),
         "verdict": diagnosis.verdict,
         "introduced": diagnosis.culprits["introduced"].max(),
     }
@@ -163,11 +169,23 @@ def score(root: Path) -> None:
     results = pd.DataFrame([judge(path) for path in sorted(root.glob("*/*/trial.json"))])
     sweep, results = results[results["size"].notna()], results[results["size"].isna()]
     results = results.assign(healthy=results["planted"] == 0)
-    table = results.groupby(["precision", "backend"], sort=False)[["healthy", "planted", "found", "false"]].sum()
+    table = results.groupby(["precision", "backend"], sort=False)[
+        ["healthy", "planted", "found", "located", "false"]
+    ].sum()
     table.loc[("all", ""), :] = table.sum()
     seen = sweep[sweep["found"] > 0].sort_values("size").groupby(["precision", "backend"]).first()
     table = table.astype(int).join(seen[["size", "introduced"]]).reset_index()
-    headers = ["precision", "backend", "healthy", "faults", "found", "false alarms", "least offset seen", "its error"]
+    headers = [
+        "precision",
+        "backend",
+        "healthy",
+        "faults",
+        "detected",
+        "located",
+        "false alarms",
+        "least offset seen",
+        "its error",
+    ]
     rows = table.astype(object).where(table.notna(), None).values.tolist()
     print(tabulate(rows, headers, tablefmt="github", floatfmt=".0e"))
     short = results[(results["found"] < results["planted"]) | (results["false"] > 0)]

@@ -14,7 +14,7 @@ from inspector.numerics.magnitudes import errors_of
 def sound_captures():
     for path in sorted(ROOT.glob("tests/data/*/*/truth.json")):
         truth, folder = json.loads(path.read_text()), path.parent
-        is_sound = truth.get("verdict", "healthy") == "healthy" and not truth.keys() & {"call"}
+        is_sound = truth.get("verdict", "healthy") == "healthy" and truth.get("outputs", "agree") == "agree"
         is_sound = is_sound and not truth.get("culprits") and not truth.get("culprit")
         if is_sound and (folder / "debug.bin").exists() and (folder / "model.etrecord").exists():
             yield folder

@@ -68,6 +68,8 @@ def report(
         else:
             if _has_values(recording, unchecked):
                 parts |= _values(session, run, {"allowed": allowed, "precision": precision}, unchecked)
+            elif recording.files["record"] and recording.has_failure:
+                parts["diagnosis"] = _attempt("The failure", lambda: _failure(session), unchecked)
             parts["times"] = _attempt("Time", lambda: _times(session, run, warmup), unchecked)
             parts["quantization"] = _quantization(session, float_model, quantization, unchecked)
     sides = [recording] if old is None else [recording, old]
@@ -128,6 +130,12 @@ def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked
         "operators": operators(errors, results.trace(shown), closeups) if errors is not None and closeups else None,
         "outputs": None if outputs is None or outputs.empty else (outputs_title(outputs), output_columns(outputs)),
     }
+
+
+def _failure(session: Session) -> Card:
+    from inspector.render.diagnosis import diagnosis_card
+
+    return diagnosis_card(session.findings())
 
 
 def _times(session: Session, run: int | None, warmup: int) -> Times:

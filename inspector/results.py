@@ -30,6 +30,11 @@ class Diagnosis:
         return self._findings.verdict
 
     @property
+    def findings(self) -> pd.DataFrame:
+        """All that is wrong, earliest cause first: its `stage`, its place, its `cause`, `evidence` and `remedy`."""
+        return self._findings.table
+
+    @property
     def culprits(self) -> pd.DataFrame:
         """The faulty rows of `errors` over all runs, with `cause`, `evidence`, `impact`, `layers` and `code`."""
         return self._findings.culprits

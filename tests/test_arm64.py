@@ -9,8 +9,8 @@ from cases import DATA
 import inspector
 
 FOLDERS = [truth.parent for truth in sorted(DATA.glob("arm64/*/truth.json"))]
-# A weight that is 5% off moves these deep delegates' outputs by 2%, and their bounds allow 3%.
-MISSED = ("cnn_float16_fault", "cnn_int8_fault")
+# A weight that is 5% off moves this deep delegate's output by 2%, and its quantizers' steps allow 3%.
+MISSED = ("cnn_int8_fault",)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

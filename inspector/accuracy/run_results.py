@@ -1,5 +1,6 @@
 """Judges and replays each run once, and keeps what the tables, the diagnosis and the report read."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,19 +12,24 @@ import pandas as pd
 
 from inspector.accuracy.diagnosis.causes import likely_cause
 from inspector.accuracy.diagnosis.impact import Fault, impact
-from inspector.accuracy.diagnosis.nonfinite import NonfiniteStart, find_start, kind_in, output_kinds
+from inspector.accuracy.diagnosis.nonfinite import NonfiniteStart, find_start, output_kinds, shares_nonfinite
 from inspector.accuracy.diagnosis.patterns import Cause
 from inspector.accuracy.diagnosis.suspicions import Suspicion, suspect
 from inspector.accuracy.judging.judge import Check, Judge, JudgedOutput
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.reference import Reference
+from inspector.accuracy.stages.export import ExportCheck, stored_outputs_finding
+from inspector.accuracy.stages.failure import failure_finding
+from inspector.accuracy.stages.finding import INPUT, Finding
+from inspector.accuracy.stages.inputs import logged_input_finding, size_finding
+from inspector.accuracy.stages.precision import precision_finding
 from inspector.accuracy.state import Checkpoints, State, common_buffers
 from inspector.accuracy.tables import compared, error_table, output_table
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import layers
 from inspector.ir.inputs import leaves
 from inspector.ir.recording import Recording
-from inspector.ir.trace import INSIDE_DELEGATE, Trace, ValueKey, loaded
+from inspector.ir.trace import INSIDE_DELEGATE, Observation, Trace, ValueKey, loaded
 from inspector.numerics.metrics import digest, identical
 from inspector.numerics.names import dtype_name
 
@@ -37,7 +43,7 @@ class Accumulated:
 
     observations: dict[int, dict[str, Any]]  # by position in the trace
     outputs: list[dict[str, Any]]
-    nonfinite: dict[ValueKey, bool]  # where either side has NaN or Inf, whether the reference has
+    nonfinite: dict[ValueKey, bool]  # where either side has NaN or Inf, whether the reference has all of the device's
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class Explanation:
     nonfinite_start: NonfiniteStart | None
     impacts: dict[str, float]  # by value, since the passes of a loop count as one
     state_digest: bytes  # of the mutable buffers before the run
+    findings: list[Finding]  # of every stage but the kernels'
+    notes: list[str]
+    returned: list[tuple[Observation, Check]]  # the outputs that no logged value vouches for
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,7 @@ class RunResults:
         self.recording, self._policy = recording, policy
         self.shared = _shared_buffers(recording, policy) if shared is None else shared
         self._results: dict[int, RunResult] = {}
+        self.export_check = ExportCheck(recording)
         self._accumulated: dict[int, Accumulated] = {}
         self._device_states = Checkpoints(recording.runs, self.shared)
         self._reference_states = Checkpoints(recording.runs, self.shared)
@@ -108,7 +118,7 @@ class RunResults:
         self._device_states.save(state.after(trace, judge.replay.final))
         result = self._results.setdefault(run, RunResult(checks))
         if explain:
-            self._results[run] = replace(result, explanation=explainer.explanation(checks))
+            self._results[run] = replace(result, explanation=explainer.explanation(judge, checks))
 
     def accumulated(self, run: int) -> Accumulated:
         if run not in self._accumulated:
@@ -130,7 +140,7 @@ class RunResults:
             for position in waiting.get(key, ()):
                 observations[position] = _compared_observation(trace, position, expected)
                 if observations[position].get("nonfinite"):
-                    nonfinite[key] = kind_in(expected) is not None
+                    nonfinite[key] = shares_nonfinite(loaded(trace.observations[position].tensor), expected)
             yield key, expected
         self._reference_states.save(reference.state_after())
         outputs = [
@@ -144,13 +154,8 @@ class RunResults:
     def output_errors(self, run: int, case: int | None) -> pd.DataFrame:
         """Against a stored test case if one is named, by the user or the run, or else against the reference."""
         recording, trace = self.recording, self.trace(run)
-        outputs, (cases, first_inputs) = recording.outputs(run), recording.test_cases(run)
-        if case is None and cases:
-            case = recording.runs[run].test_case
-        if case is None and first_inputs:  # the files' own inputs are the first case's, so they can vouch for it
-            refuted = self.refuted(trace)
-            same = (name not in refuted and identical(trace.given[name], value) for name, value in first_inputs.items())
-            case = 0 if all(same) else None
+        outputs, (cases, _) = recording.outputs(run), recording.test_cases(run)
+        case = self.test_case(trace) if case is None else case
         if case is None:
             return output_table(recording, run, outputs, self.accumulated(run).outputs, "replay")
         if not 0 <= case < len(cases):
@@ -164,6 +169,16 @@ class RunResults:
         comparisons = [{"status": "not in the test case"}] * mutated
         comparisons += [compared(*sides) for sides in zip_longest(outputs[mutated:], expected)]
         return output_table(recording, run, outputs, comparisons, "bundled")
+
+    def test_case(self, trace: Trace) -> int | None:
+        """The stored one that a run names, or the first if the run had its inputs."""
+        cases, first_inputs = self.recording.test_cases(trace.run)
+        named = self.recording.runs[trace.run].test_case if cases else None
+        if named is not None or not first_inputs:
+            return named
+        refuted = self.refuted(trace)
+        same = (name not in refuted and identical(trace.given[name], value) for name, value in first_inputs.items())
+        return 0 if all(same) else None
 
     def trace(self, run: int) -> Trace:
         """A run that logged no tensors is still replayed, for the state that it leaves."""
@@ -203,18 +218,52 @@ class _Explainer:
         if subgraph.value in self._faults or len(self._faults) < MOST_IMPACTS:
             self._faults.setdefault(subgraph.value, {})[key] = Fault(subgraph.actual, subgraph.expected)
 
-    def explanation(self, checks: dict[ValueKey, Check]) -> Explanation:
+    def explanation(self, judge: Judge, checks: dict[ValueKey, Check]) -> Explanation:
         trace, kinds = self._trace, output_kinds(self._trace)
         suspicion = suspect(trace, checks, self._causes)
-        start, impacts = None, {}
+        start, impacts, returned, found = None, {}, [], []
         if not (suspicion and suspicion.voids_run):
+            for observation, check, output in judge.returned():
+                returned.append((observation, check))
+                if output and check.faulty:
+                    self.add(output)
             if any(kinds) and not self._results.has_nonfinite_before(trace.run):  # only the first is reported
                 start = find_start(trace, checks, self._state, kinds)
             if self._faults:
                 impacts = self._impacts()
+            found = self._other_stages(judge, [*checks.values(), *(check for _, check in returned)])
+        # One mistake in the inputs shows at each of their readers.
+        distinct = {
+            one.cause if one.stage == INPUT else one: one for one in reversed(found) if isinstance(one, Finding)
+        }
+        findings = list(reversed(distinct.values()))
+        notes = [one for one in found if isinstance(one, str)]
+        state = digest(list(self._state.values()))
         return Explanation(
-            self._causes, self._layers, suspicion, kinds, start, impacts, digest(list(self._state.values()))
+            self._causes, self._layers, suspicion, kinds, start, impacts, state, findings, notes, returned
         )
+
+    def _other_stages(self, judge: Judge, checks: list[Check]) -> list[Finding | str | None]:
+        """Findings, and notes."""
+        trace = self._trace
+        wrong_size = size_finding(trace)
+        found: list[Finding | str | None] = [wrong_size, logged_input_finding(trace)]
+        found += [check.finding for check in checks]
+        found.append(failure_finding(trace, judge.at_failure))
+        if wrong_size or not trace.complete:
+            return found  # the graphs need not mean anything for such inputs
+        export = self._results.export_check.graphs(trace, judge.start, judge.replay.final)
+        is_said = isinstance(export, str) and any(check.reason and check.reason in export for check in checks)
+        found.append(None if is_said else export)
+        if not any(check.refutes for check in checks):
+            found.append(precision_finding(trace, judge.start))
+        is_sound = not any(isinstance(one, Finding) for one in found) and not any(check.faulty for check in checks)
+        is_repeatable = not any(check.is_waived for check in checks) and not (trace.graph.state and trace.run)
+        if is_sound and is_repeatable and (case := self._results.test_case(trace)) is not None:
+            stored = self._results.recording.test_cases(trace.run)[0][case : case + 1]
+            widest = max((check.allowed for check in checks if math.isfinite(check.allowed)), default=0.0)
+            found.append(stored_outputs_finding(trace, case, leaves(stored), widest))
+        return found
 
     def _impacts(self) -> dict[str, float]:
         reference = self._results.reference(self._trace.run)

@@ -15,6 +15,7 @@ class State:
     shared: frozenset[str]  # the keys of the buffers of which all methods use one copy
     run: int | None = None
     buffers: Values = field(default_factory=dict)
+    borrowed: str | None = None  # the operator whose result on the device a reference took into them
 
     def of(self, trace: Trace) -> Values:
         """By the names in the trace's graph."""

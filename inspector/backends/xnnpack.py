@@ -129,5 +129,10 @@ def dequantize_by_row(input: Any, scale: Any, zero_point: Any, **_: Any) -> Any:
 
 # It keeps a bias in 32 bits at the scale of its sums, and a multiplier in float32, so both round far below a step.
 BACKEND = Backend(
-    "XnnpackBackend", infer_nodes=_infer_nodes, contradicts=_contradicts, replacements=_replacements, step_noise=0.01
+    "XnnpackBackend",
+    infer_nodes=_infer_nodes,
+    contradicts=_contradicts,
+    replacements=_replacements,
+    step_noise=0.01,
+    float32_sums=("mean", "sum", "_softmax"),
 )

@@ -48,7 +48,9 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
     recording = session.recording
     rows["runs"] = _rows(runs, "runs")
     summary |= {"runs": len(runs), "unit": recording.clock.unit(None)}
-    if len(runs) and runs["method"].value_counts(dropna=False).max() <= options["profile"].get("warmup", 0):
+    if runs.empty and recording.has_failure:
+        warn(f"{recording.name}: no method ran, so it has no times")
+    elif len(runs) and runs["method"].value_counts(dropna=False).max() <= options["profile"].get("warmup", 0):
         warn(f"{recording.name}: no run is left after the warm-up, so it has no times")
     else:
         timed = session.timed_runs(**options["profile"])
@@ -59,14 +61,17 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
         rows["profile"] = _rows(profile.assign(rank=ranks), "profile")
     if recording.expects_graph:
         recording.require_graph()  # one that is of no use is the row's error, though the times stand
-    if recording.expects_graph and runs["tensors"].any():
+    if recording.expects_graph and (runs["tensors"].any() or recording.has_failure):
         import torch
 
         torch.set_num_threads(1)  # so that results do not depend on how many workers share a machine
         findings = session.findings(**options["diagnose"])
         rows["culprits"] = _rows(findings.culprits, "culprits")
+        rows["findings"] = _rows(findings.table, "findings")
         summary |= {
             "verdict": findings.verdict,
+            "findings": len(findings.table),
+            "notes": findings.notes,
             "culprits": len(findings.culprits),
             "unchecked": len(findings.unchecked),
         }

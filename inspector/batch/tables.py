@@ -24,7 +24,8 @@ _TEXT, _COUNT, _REAL, _FLAG, _TEXTS = pa.string(), pa.int64(), pa.float64(), pa.
 COLUMNS = {
     "dumps": _typed(_TEXT, "verdict", "error")
     | _typed(_COUNT, "runs", "culprits", "unchecked")
-    | {"nan_in_output": _FLAG, "duration": _REAL, "unit": _TEXT, "warnings": _TEXTS},
+    | {"nan_in_output": _FLAG, "duration": _REAL, "unit": _TEXT, "warnings": _TEXTS}
+    | {"findings": _COUNT, "notes": _TEXTS},
     "runs": {"run": _COUNT, "method": _TEXT, "duration": _REAL, "load_time": _REAL, "unit": _TEXT, "complete": _FLAG},
     "profile": _typed(_TEXT, "method", "name", "kind", "op", "module", "source", "backend", "node", "unit")
     | _typed(_COUNT, "instruction", "count", "rank")
@@ -33,6 +34,9 @@ COLUMNS = {
     | _typed(_TEXT, "node", "op", "kind", "module", "source", "backend", "cause", "evidence")
     | _typed(_REAL, "introduced", "allowed", "rel_l2", "impact")
     | {"layers": _TEXTS},
+    "findings": {"stage": _TEXT}
+    | _typed(_COUNT, "run", "instruction")
+    | _typed(_TEXT, "node", "op", "module", "source", "cause", "evidence", "remedy"),
 }
 
 
@@ -67,7 +71,7 @@ def _encodable(value: Any) -> Any:
 
 
 def summarise(folder: Path) -> dict[str, pd.DataFrame]:
-    """Writes what recurs on each device, and returns that with the table of dumps."""
+    """Writes what recurs on each device, and returns that with the tables of dumps and of findings."""
     dumps = pd.read_parquet(folder / "dumps.parquet")
     place = ["dump", "device", "op", "module", "source"]
     culprits = pd.read_parquet(folder / "culprits.parquet", columns=[*place, "cause", "introduced"])
@@ -83,7 +87,10 @@ def summarise(folder: Path) -> dict[str, pd.DataFrame]:
     }
     for name, table in found.items():
         write_whole(folder / f"{name}.parquet", table.to_parquet(index=False))
-    return found | {"dumps": dumps}
+    return found | {
+        "dumps": dumps,
+        "findings": pd.read_parquet(folder / "findings.parquet", columns=[*place, "stage", "cause"]),
+    }
 
 
 def _recurring(rows: pd.DataFrame, keys: list[str], figure: str, examined: pd.DataFrame) -> pd.DataFrame:

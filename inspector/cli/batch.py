@@ -43,10 +43,6 @@ def run(arguments: Namespace) -> int:
     if arguments.format == "table":
         print(batch_text(summary, analysed, tables.SLOWEST, arguments.top))
     else:
-        print(
-            export(
-                summary["dumps"].assign(warnings=summary["dumps"]["warnings"].map(list, na_action="ignore")),
-                arguments.format,
-            )
-        )
+        lists = {name: summary["dumps"][name].map(list, na_action="ignore") for name in ("warnings", "notes")}
+        print(export(summary["dumps"].assign(**lists), arguments.format))
     return options.INCONCLUSIVE if summary["dumps"]["error"].notna().all() else options.OK

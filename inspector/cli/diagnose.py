@@ -1,4 +1,4 @@
-"""Name the operators at fault, with the likely cause and the source line. Exits 1 on a fault or a NaN in an output."""
+"""Name what is wrong between the model and its output, with cause and source line. Exits 1 on a finding or a NaN."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -12,12 +12,13 @@ def configure(parser: ArgumentParser) -> None:
     options.add_files(parser)
     options.add_policy(parser)
     options.add_table(parser, top=8)
+    parser.add_argument("--findings", action="store_true", help="with --format, all findings, not only the culprits")
     gate.add_files(parser)
 
 
 def run(arguments: Namespace) -> int:
     from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY
-    from inspector.render.diagnosis import diagnosis_checks, diagnosis_text
+    from inspector.render.diagnosis import diagnosis_checks, diagnosis_text, verdict_label
 
     policy, session = options.policy(arguments), session_of(options.open_dump(arguments))
     findings = session.findings(**policy)
@@ -25,9 +26,9 @@ def run(arguments: Namespace) -> int:
     if arguments.format == "table":
         print(report)
     else:
-        print(export(findings.culprits, arguments.format))
+        print(export(findings.table if arguments.findings else findings.culprits, arguments.format))
         print(report, file=sys.stderr)  # the table alone cannot say what was checked
-    verdict = f"{findings.verdict}, with a NaN in an output" if findings.nan_in_output else findings.verdict
+    verdict = verdict_label(findings)
     gate.write_files(arguments, verdict, diagnosis_checks(findings), report, session.recording.files.values())
     if findings.verdict == FAULTY or findings.nan_in_output:
         return options.FINDING

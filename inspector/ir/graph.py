@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from inspector.ir.op_info import OpInfo, op_info
 
 COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
-
+HALF_TYPES = ("float16", "bfloat16")
 
 Values = dict[str, Any]  # tensors and numbers, by their names in a graph
 
@@ -21,6 +21,7 @@ class Unknown:
 
     reason: str
     failed: bool = False  # its operator was run, and raised
+    is_arbitrary: bool = False  # random or uninitialised, so that no value is wrong
 
 
 INPUT_UNKNOWN = Unknown("input unknown")
@@ -164,6 +165,7 @@ class Graph:
     sizes: dict[str, str] = field(default_factory=dict)  # integer value -> its expression's text
     writes: dict[str, str] = field(default_factory=dict)  # mutated buffer or input -> its value after a run
     delegate_calls: tuple[DelegateCall, ...] = ()  # in the order that they run
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)  # size symbol -> its least and greatest value
 
     @cached_property
     def state(self) -> dict[str, str]:
@@ -229,6 +231,19 @@ class Graph:
         """Values that outlive this graph or one nested in it."""
         nested = (name for node in self.nodes for body in node.bodies for name in body.returned)
         return frozenset([*references(list(self.results)), *self.writes.values(), *nested])
+
+    @cached_property
+    def needed(self) -> frozenset[str]:
+        """The values that the results or the state depend on."""
+        return self.returned.union(*(node.inputs for node in self.upstream(self.returned)))
+
+    @cached_property
+    def dtypes(self) -> frozenset[str]:
+        return frozenset(spec.dtype for spec in self.specs.values())
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(node.info.quantizer_role or node.op.startswith("quantized_decomposed.") for node in self.walk())
 
     @cached_property
     def order(self) -> dict[Node, int]:

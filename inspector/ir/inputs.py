@@ -1,7 +1,7 @@
 """Fits what a user or a record offers as inputs to a graph's placeholders."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import dropwhile
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from inspector.exceptions import InspectorError
 from inspector.io.source import Source
 from inspector.io.tensor_files import read_tensor_file
+from inspector.ir.constraints import Violation, has_no_bound, size_violation
 from inspector.ir.graph import Graph, Values
 from inspector.numerics.names import dtype_name
 
@@ -19,15 +20,36 @@ from inspector.numerics.names import dtype_name
 class GivenInputs:
     """A list has one entry a run. Anything else serves every run."""
 
-    def __init__(self, inputs: Any, run_count: int | None) -> None:
+    def __init__(self, inputs: Any) -> None:
         inputs = Source.at(inputs, "inputs") if isinstance(inputs, str | os.PathLike) else inputs
         self.name = inputs.name if isinstance(inputs, Source) else "inputs"
         self._inputs = read_tensor_file(inputs) if isinstance(inputs, Source) else inputs
-        if isinstance(self._inputs, list) and run_count not in (None, len(self._inputs)):
+        self.refused: dict[int, tuple[Graph, Violation]] = {}  # the entries that never ran, by their place in the list
+
+    def match_runs(self, count: int, graphs: Callable[[], dict[Graph, Values]], was_stopped: bool) -> None:
+        """Leaves one entry a run. A call that the runtime refuses leaves no run, and nor do those after a failure.
+
+        `graphs` gives each method's graph with its example inputs.
+        """
+        entries = self._inputs if isinstance(self._inputs, list) else [self._inputs] * max(count, 1)
+        if len(entries) == count:
+            return
+        refusals, methods = {}, graphs()
+        for index, entry in enumerate(entries if len(entries) > count else ()):
+            found = [(graph, _refusal(graph, examples, entry)) for graph, examples in methods.items()]
+            reasons = [(graph, violation) for graph, violation in found if violation]
+            if reasons and len(reasons) == len(found):
+                refusals[index] = reasons[0]
+        if len(entries) - len(refusals) == count:
+            self.refused = refusals
+        elif count in refusals:  # and the application gave up
+            self.refused = {count: refusals[count]}
+        elif not (was_stopped and len(entries) > count):
             raise InspectorError(
-                f"{self.name}: lists the inputs of {len(self._inputs)} runs, and the dump has {run_count}; "
+                f"{self.name}: lists the inputs of {len(entries)} runs, and the dump has {count}; "
                 "give a list with one tuple of arguments a run, or one tuple for all"
             )
+        self._inputs = [entry for index, entry in enumerate(entries) if index not in self.refused][:count]
 
     def bind_all(self, graph: Graph) -> list[Values]:
         count = len(self._inputs) if isinstance(self._inputs, list) else 1
@@ -70,6 +92,24 @@ def bind(graph: Graph, arguments: Any) -> Values:
             unnamed.append(value)
     bound.update(zip([name for name in places if name not in bound], unnamed, strict=True))
     return {name: _checked(graph, name, bound[name]) for name in names}
+
+
+def _refusal(graph: Graph, examples: Values, arguments: Any) -> Violation | None:
+    """Why a runtime would not start the method on these arguments, if it would not."""
+    try:
+        shapes = {name: tuple(value.shape) for name, value in bind(graph, arguments).items() if name in graph.specs}
+    except ValueError as error:
+        return Violation(None, "wrong type or shape", f"the call {error}")
+    if (violation := size_violation(graph, shapes)) and violation.cause == "size over bound":
+        return violation
+    for name in examples.keys() & shapes.keys():
+        for dim, sizes in enumerate(zip(graph.specs[name].shape, shapes[name], examples[name].shape, strict=False)):
+            if has_no_bound(graph, sizes[0]) and sizes[1] > sizes[2]:
+                evidence = f"dimension {dim} of {name} is {sizes[1]}. It was exported with no bound, "
+                return Violation(
+                    name, "size over bound", f"{evidence}so memory is planned for the example's {sizes[2]}"
+                )
+    return None
 
 
 def leaves(tree: Any) -> list[Any]:

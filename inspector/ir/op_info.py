@@ -18,6 +18,7 @@ _CHOOSES = """
     max_pool2d_with_indices max_pool3d_with_indices maximum min minimum neg relu sort topk where
 """
 _EXACT = frozenset(_MOVES.split() + _CHOOSES.split())
+_VIEWS = ("view", "reshape", "squeeze", "unsqueeze", "alias", "clone", "_clone_dim_order", "detach", "copy")
 _STEPS = ("round", "floor", "ceil", "trunc", "sign", "lt", "le", "gt", "ge", "eq", "ne")
 _DIVIDING_STEPS = ("floor_divide", "remainder", "fmod")
 _LEFT_FACTORS = {"linear": "input", "addmm": "mat1", "baddbmm": "batch1", "mm": "self", "bmm": "self", "matmul": "self"}
@@ -29,6 +30,7 @@ _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax", "softmax", "log_softm
 @dataclass(frozen=True)
 class OpInfo:
     is_exact: bool  # it moves or chooses values and computes none
+    is_view: bool  # its result has its first argument's elements in their order, so a runtime may run nothing for it
     is_step: bool  # the least change in its first argument can make its result jump
     rounds_before_step: bool  # so it has ties even on exact inputs
     quantizer_role: str | None
@@ -51,6 +53,7 @@ def op_info(family: str) -> OpInfo:
     rounds_before_step = role == QUANTIZE or family in _DIVIDING_STEPS
     return OpInfo(
         is_exact=family in _EXACT or family.removesuffix("_copy") in _EXACT,
+        is_view=family.removesuffix("_copy") in _VIEWS,
         is_step=rounds_before_step or family in _STEPS,
         rounds_before_step=rounds_before_step,
         quantizer_role=role,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from inspector.ir.inputs import GivenInputs
 
 CONSTANT = "(constant)"  # the name of a method that has no instructions
+EXPORTED_PROGRAM, EDGE_GRAPH = "the exported program", "the edge graph"  # before and after decomposition
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,11 @@ class Recording:
     def run_count(self) -> int:
         return len(self.runs)
 
+    @property
+    def has_failure(self) -> bool:
+        """Whether a run or a load may have failed, which even a dump with no tensors shows."""
+        return not all(run.complete for run in self.runs) or bool(self.unstarted())
+
     def run(self, number: int) -> Run:
         return self.runs[self.checked_number(number)]
 
@@ -134,6 +140,14 @@ class Recording:
     def stored_models(self) -> dict[str, StoredModel]:
         """By name: "<label>/<method>" for those that the user stored."""
         return {}
+
+    def earlier_models(self, run: int) -> dict[str, StoredModel]:
+        """A run's method on the way to its graph, oldest first: the exported program, the edge graph."""
+        return {}
+
+    def unstarted(self) -> list[Trace]:
+        """The methods that may have been the last to be loaded, if no run followed. Each has just its graph."""
+        return []
 
     def outputs(self, run: int) -> list[Any]:
         self._refuse()

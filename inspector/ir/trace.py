@@ -17,8 +17,11 @@ CPU = "cpu"  # the backend of a kernel
 # What made an observation. A backend's own is a tensor from inside a delegate, which is compared but not judged.
 KERNEL, DELEGATE, INSIDE_DELEGATE, MODULE = "kernel", "delegate", "backend", "module"
 UNKNOWN_TYPE = "unknown element type"  # the problem of a tensor that cannot be read
+FAILED = "its instruction failed"  # so that what it logged is no result
+NO_NODE = "no node in the graph"
 
 ValueKey = tuple[str, int]  # a value of the graph, and which pass of a loop made it
+Address = tuple[int, int]  # in planned memory: an arena, and an offset in bytes
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Observation:
     nodes: tuple[Node, ...] = ()  # all that the instruction ran
     debug_handle: int | None = None
     problem: str | None = None
+    arguments: dict[str, StoredTensor] = field(default_factory=dict)  # the values that a delegate saw, by their names
 
     @property
     def key(self) -> ValueKey:
@@ -78,6 +82,11 @@ class Trace:
     # By node name, what a backend computes where that is not what the graph says.
     replacements: dict[str, Callable[..., Any]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # doubts about the above
+    offered: Values = field(default_factory=dict)  # the user's inputs. `given` has the device's, where it logged them
+    failure: Observation | None = None  # the instruction at which an incomplete run stopped
+    addresses: dict[str, Address] = field(default_factory=dict)  # of values, if the files have the memory plan
+    # A kernel's node with the numbers and constant tensors that its instruction really has, if the files say.
+    compiled: Callable[[Observation], Node | None] = lambda observation: None
 
     @cached_property
     def observed(self) -> dict[ValueKey, Observation]:

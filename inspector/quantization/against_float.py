@@ -10,9 +10,12 @@ from inspector.accuracy.reference import Reference
 from inspector.accuracy.tables import compared
 from inspector.ir.graph import INPUT_UNKNOWN, Graph, Node, Unknown, Values
 from inspector.ir.trace import Trace, loaded
+from inspector.numerics.names import COMPARED
 from inspector.quantization.float_model import FloatModel
 from inspector.quantization.qparams import qparams_of
-from inspector.replay.interpreter import Replay, resolve
+from inspector.replay.interpreter import Replay, evaluate, in_float32, resolve
+
+BORROWED = "understated: the float model borrowed the device's result of"
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,14 @@ class StoredGraph:
         by_key = {given.key: given.name for given in graph.placeholders if given.name in graph.state}
         state = {given.name: start[by_key[given.key]] for given in self.graph.placeholders if given.key in by_key}
         inputs = {theirs: start[ours] for ours, theirs in zip(graph.inputs, self.graph.inputs, strict=False)}
-        return Replay(self.graph, self.weights | state | inputs, keep=keep).finish()
+        return Replay(self.graph, self.weights | state | inputs, in_float32(evaluate), keep=keep).finish()
+
+
+def marked(comparison: dict[str, Any], lender: str | None) -> dict[str, Any]:
+    """An error leaves out all that went wrong before a value that the float model took from the device."""
+    if lender is None or comparison["status"] != COMPARED:
+        return comparison
+    return comparison | {"status": f"{BORROWED} {lender}"}
 
 
 def float_outputs(reference: Reference, stored: StoredGraph | None) -> list[Any]:
@@ -66,9 +76,8 @@ def against_float(
         actual = loaded(observation.tensor)
         if name in quantize_nodes:
             actual = _dequantized(trace, quantize_nodes[name], actual, iteration)
-        comparisons[positions[observation]] = compared(
-            Unknown("its scale was not logged") if actual is None else actual, expected
-        )
+        comparison = compared(Unknown("its scale was not logged") if actual is None else actual, expected)
+        comparisons[positions[observation]] = marked(comparison, None if stored else reference.lender([source]))
     return comparisons
 
 

@@ -1,7 +1,7 @@
 """Holds what the questions about one dump's quantization share: float models, their replays, and sensitivities."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -16,13 +16,13 @@ from inspector.accuracy.tables import compared, error_table, output_table
 from inspector.exceptions import InspectorError
 from inspector.io.source import Source
 from inspector.io.tensor_files import read_tensor_file
-from inspector.ir.graph import Node, Values
+from inspector.ir.graph import HALF_TYPES, Node, Values, references
 from inspector.ir.inputs import GivenInputs
 from inspector.ir.names import completed
 from inspector.ir.recording import Run, StoredModel, by_method
 from inspector.ir.trace import Trace, ValueKey
 from inspector.numerics.metrics import digest
-from inspector.quantization.against_float import StoredGraph, against_float, float_outputs
+from inspector.quantization.against_float import BORROWED, StoredGraph, against_float, float_outputs, marked
 from inspector.quantization.float_model import FloatModel, nodes_named
 from inspector.quantization.qparams import QParams
 from inspector.quantization.quantizers import Quantizer
@@ -40,7 +40,7 @@ Names = str | Sequence[str] | None
 class QuantizationAnalysis:
     def __init__(self, results: RunResults, float_model: FloatSource, inputs: Any = None) -> None:
         self._results, self._recording, self._source = results, results.recording, float_model
-        self._inputs = None if inputs is None else GivenInputs(inputs, run_count=None)
+        self._inputs = None if inputs is None else GivenInputs(inputs)
         self._models: dict[str | None, FloatModel] = {}
         self._sensitivities: list[Sensitivity] = []
         self._float_states = Checkpoints(self._recording.runs, results.shared)
@@ -55,24 +55,36 @@ class QuantizationAnalysis:
     def errors(self, run: int, checks: dict[ValueKey, Check]) -> pd.DataFrame:
         trace = self._recording.trace(run)
         model = self._model(trace)
-        if not model.quantizers:
+        if not model.quantizers and trace.graph.dtypes.isdisjoint(HALF_TYPES):
             self._notes.append(f"{self._recording.files['record']}: has no quantizers, so its float model is its graph")
         reference = self._reference(trace, None, self._float_states)
         comparisons = against_float(trace, model, reference, self._stored(trace))
         self._float_states.save(reference.state_after())
+        self._note_borrowed(comparisons.values())
         return error_table(trace, checks, comparisons)
 
     def output_errors(self, run: int, keep_float: Names) -> pd.DataFrame:
         """Of the device's outputs or, with `keep_float`, of those predicted with some layers in float."""
         trace = self._recording.trace(run, tensors=keep_float is None)
-        expected = float_outputs(self._reference(trace, None, self._float_states), self._stored(trace))
+        reference = self._reference(trace, None, self._float_states)
+        expected = float_outputs(reference, self._stored(trace))
         if keep_float is None:
             outputs = self._recording.outputs(run)
         else:
             states = Checkpoints(self._recording.runs, self._results.shared)
             outputs = float_outputs(self._reference(trace, self._kept(keep_float), states), None)
         comparisons = [compared(*sides) for sides in zip_longest(outputs[: len(expected)], expected)]
+        lenders = [reference.lender(references(result)) for result in reference.trace.graph.results]
+        comparisons = [marked(*pair) for pair in zip_longest(comparisons, lenders[: len(comparisons)])]
+        self._note_borrowed(comparisons)
         return output_table(self._recording, run, outputs, comparisons, "float")
+
+    def _note_borrowed(self, comparisons: Iterable[dict[str, Any]]) -> None:
+        for status in {row["status"] for row in comparisons if row["status"].startswith(BORROWED)}:
+            self._notes.append(
+                f"some errors against float are {status}, which cannot be replayed. They leave out all that was lost "
+                "before it; inspector.extend.register_operator supplies a reference"
+            )
 
     def table(self, by: str, keep_float: Names = None) -> pd.DataFrame:
         return quantizer_table(self.sensitivities(), self._kept(keep_float), by)
@@ -138,7 +150,7 @@ class QuantizationAnalysis:
             states.save(self._reference(self._results.trace(earlier), kept, states).finish().state_after())
         model = self._model(trace)
         variant = model.in_float(trace, None if kept is None else model.keeping(kept))
-        return Reference(variant, states.before(trace.run), self._results.refuted(trace))
+        return Reference(variant, states.before(trace.run), self._results.refuted(trace), widened=kept is None)
 
     def _model(self, trace: Trace) -> FloatModel:
         if trace.method not in self._models:

@@ -5,8 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import Graph, Node, Ref
+from inspector.ir.graph import HALF_TYPES, Graph, Node, Ref, Values
 from inspector.ir.names import completed
 from inspector.ir.recording import Recording
 from inspector.ir.trace import Trace
@@ -36,6 +38,7 @@ class FloatModel:
                 f"{where} no float original of {len(lacking)} of the {len(stored)} quantized weights (first "
                 f"{lacking[0].layer}), so {effect}; give its state dict with float_model= or --float-model"
             )
+        self._unrounded = _unrounded_weights(trace, offered or {})
         self.float_graph = self.variant(lambda *_: True)
 
     def covers(self, quantizer: Quantizer) -> bool:
@@ -50,7 +53,18 @@ class FloatModel:
 
     def in_float(self, trace: Trace, graph: Graph | None = None) -> Trace:
         """The trace with the float model, or another variant, as its graph."""
-        return replace(trace, graph=graph or self.float_graph, given=trace.given | self.originals)
+        given = trace.given | self.originals | ({} if graph else self._unrounded)
+        return replace(trace, graph=graph or self.float_graph, given=given)
+
+
+def _unrounded_weights(trace: Trace, offered: Mapping[str, Any]) -> Values:
+    """The user's weights, for those that the graph has in float16 or bfloat16."""
+    graph, found = trace.graph, {}
+    for given in graph.placeholders:
+        weight, spec = offered.get(given.key or ""), graph.specs.get(given.name)
+        if spec and spec.dtype in HALF_TYPES and torch.is_tensor(weight) and tuple(weight.shape) == spec.shape:
+            found[given.name] = weight.detach().cpu().float()
+    return found
 
 
 def nodes_named(graphs: list[Graph], names: list[str]) -> frozenset[Node]:

@@ -1,5 +1,7 @@
 """What recurs in a farm of dumps, as text."""
 
+from collections import Counter
+
 import pandas as pd
 
 from inspector.render.text import counted, paragraph, top_rows
@@ -17,6 +19,13 @@ def batch_text(summary: dict[str, pd.DataFrame], analysed: int, slowest: int, to
     sections = [paragraph(f"{scope}: {', '.join(f'{count:,} {state}' for state, count in states.items())}.")]
     if broken := int(dumps["nan_in_output"].eq(True).sum()):
         sections[0] += f"\nAn output has NaN in {counted(broken, 'dump')}."
+    others = summary["findings"].query("stage != 'kernel'")
+    if len(others):
+        groups = others.groupby(["stage", "cause", "op", "module"], dropna=False).agg(
+            dumps=("dump", "nunique"), devices=("device", lambda names: ", ".join(dict.fromkeys(names)))
+        )
+        rows = groups.reset_index().sort_values("dumps", ascending=False, kind="stable")
+        sections.append(f"Findings outside the kernels:\n{top_rows(rows, top)}")
     for name, keys, title in (
         ("recurring_culprits", ["op", "module", "cause"], "Culprits"),
         ("recurring_slow", ["op", "module"], f"Among a dump's {slowest} slowest operators"),
@@ -31,6 +40,14 @@ def batch_text(summary: dict[str, pd.DataFrame], analysed: int, slowest: int, to
             sections.append(
                 f"{title}:\n{top_rows(groups.reset_index().sort_values('dumps', ascending=False, kind='stable'), top)}"
             )
+    notes = Counter(note for notes in dumps["notes"].dropna() for note in notes)
+    if notes:
+        lines = [
+            paragraph(f"{counted(count, 'dump')}: {note}", "   - ") for note, count in notes.most_common(_MOST_ERRORS)
+        ]
+        if len(notes) > len(lines):
+            lines.append(f"… and {len(notes) - len(lines):,} more, in dumps.parquet")
+        sections.append("\n".join(["Notes:", *lines]))
     if len(failed):
         lines = [paragraph(f"{row.dump}: {row.error}", "   - ") for row in failed.head(_MOST_ERRORS).itertuples()]
         if len(failed) > len(lines):

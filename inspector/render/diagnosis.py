@@ -1,12 +1,15 @@
 """A diagnosis in words."""
 
 import math
+from collections import Counter
 from itertools import starmap
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
+from inspector.accuracy.diagnosis.causes import remedy_for
 from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
+from inspector.accuracy.stages.finding import KERNEL
 from inspector.render.checks import GateCheck
 from inspector.render.text import (
     CODE,
@@ -22,30 +25,39 @@ from inspector.render.text import (
     shortened,
 )
 
-_MOST_CULPRITS = 8
+_MOST_FINDINGS = 8
 _REMEDIES = {
     "input unknown": "give the inputs that the device ran with --inputs",
     "it logged no tensors": "capture with a debug buffer",
-    "no reference for": "inspector.extend.register_operator supplies one",
+    "its outputs were not logged": "capture with a debug level that has the program's outputs",
+    "its tensors seem": "copy the dump and the buffer again, together",
+    "the record has no graph": "give the record of this program, from ExecuTorch 1.2 or later, or name the method",
+    "no reference for": "inspector.extend.register_operator supplies one, or name it in --allowed to trust it",
+    "reference for": "inspector.extend.register_operator replaces it, or name it in --allowed to trust it",
 }
 
 
-def diagnosis_card(findings: Findings, top: int = _MOST_CULPRITS) -> Card:
-    """`top` 0 describes every culprit."""
-    groups = findings.by_culprit
-    entries = [_culprit(index, rows, findings.runs) for index, rows in enumerate(groups[: top or None], 1)]
+def diagnosis_card(findings: Findings, top: int = _MOST_FINDINGS) -> Card:
+    """`top` 0 describes every finding."""
+    groups = findings.grouped
+    entries = [_entry(index, rows, findings) for index, rows in enumerate(groups[: top or None], 1)]
     if top and len(groups) > top:
         entries.append(Entry(f"… and {len(groups) - top:,} more; diagnose --top 0 describes all"))
     if findings.first_nonfinite is not None:
         entries.append(_nonfinite(findings.first_nonfinite))
     entries += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
     unchecked = [_unchecked(str(reason), rows) for reason, rows in findings.unchecked.groupby("reason", sort=False)]
-    return Card(findings.verdict, _headline(findings), entries, notes=findings.notes, unchecked=unchecked)
+    return Card(verdict_label(findings), _headline(findings), entries, notes=findings.notes, unchecked=unchecked)
 
 
-def diagnosis_text(findings: Findings, top: int = _MOST_CULPRITS) -> str:
+def verdict_label(findings: Findings) -> str:
+    """A sound device that faithfully returns the model's NaN is not what a reader takes "healthy" for."""
+    return "NaN in the output" if findings.verdict == HEALTHY and findings.nan_in_output else findings.verdict
+
+
+def diagnosis_text(findings: Findings, top: int = _MOST_FINDINGS) -> str:
     card = diagnosis_card(findings, top)
-    sections = [paragraph(text) for text in (f"{findings.verdict.upper()}: {card.headline}", *card.notes)]
+    sections = [paragraph(text) for text in (f"{verdict_label(findings).upper()}: {card.headline}", *card.notes)]
     sections += ["\n".join([paragraph(entry.title), *starmap(_fact, entry.facts)]) for entry in card.entries]
     if card.unchecked:
         sections.append("\n".join(["Not checked:", *(paragraph(text, "   - ") for text in card.unchecked)]))
@@ -59,15 +71,14 @@ def _fact(label: str, text: str) -> str:
 
 
 def diagnosis_checks(findings: Findings) -> list[GateCheck]:
-    checks = [
-        GateCheck(
-            place(row),
-            "failed",
-            f"{row['cause']}: {row['evidence']}"
-            + (f"; from {row['source']}" if isinstance(row["source"], str) else ""),
-        )
-        for row in (rows.iloc[0] for rows in findings.by_culprit)
-    ] or [GateCheck("operators", "passed" if findings.verdict == HEALTHY else "inconclusive", _headline(findings))]
+    checks = []
+    for rows in findings.grouped:
+        row = rows.iloc[0]
+        source = f"; from {row['source']}" if isinstance(row["source"], str) else ""
+        message = f"{row['cause']}: {row['evidence']}{source}. To fix it, {row['remedy']}"
+        checks.append(GateCheck(_title(row, findings), "failed", message))
+    result: Literal["passed", "inconclusive"] = "passed" if findings.verdict == HEALTHY else "inconclusive"
+    checks = checks or [GateCheck("operators", result, _headline(findings))]
     if findings.nan_in_output:
         start = findings.first_nonfinite
         checks.append(
@@ -75,17 +86,34 @@ def diagnosis_checks(findings: Findings) -> list[GateCheck]:
         )
     if len(findings.unchecked):
         checks.append(GateCheck("not checked", "skipped", "; ".join(dict.fromkeys(findings.unchecked["reason"]))))
-    return checks
+    return checks + [GateCheck(f"note {index}", "skipped", note) for index, note in enumerate(findings.notes, 1)]
 
 
 def _headline(findings: Findings) -> str:
     scope = f"{counted(findings.checked, 'output')} checked in {counted(findings.runs, 'run')}"
     if findings.verdict == FAULTY:
-        return f"{counted(len(findings.by_culprit), 'culprit')}; {scope}."
+        stages = Counter(rows["stage"].iloc[0] for rows in findings.grouped)
+        counts = [
+            counted(count, "culprit" if stage == KERNEL else f"{stage} finding") for stage, count in stages.items()
+        ]
+        return f"{', '.join(counts)}; {scope}."
     if findings.verdict == HEALTHY:
-        rest = " Others were not checked." if len(findings.unchecked) else ""
-        return f"the device agrees with the reference; {scope}.{rest}"
+        rest = (
+            " Those that were not need no check, or were checked with what reads them."
+            if len(findings.unchecked)
+            else ""
+        )
+        return f"the device agrees with the reference; {scope}.{rest}{_blind_spot(findings.widest_bound)}"
+    if findings.checked:
+        return f"no fault was found, but the outputs depend on what is listed as not checked; {scope}."
     return "nothing could be checked."
+
+
+def _blind_spot(row: dict[str, Any] | None) -> str:
+    if row is None or not row["allowed"]:
+        return ""
+    where = f"{number(row['allowed'])}, at {place(row)}"
+    return f" A fault within an output's bound would have gone unseen; the widest is a relative error of {where}."
 
 
 def place(row: Any) -> str:
@@ -97,14 +125,34 @@ def place(row: Any) -> str:
     )
     module = f"in {module_name(row['module'])}" if isinstance(row["module"], str) else ""
     op = short_op(row["op"]) if isinstance(row["op"], str) else "an unknown operator"
-    output = f", output {row['output']}" if row["output"] else ""
-    return " ".join(filter(None, [what, op, module, f"(instruction {row['instruction']}{output})"]))
+    output = f", output {row['output']}" if row.get("output") else ""
+    instruction = "" if pd.isna(row["instruction"]) else f"(instruction {row['instruction']}{output})"
+    return " ".join(filter(None, [what, op, module, instruction]))
 
 
 def _runs(numbers: "pd.Series[int]") -> str:
     runs = list(dict.fromkeys(numbers))
     listed = ", ".join(map(str, runs[:6])) + (f" and {len(runs) - 6:,} more" if len(runs) > 6 else "")
     return f"runs {listed}" if len(runs) > 1 else f"run {listed}"
+
+
+def _title(row: "pd.Series[Any]", findings: Findings) -> str:
+    if row["stage"] == KERNEL:
+        return place(findings.culprits.iloc[row["culprit"]])
+    return f"{row['stage']}, at {place(row)}" if isinstance(row["op"], str) else str(row["stage"])
+
+
+def _entry(index: int, rows: pd.DataFrame, findings: Findings) -> Entry:
+    row = rows.iloc[0]
+    if row["stage"] == KERNEL:
+        return _culprit(index, findings.culprits.iloc[rows["culprit"].tolist()], findings.runs)
+    facts = [(label, row[label]) for label in ("source", CODE) if isinstance(row[label], str)]
+    if rows["run"].notna().all() and (findings.runs > 1 or row["run"]):
+        facts.append(("in", _runs(rows["run"])))
+    facts += [("cause", f"{row['cause']}: {row['evidence']}"), ("remedy", row["remedy"])]
+    if isinstance(row["node"], str):
+        facts.append(("node", row["node"]))
+    return Entry(f"{index}. {_title(row, findings)}", facts)
 
 
 def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> Entry:
@@ -114,7 +162,7 @@ def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> Entry:
         facts.append(("layers", layer_list(row["layers"])))
     error = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
     if not row["introduced"] > row["allowed"]:
-        error = "some elements are wrong" + ("" if pd.isna(row["introduced"]) else f", though overall it only {error}")
+        error = "some elements are wrong" + (f", though overall it only {error}" if row["introduced"] > 0 else "")
     facts.append(("error", error + (f", in {_runs(rows['run'])}" if run_count > 1 else "")))
     facts.append(("cause", f"{row['cause']}: {row['evidence']}"))
     share = row["impact"]
@@ -123,7 +171,10 @@ def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> Entry:
     else:
         amount = "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
         impact = f"alone, it makes {amount} of the error in the model's outputs"
-    return Entry(f"{index}. {place(row)}", [*facts, ("impact", impact), ("node", row["node"])])
+    return Entry(
+        f"{index}. {place(row)}",
+        [*facts, ("impact", impact), ("remedy", remedy_for(row["cause"])), ("node", row["node"])],
+    )
 
 
 def _nonfinite(row: "pd.Series[Any]") -> Entry:

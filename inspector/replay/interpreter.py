@@ -8,10 +8,14 @@ from typing import Any
 import torch
 
 from inspector.io import limits
-from inspector.ir.graph import COND, MAP, SCAN, Graph, Node, Ref, TorchName, Unknown, Unsupported, Values
+from inspector.ir.graph import COND, HALF_TYPES, MAP, SCAN, Graph, Node, Ref, TorchName, Unknown, Unsupported, Values
+from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.replay import operators
 from inspector.replay.size_guard import check_size
+
+# Only a graph from before lowering has these: a `with` block in the model's code.
+_GRAD_MODE, _AUTOCAST = "higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"
 
 Evaluate = Callable[[Node, Values], list[Any]]  # given a node and the values at hand, returns the node's outputs
 
@@ -19,6 +23,22 @@ Evaluate = Callable[[Node, Values], list[Any]]  # given a node and the values at
 def evaluator(replacements: Mapping[str, operators.Implementation]) -> Evaluate:
     """`replacements` are by the names of their nodes."""
     return lambda node, values: evaluate(node, values, replacements.get(node.name))
+
+
+def in_float32(evaluate: Evaluate) -> Evaluate:
+    """With float32 wherever an operand or an argument is float16 or bfloat16."""
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, TorchName) and value.name in HALF_TYPES:
+            return TorchName("float32")
+        return value.float() if torch.is_tensor(value) and dtype_name(value.dtype) in HALF_TYPES else value
+
+    def evaluate_widened(node: Node, values: Values) -> list[Any]:
+        if any(isinstance(value, TorchName) for _, value in node.arguments):
+            node = replace(node, arguments=tuple((name, widened(value)) for name, value in node.arguments))
+        return evaluate(node, {name: widened(values[name]) for name in node.inputs if name in values})
+
+    return evaluate_widened
 
 
 def evaluate(node: Node, values: Values, implementation: operators.Implementation | None = None) -> list[Any]:
@@ -29,13 +49,15 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
         return [values[node.inputs[0]]]
     implementation = implementation or operators.find(node.op)
     if implementation is None:
-        return [Unknown(f"no reference for {node.op}")] * len(node.outputs)
+        return [Unknown(f"no reference for {node.op}", is_arbitrary=operators.is_uninitialised(node.op))] * len(
+            node.outputs
+        )
     try:
         values = {name: _aligned(values[name]) for name in node.inputs}
         positional = [resolve(value, values) for name, value in node.arguments if not name]
         named = {name: resolve(value, values) for name, value in node.arguments if name}
         if operators.is_random(node.op, named):
-            return [Unknown(f"random: {node.op}")] * len(node.outputs)
+            return [Unknown(f"random: {node.op}", is_arbitrary=True)] * len(node.outputs)
         if operators.spelling(node.op):
             check_size(node, implementation, positional, named)
         named |= {name: named[name].clone() for name in node.mutates}  # other replays share the old value
@@ -124,7 +146,13 @@ class Replay:
         return values
 
     def _control_flow(self, node: Node, values: Values) -> Generator[Computed, None, list[Any]]:
-        if node.op not in (COND, MAP, SCAN):  # a registered operator gets each body as a function
+        if node.op not in (
+            COND,
+            MAP,
+            SCAN,
+            _GRAD_MODE,
+            _AUTOCAST,
+        ):  # a registered operator gets each body as a function
             arguments = tuple((name, _as_function(value)) for name, value in node.arguments)
             return evaluate(replace(node, arguments=arguments), values)
         if unknown := _first_unknown(node, values):
@@ -139,6 +167,12 @@ class Replay:
         if node.op == COND:
             condition, then, otherwise, operands = arguments
             return (yield from self._call(then if condition else otherwise, operands))
+        if node.op == _GRAD_MODE:
+            return (yield from self._call(arguments[1], arguments[2:]))
+        if node.op == _AUTOCAST:
+            if arguments[2]:
+                raise ValueError("autocast is on")
+            return (yield from self._call(arguments[4], arguments[5:]))
         if node.op == MAP:
             arguments.insert(1, [])
         body, carried, sequences = arguments[:3]

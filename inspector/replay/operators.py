@@ -3,11 +3,12 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
+from torch.utils._pytree import tree_map_only
 
 from inspector.replay import affine, llama, quantized
 
@@ -19,7 +20,15 @@ _NAMESPACES = ("aten", "quantized_decomposed")
 _REFUSED = ("from_file", "_print", "_cufft", "set_", "_foobar")
 
 # These have no one right answer, so the device's stands.
-_UNDEFINED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+_UNDEFINED: tuple[str, ...] = (
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+)
+_UNDEFINED += ("_empty_dim_order",)
 # torch tags these as random, but they are so only in training, and then only with some chance of a dropout.
 _RANDOM_IN_TRAINING_ONLY = ("attention", "dropout", "lstm", "gru", "rnn", "rrelu")
 
@@ -98,8 +107,25 @@ def is_random(op: str, arguments: dict[str, Any]) -> bool:
     return in_training and bool(chance)
 
 
+def is_uninitialised(op: str) -> bool:
+    return [*op.split("."), ""][1] in _UNDEFINED
+
+
 def is_pointwise(op: str) -> bool:
-    return _built_in(op) is copy_as or torch.Tag.pointwise in getattr(_built_in(op), "tags", ())
+    found = in_place(op) or _built_in(op)
+    return found is copy_as or torch.Tag.pointwise in getattr(found, "tags", ())
+
+
+def in_place(op: str) -> Implementation | None:
+    """Of a torch operator that writes to an argument, the form that does. `find` gives one that writes to a copy."""
+    found = _built_in(op)
+    return found.args[0] if isinstance(found, partial) and found.func is _on_copies else None
+
+
+def parameters(op: str) -> dict[str, Any]:
+    """A torch operator's, in order and with their defaults. Those that describe its result are left out."""
+    schema = getattr(in_place(op) or _built_in(op), "_schema", None)
+    return {given.name: given.default_value for given in _inputs(schema.arguments)} if schema else {}
 
 
 @cache
@@ -117,7 +143,7 @@ def _built_in(op: str) -> Implementation | None:
     if known not in _dispatcher_operators() and op not in ("aten.sym_size.int", "aten.sym_numel.default"):
         return None
     found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-    return _without_side_effects(found) if found._schema.is_mutable else found
+    return partial(_on_copies, found) if found._schema.is_mutable else found
 
 
 @cache
@@ -135,15 +161,19 @@ def _functional(op: str) -> str:
         if any(argument.is_out for argument in arguments):
             for other in packet.overloads():
                 schema = getattr(packet, other)._schema
-                if not schema.is_mutable and _inputs(schema.arguments) == _inputs(arguments):
+                if not schema.is_mutable and _signature(schema.arguments) == _signature(arguments):
                     return f"aten.{name}.{other}"
     return op
 
 
-def _inputs(arguments: list[Any]) -> list[tuple[str, str]]:
+def _signature(arguments: list[Any]) -> list[tuple[str, str]]:
+    return [(given.name, str(given.type)) for given in _inputs(arguments)]
+
+
+def _inputs(arguments: list[Any]) -> list[Any]:
     """Less those that describe the result, which an out variant gets from the tensor that it is handed."""
     of_result = ("dtype", "layout", "device", "pin_memory")
-    return [(given.name, str(given.type)) for given in arguments if not given.is_out and given.name not in of_result]
+    return [given for given in arguments if not given.is_out and given.name not in of_result]
 
 
 @cache
@@ -163,12 +193,8 @@ def _on_numbers(function: Implementation) -> Implementation:
     return call
 
 
-def _without_side_effects(overload: Any) -> Implementation:
+def _on_copies(overload: Any, /, **named: Any) -> Any:
     """Weights and the device's tensors are shared between replays, so an in-place operator gets copies."""
     written = {argument.name for argument in overload._schema.arguments if argument.is_write}
-    return lambda **named: overload(
-        **{
-            name: value.clone() if name in written and torch.is_tensor(value) else value
-            for name, value in named.items()
-        }
-    )
+    copies = {name: tree_map_only(torch.Tensor, torch.clone, named[name]) for name in written & named.keys()}
+    return overload(**named | copies)

@@ -20,6 +20,8 @@ _NO_LARGER = (
     *("_native_batch_norm", "native_layer_norm", "native_group_norm", "_softmax", "_log_softmax", "mean", "sum", "any"),
     *("amax", "amin", "argmax", "argmin", "max_pool", "avg_pool", "view", "permute", "squeeze", "unsqueeze", "slice"),
     *("select", "split", "alias", "_to_", "index_put", "quantize_", "dequantize_", "choose_qparams", "full_like"),
+    *("batch_norm", "layer_norm", "group_norm", "rms_norm", "softmax", "log_softmax", "dropout", "flatten", "reshape"),
+    *("transpose", "contiguous", "chunk", "unbind", "unflatten", "detach", "_assert", "lift_fresh", "copy_", "gelu"),
 )
 # Values decide these ones' sizes, but not beyond those of their arguments.
 _SELECTING = ("nonzero", "masked_select", "_local_scalar_dense", "unique", "_unique")
@@ -27,6 +29,8 @@ _FACTORS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "
 
 
 def check_size(node: Node, implementation: Implementation, positional: list[Any], named: dict[str, Any]) -> None:
+    if "pool" in node.family and node.family.endswith("_backward") and "indices" in named:
+        _check_indices(named["indices"], named["self"].shape[-3 if "3d" in node.family else -2 :])
     if not node.op.startswith("aten.") or node.family.startswith(_NO_LARGER + _SELECTING):
         return
     unbounded = torch.Tag.dynamic_output_shape in getattr(implementation, "tags", ()) and node.family != "index"
@@ -42,6 +46,12 @@ def check_size(node: Node, implementation: Implementation, positional: list[Any]
             raise ValueError(f"its result {list(result.shape)} is over the limit of {limits.COMPUTED_BYTES >> 30} GiB")
 
 
+def _check_indices(indices: torch.Tensor, plane: torch.Size) -> None:
+    """torch writes where they point, and does not check them."""
+    if indices.numel() and not 0 <= indices.min() <= indices.max() < math.prod(plane):
+        raise IndexError("an index is out of range")
+
+
 def _bound(node: Node, named: dict[str, Any]) -> float:
     """No result has more elements than this."""
     values = tree_leaves(named)
@@ -55,9 +65,14 @@ def _bound(node: Node, named: dict[str, Any]) -> float:
         return _extent(named["indices"].shape) * _extent(named["weight"].shape[1:])
     if node.family == "cat":
         return sum(map(_extent, shapes))
-    if node.family == "convolution" and not named["transposed"]:
-        batch, _, *sides = named["input"].shape
-        return _extent((batch, named["weight"].shape[0], *(side + 2 * max(named["padding"]) for side in sides)))
+    if node.info.is_convolution and not (named.get("transposed") or "transpose" in node.family):
+        padding = max(named["padding"]) if isinstance(named.get("padding"), list) else 0
+        batch, _, *sides = (1, *named["input"].shape)[-named["weight"].ndim :]
+        return _extent((batch, named["weight"].shape[0], *(side + 2 * padding for side in sides)))
+    if node.family == "adaptive_avg_pool2d":
+        return _extent((*shapes[0][:-2], *named["output_size"]))
+    if node.family == "scaled_dot_product_attention":
+        return _extent(named["query"].shape[:-1]) * _extent(named["key"].shape)
     numbers = [abs(value) for value in values if isinstance(value, int | float) and value and math.isfinite(value)]
     if "size" in named and node.family in ("full", "expand_copy"):
         return _extent(named["size"]) * (_extent(shapes[0]) if -1 in named["size"] else 1)

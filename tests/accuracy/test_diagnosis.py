@@ -161,8 +161,8 @@ class Convolutions(TorchDispatchMode):
         return function(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize(("name", "replays"), [("example_inputs_only", 1), ("cnn_int8_xnnpack", 2)])
-def test_a_healthy_run_costs_at_most_two_replays(name, replays):
+@pytest.mark.parametrize(("name", "replays"), [("example_inputs_only", 2), ("cnn_int8_xnnpack", 3)])
+def test_a_healthy_run_costs_a_replay_for_the_judge_the_export_and_any_quantizers(name, replays):
     with Convolutions() as seen:
         load(name).diagnose()
     assert seen.count == 5 * replays
@@ -179,7 +179,7 @@ def test_a_replay_lets_go_of_each_tensor_after_its_last_use():
     [
         ("cnn", 0, "HEALTHY"),
         ("fault_masked_xnnpack", 1, "FAULTY: 2"),
-        ("nan", 1, "HEALTHY"),
+        ("nan", 1, "NAN IN THE OUTPUT"),
         ("profile_only", 2, "INC"),
     ],
 )

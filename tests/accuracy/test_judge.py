@@ -6,6 +6,7 @@ import pytest
 import torch
 from graphs import check, node, normal, trace
 
+from inspector.accuracy.diagnosis.nonfinite import shares_nonfinite
 from inspector.accuracy.judging.judge import Judge
 from inspector.accuracy.judging.policy import Policy
 
@@ -148,6 +149,53 @@ def test_a_mask_of_any_size_hides_no_error_beside_it(fill):
 def test_large_negative_values_that_mask_nothing_count_as_values():
     large = torch.full((16, 16), -1e6).triu(1)
     assert not sum_with_one_wrong_element(normal(16, 16), large, node("y", "neg.default", self="s")).faulty
+
+
+# NaN and Inf
+
+
+def test_a_nan_excuses_no_element_that_it_never_reached():
+    x = changed(normal(4, 8), (0, 0), math.nan)
+    nodes = [node("i", "argmax.default", self="x", dim=1), node("y", "slice_copy.Tensor", self="i", start=1)]
+
+    def is_faulty(row):
+        indices = changed(x.argmax(1), row, (x.argmax(1)[row] + 1) % 8)
+        run = trace(nodes, {"x": x}, {"i": indices, "y": indices[1:]})
+        return Judge(run, Policy()).finish()["i", 0].faulty
+
+    assert (is_faulty(0), is_faulty(2)) == (False, True)
+
+
+@pytest.mark.parametrize(("start", "faulty"), [(0, True), (1, False)])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_swallowed_nan_or_inf_is_a_fault_if_an_output_changes(value, start, faulty):
+    x = changed(normal(8), 0, value)
+    nodes = [node("r", "relu.default", self="x"), node("y", "slice_copy.Tensor", self="r", start=start)]
+    swallowed = changed(x.relu(), 0, 0)
+    run = trace(nodes, {"x": x}, {"r": swallowed, "y": swallowed[start:]})
+    assert Judge(run, Policy()).finish()["r", 0].faulty == faulty
+
+
+def test_the_reference_has_a_nan_too_only_if_it_is_in_the_same_element():
+    first, second = (changed(normal(4), index, math.nan) for index in (0, 1))
+    assert (shares_nonfinite(first, first), shares_nonfinite(first, second)) == (True, False)
+
+
+# Deep delegates in a narrow type
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float16, 1.04), (torch.bfloat16, 1.06)])
+def test_twenty_layers_hide_no_fault_of_a_few_percent(dtype, factor):
+    weights = {f"w{layer}": (normal(256, 256, seed=layer) / 48).to(dtype) for layer in range(20)}
+    nodes, x = [], normal(8, 256, seed=99).to(dtype)
+    y = x
+    for layer, (name, weight) in enumerate(weights.items()):
+        last = nodes[-1].name if nodes else "x"
+        nodes += [node(f"p{layer}", "mm.default", self=last, mat2=name)]
+        nodes += [node(f"s{layer}", "add.Tensor", self=last, other=f"p{layer}")]
+        y = y + (summed_in_order(y, weight) if dtype == torch.float16 else y @ weight)
+    options = {"weights": weights, "backend": "XnnpackBackend"}
+    assert [check(nodes, {"x": x}, y * scale, **options).faulty for scale in (1, factor)] == [False, True]
 
 
 # What the user states

@@ -18,7 +18,13 @@ def passes(monkeypatch):
 
     def count(kind, name):
         iterate = kind.__iter__
-        monkeypatch.setattr(kind, "__iter__", lambda self: counts[name].update([self.trace.run]) or iterate(self))
+
+        def counted(self):
+            if self.trace.observations:  # the export check holds one graph to another, with no device in it
+                counts[name][self.trace.run] += 1
+            return iterate(self)
+
+        monkeypatch.setattr(kind, "__iter__", counted)
 
     count(Judge, "judge")
     count(Reference, "replay")

@@ -14,7 +14,7 @@ import distributed
 import pandas as pd
 import psutil
 import pytest
-from cases import CORPUS, load
+from cases import CORPUS, DATA, FIELD, load
 
 import inspector
 from inspector.batch import analysing, jobs
@@ -154,3 +154,23 @@ def test_a_warm_up_costs_a_short_dump_its_times_and_not_its_verdict(command, cop
     assert dumps["verdict"].tolist() == ["healthy", "faulty", "healthy"]
     assert dumps["duration"].iloc[0] == inspector.load(tmp_path / "cnn").runs()["duration"][1:].median()
     assert dumps["duration"][1:].isna().all()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_batch_is_resumed_and_keeps_its_columns(version, tmp_path, command):
+    output = shutil.copytree(DATA / "stored" / f"batch_{version}", tmp_path / "batch")
+    old = {path.name: pd.read_parquet(path) for path in output.glob("*.parquet")}
+    shutil.copytree(CORPUS / "fault_channel", tmp_path / "farm" / "phone" / "fault_channel")
+    assert command("batch", tmp_path / "farm", "-o", output, "--workers", 1)[0] == 0
+    for name, table in old.items():
+        pd.testing.assert_frame_equal(pd.read_parquet(output / name)[table.columns], table, rtol=1e-3)
+
+
+def test_findings_and_notes_reach_the_tables(tmp_path, command):
+    for name in ("missing_kernel", "input_layout", "openvino"):
+        shutil.copytree(FIELD / name, tmp_path / "farm" / "phone" / name)
+    text = command("batch", tmp_path / "farm", "-o", tmp_path / "batch", "--workers", 1)[1]
+    findings = pd.read_parquet(tmp_path / "batch" / "findings.parquet")
+    assert findings[["stage", "cause"]].values.tolist() == [["input", "layout"], ["failure", "missing kernel"]]
+    assert "missing kernel" in text
+    assert "1 dump: OpenvinoBackend is off by as much as" in text

@@ -6,6 +6,7 @@ import time
 import dump_builder
 import pytest
 import torch
+from cases import DATA
 from torch import nn
 
 import inspector
@@ -161,3 +162,9 @@ def test_other_inputs_are_no_regression(tmp_path, old, new, status):
     found = inspector.diff(*(inspector.capture(Subtract(), run, tmp_path / str(n)) for n, run in enumerate((old, new))))
     assert found.outputs["status"].tolist() == [status]
     assert found.verdict != "regressed"
+
+
+def test_a_stored_folder_of_the_first_format_opens():
+    dump = inspector.load(DATA / "stored" / "capture_1")
+    assert (dump.tensor("0").tolist(), dump.outputs()[0].tolist()) == ([[3, -1]], [[3, 0]])
+    assert {"0", "1"} <= set(dump.profile()["module"])

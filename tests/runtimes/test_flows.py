@@ -49,9 +49,13 @@ def test_a_sound_run_is_healthy_with_every_kernel_placed_and_checked(name, with_
 @either_way
 @pytest.mark.parametrize("name", [name for name, truth in TRUTHS.items() if truth["culprit"]])
 def test_a_fault_is_found_in_its_layer_and_nowhere_else(name, with_program):
-    culprits = load(FLOWS / name, with_program).diagnose().culprits
-    assert len(set(culprits["node"])) == 1
-    assert TRUTHS[name]["culprit"] in culprits["layers"][0]
+    diagnosis = load(FLOWS / name, with_program).diagnose()
+    assert len(set(diagnosis.findings["node"])) == 1
+    first = diagnosis.findings.iloc[0]
+    if first["stage"] == "kernel":
+        assert TRUTHS[name]["culprit"] in diagnosis.culprits["layers"][0]
+    else:  # the fault is a changed weight, which a CPU kernel's program shows
+        assert (with_program, first["cause"], first["module"]) == (True, "other constant", TRUTHS[name]["culprit"])
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -68,7 +72,7 @@ def test_every_kernel_of_executorchs_own_model_has_a_module_and_a_line(name):
 
 
 def test_a_fused_kernel_goes_by_its_own_name_and_its_main_operators_place():
-    row = load(FLOWS / "folded_batch_norm_faulty").diagnose().culprits.iloc[0]
+    row = load(FLOWS / "folded_batch_norm_faulty", with_program=False).diagnose().culprits.iloc[0]
     assert row[["op", "module", "layers"]].tolist() == ["convolution.out", "first", ["first", "norm"]]
     assert load(FLOWS / "linears_from_mm").profile().set_index("module").loc["first", "op"] == "linear.out"
 
@@ -99,7 +103,9 @@ def test_a_logged_argument_replaces_a_given_input_only_where_it_is_certainly_tha
     folder = FLOWS / "arguments_reordered"
     ((x, y),) = torch.load(folder / "inputs.pt")
     with pytest.warns(InspectorWarning, match="had another arguments_0 .* the device's is used"):
-        assert load(folder, inputs=(x + 1, y)).diagnose().verdict == "healthy"
+        findings = load(folder, inputs=(x + 1, y)).diagnose().findings
+    assert findings[["stage", "cause"]].values.tolist() == [["input", "normalisation"]]
+    assert "times 1, plus -1" in findings["evidence"][0]
     with pytest.warns(InspectorWarning, match="give model.pte to say which"):
         diagnosis = load(folder, with_program=False, inputs=(x + 1, y)).diagnose()
     assert diagnosis.culprits.empty

@@ -13,6 +13,7 @@ DATA = Path(__file__).parents[1] / "data"
 CORPUS = DATA / "corpus"
 FLOWS = DATA / "flows"  # made by capturing/flows.py
 FIELD = DATA / "field"  # runs that were once judged wrongly
+BUGS = DATA / "bugs"  # made by capturing/bugs.py
 CASES = {truth.parent.name: score.read_case(truth.parent) for truth in sorted(CORPUS.glob("*/truth.json"))}
 GRAPH = "edge_dialect_exported_program/forward"
 

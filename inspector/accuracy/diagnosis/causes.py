@@ -1,10 +1,11 @@
 """The likely cause of a faulty output. "unknown" beats a guess."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 import torch
 
-from inspector.accuracy.diagnosis import patterns
+from inspector.accuracy.diagnosis import patterns, semantics
 from inspector.accuracy.diagnosis.patterns import Cause, Mismatch, distinct
 from inspector.accuracy.judging.judge import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
@@ -19,6 +20,21 @@ UNKNOWN = "unknown"
 
 _NARROW = (torch.bfloat16, torch.float16)
 
+_REPORT = "report it with the test that repro writes"
+_REMEDIES = {
+    "NaN handling": f"keep NaN and Inf away from this operator, or run it on another backend; {_REPORT}",
+    "dim order ignored": f"make its tensors contiguous, with .contiguous() or contiguous example inputs; {_REPORT}",
+    "integer semantics": f"write the rounding out with other operators, or run it on another backend; {_REPORT}",
+    "cancellation": f"subtract the mean before this operator; {_REPORT}",
+    "overflow": "keep this layer in a wider type, or rescale what it reads",
+    "reduced precision": "if the backend is meant to compute in that type, state it as the precision",
+    "stale data": f"look for a missing synchronisation or cache flush around it; {_REPORT}",
+}
+
+
+def remedy_for(cause: str) -> str:
+    return _REMEDIES.get(cause, f"check that the program has the record's weights; if it does, {_REPORT}")
+
 
 def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:
     """`previous` is the same method's run before this one."""
@@ -26,7 +42,7 @@ def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:
     mismatch = Mismatch(
         numeric(subgraph.actual).double(), numeric(subgraph.expected).double(), wrong, channel_dim(subgraph)
     )
-    cause = next(filter(None, _candidates(subgraph, mismatch, previous)), None) or _unknown(mismatch)
+    cause = next(filter(None, _candidates(output, mismatch, previous)), None) or _unknown(mismatch)
     inputs, graph = outside_inputs(subgraph.nodes), subgraph.trace.graph
     if inputs and graph.weights.issuperset(inputs) and graph.state.keys().isdisjoint(inputs):
         return Cause(cause.name, f"{cause.evidence}. It reads only weights, so the device's may not be the record's")
@@ -42,9 +58,13 @@ def channel_dim(subgraph: Subgraph) -> int:
     return 1 if rank >= 4 or (axes and rank == 3) else -1
 
 
-def _candidates(subgraph: Subgraph, mismatch: Mismatch, previous: Trace | None) -> Iterator[Cause | None]:
+def _candidates(output: JudgedOutput, mismatch: Mismatch, previous: Trace | None) -> Iterator[Cause | None]:
     """The most specific first."""
-    yield _unset_state(subgraph, mismatch)
+    subgraph = output.subgraph
+    yield semantics.nan_handling(subgraph, mismatch, output.mishandles_nan)
+    yield semantics.dim_order_ignored(subgraph, mismatch)
+    yield semantics.integer_semantics(subgraph, mismatch)
+    yield semantics.cancellation(subgraph, mismatch)
     yield patterns.all_zeros(mismatch)
     yield _stale(subgraph, previous, own_input=False)
     if is_inexact(subgraph.actual):
@@ -82,7 +102,7 @@ def _stale(subgraph: Subgraph, previous: Trace | None, own_input: bool) -> Cause
     if previous and earlier is not None and identical(earlier, actual):
         return Cause("stale data", f"it is, bit for bit, the same output of run {previous.run}")
     inputs = outside_inputs(subgraph.nodes)
-    for other in reversed(observations[: observations.index(subgraph.observation)]):
+    for other in reversed(list(takewhile(lambda one: one is not subgraph.observation, observations))):
         if (other.value in inputs) != own_input or subgraph.trace.observed.get(other.key) is not other:
             continue
         if other.node and other.tensor and other.tensor.numel == actual.numel():
@@ -91,18 +111,6 @@ def _stale(subgraph: Subgraph, previous: Trace | None, own_input: bool) -> Cause
                 what = "its own input, the output" if own_input else "the earlier output"
                 return Cause("stale data", f"it is, bit for bit, {what} of {other.node.name}")
     return None
-
-
-def _unset_state(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
-    """ExecuTorch does not store what a mutable buffer starts with, unless it is asked to."""
-    given, state = subgraph.given(), subgraph.trace.graph.state
-    zeros = {name: torch.zeros_like(value) for name, value in given.items() if name in state and torch.is_tensor(value)}
-    if not zeros or not torch.is_tensor(result := subgraph.recompute(given=given | zeros)):
-        return None
-    if not mismatch.explained_by(numeric(result).double()):
-        return None
-    evidence = f"it is right if {' and '.join(zeros)} held zeros; InitializedMutableBufferPass stores first values"
-    return Cause("unset state", evidence)
 
 
 def _beyond_float16(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:

@@ -9,7 +9,7 @@ import torch
 from inspector.accuracy.judging.judge import Check
 from inspector.ir.graph import Node, Values, outside_inputs, references
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
-from inspector.numerics.magnitudes import is_inexact
+from inspector.numerics.magnitudes import errors_of, is_inexact, widened
 from inspector.replay.interpreter import Replay, evaluator
 
 NAN, INF = "NaN", "Inf"
@@ -29,6 +29,11 @@ def kind_in(value: Any) -> str | None:
         return None
     wide = value.float() if value.itemsize < 4 else value
     return NAN if wide.isnan().any() else INF if wide.isinf().any() else None
+
+
+def shares_nonfinite(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether the reference has each NaN or Inf that the device has, in the same element."""
+    return not errors_of(actual, expected)[~widened(actual).isfinite()].any()
 
 
 def output_kinds(trace: Trace) -> list[str | None]:

@@ -33,6 +33,8 @@ class Mismatch:
         return (self.actual - self.expected).nan_to_num(0, 0, 0)
 
     def explained_by(self, guess: torch.Tensor) -> bool:
+        if guess.shape != self.actual.shape or (guess.isfinite() != self.actual.isfinite()).any():
+            return False
         return norm((self.actual - guess).nan_to_num(0, 0, 0)) < _UNEXPLAINED * norm(self.error)
 
 

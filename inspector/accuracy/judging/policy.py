@@ -48,6 +48,10 @@ class Policy:
     def allowed(self, node: Node, backend: str | None) -> float | None:
         return _most_specific(dict(self._allowed), node, backend)
 
+    def names(self, node: Node, backend: str | None) -> bool:
+        """Whether a bound was stated for it by a name, and not for everything."""
+        return not dict(self._allowed).keys().isdisjoint(set(_names(node, backend)) - {EVERYTHING})
+
     def precision(self, node: Node, backend: str | None) -> torch.dtype | None:
         return _most_specific(dict(self._precision), node, backend)
 

@@ -1,6 +1,6 @@
 """One output of the device with all that made it: the nodes back to the device's last logged tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,17 @@ class Subgraph:
             name: self.at_hand[name] if name in self.at_hand else self.trace.device(name, iteration)
             for name in outside_inputs(self.nodes)
         }
+
+    def changed(self, values: Values, node: Node | None) -> "Subgraph | None":
+        """With other operands, and a node in place of the one with its name. None if no such output comes of them."""
+        nodes, roundings = self.nodes, self.roundings
+        if node is not None:
+            nodes = [node if old.name == node.name else old for old in nodes]
+            roundings = {new: roundings.get(old, 0.0) for new, old in zip(nodes, self.nodes, strict=True)}
+        changed = replace(self, nodes=nodes, roundings=roundings, at_hand=self.at_hand | values)
+        expected = changed.recompute()
+        fits = torch.is_tensor(expected) and expected.shape == self.actual.shape
+        return replace(changed, expected=expected) if fits else None
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
         """As the node's backend computes it."""

@@ -10,7 +10,6 @@ import torch
 from inspector.accuracy.judging.probe import probe, requantizers
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import Node
-from inspector.ir.op_info import QUANTIZE
 from inspector.numerics.magnitudes import errors_of, finite_norm, is_inexact, spread, typical, widened
 from inspector.numerics.metrics import measure
 
@@ -45,13 +44,9 @@ def check_output(subgraph: Subgraph, stated: float | None = None) -> Verdict:
     """`stated` is the user's bound on the relative L2 error, in place of ours."""
     choose = _chooser(subgraph.node, subgraph.node.outputs.index(subgraph.value))
     if choose is not None and not torch.equal(subgraph.actual, subgraph.expected):
-        verdict = _check_indices(subgraph, choose, stated)
-    else:
-        noisy = partial(probe, subgraph, subgraph.value)
-        verdict = _check(ErrorBounds(subgraph, subgraph.actual, subgraph.expected), noisy, stated)
-    if verdict.faulty and not subgraph.trace.graph.is_used(subgraph.value):
-        return replace(verdict, allowed=math.inf, faulty=False)  # kernels need not fill what nothing reads
-    return verdict
+        return _check_indices(subgraph, choose, stated)
+    noisy = partial(probe, subgraph, subgraph.value)
+    return _check(ErrorBounds(subgraph, subgraph.actual, subgraph.expected), noisy, stated)
 
 
 class ErrorBounds:
@@ -61,7 +56,6 @@ class ErrorBounds:
         self.subgraph, self.actual, self.expected = subgraph, actual, expected
         self.metrics = measure(actual, expected)
         self.values = widened(expected)
-        self._excused = _excused(subgraph, actual, expected) if self.metrics.mismatches else None
         # Devices flush the smallest values to zero.
         self._floor = torch.finfo(expected.dtype).tiny if is_inexact(expected) else 0.0
 
@@ -77,12 +71,10 @@ class ErrorBounds:
         """No limit is under `least_limit`, so most outputs pass by their largest error, without the others."""
 
         def limit() -> torch.Tensor:
-            found = limits() + self._floor
-            return found if self._excused is None else found.masked_fill(self._excused, math.inf)
+            return limits() + self._floor
 
         metrics = self.metrics
-        all_excused = self._excused is not None and bool(self._excused.all())
-        whole_is_off = metrics.rel_l2 > allowed and metrics.max_abs > self._floor and not all_excused
+        whole_is_off = metrics.rel_l2 > allowed and metrics.max_abs > self._floor
         may_have_wrong_element = metrics.max_abs > least_limit or bool(metrics.nonfinite and metrics.mismatches)
         faulty = whole_is_off or (
             may_have_wrong_element and bool((errors_of(self.actual, self.expected) > limit()).any())
@@ -138,21 +130,6 @@ def _probed_limits(deviations: torch.Tensor, is_quantized: bool, is_continuous: 
         rows = torch.linalg.vector_norm(finite, dim=-1, keepdim=True, dtype=torch.float64)
         deviations = deviations.maximum((rows / math.sqrt(deviations.shape[-1])).to(deviations.dtype))
     return _ELEMENT * deviations
-
-
-def _excused(subgraph: Subgraph, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor | None:
-    """Implementations differ in what they make of a NaN or Inf that they are given. That is no fault of theirs."""
-    a, e = widened(actual), widened(expected)
-    if is_inexact(expected) and a.isfinite().all() and e.isfinite().all():
-        return None
-    given = [widened(value) for value in subgraph.given().values() if torch.is_tensor(value) and is_inexact(value)]
-    if any(value.isnan().any() for value in given):
-        # Made an integer, a NaN leaves no trace of where it has gone.
-        is_lost = not is_inexact(expected) or any(node.info.quantizer_role == QUANTIZE for node in subgraph.nodes)
-        return torch.ones_like(e, dtype=torch.bool) if is_lost else ~e.isfinite()
-    if any(value.isinf().any() for value in given):
-        return e.isnan() | (~a.isfinite() & ~e.isfinite())
-    return None
 
 
 def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> Verdict:

@@ -15,7 +15,7 @@ import pandas as pd
 
 from inspector.exceptions import InspectorError
 from inspector.io.source import Source
-from inspector.ir.graph import Values
+from inspector.ir.graph import Graph, Values
 from inspector.ir.recording import Recording, Run, StoredModel, Timings
 from inspector.ir.trace import Trace
 from inspector.ir.units import Clock
@@ -23,6 +23,7 @@ from inspector.runtimes.executorch.etdump.events import Events, Logged, TensorRe
 from inspector.runtimes.executorch.etdump.runs import (
     CALLS,
     LOAD_METHOD,
+    METHOD_INIT,
     MODULE_CALL,
     RunRows,
     find_runs,
@@ -62,7 +63,7 @@ class ETDumpRecording(Recording):
         super().__init__(
             {"dump": dump.name} | {role: file.name if file else None for role, file in named.items()}, clock
         )
-        self._files, self.record = files, files.record
+        self._files, self.record, self.dump = files, files.record, dump
         self.expects_graph = bool(files.record or files.record_problem)
         if dump.malformed:
             dump = restore(dump, files.record, files.program, files.buffer, method, self._given_inputs)
@@ -137,7 +138,7 @@ class ETDumpRecording(Recording):
 
     @cached_property
     def inputs(self) -> GivenInputs | None:
-        return self._given_inputs(len(self.rows))
+        return self._given_inputs()
 
     def test_cases(self, run: int) -> tuple[list[Any], Values | None]:
         pairing = self.pairing(run)
@@ -147,6 +148,25 @@ class ETDumpRecording(Recording):
 
     def stored_models(self) -> dict[str, StoredModel]:
         return {name: self.record.stored_model(name) for name in self.record.other_programs()} if self.record else {}
+
+    def earlier_models(self, run: int) -> dict[str, StoredModel]:
+        assert self.record is not None
+        members = self.record.earlier_programs(self.pairing(run).method)
+        return {name: self.record.stored_model(member) for name, member in members.items()}
+
+    def unstarted(self) -> list[Trace]:
+        spans, ran = self.dump.spans, {match.method for match in self.matches}
+        loads = spans.position[self.dump.named(spans.name, METHOD_INIT, LOAD_METHOD)]
+        if self.record is None or not len(loads) or (self.rows and loads[-1] < self.rows[-1].start):
+            return []
+        traces = []
+        for method in self.record.methods.values():
+            if method.name not in ran and method.program is not None:
+                graph = self.record.graph(method)
+                delegated = {handle: one.backend for one in method.delegates.values() for handle in one.handles}
+                backends = {node: delegated[node.handle] for node in graph.walk() if node.handle in delegated}
+                traces.append(Trace(method=method.name, complete=False, graph=graph, backends=backends))
+        return traces
 
     def pairing(self, run: int) -> InstructionMap:
         self.require_graph()
@@ -197,8 +217,11 @@ class ETDumpRecording(Recording):
     def _build_trace(self, run: int, graph: bool, tensors: bool) -> Trace:
         if not graph:
             return self._builder.without_graph(self.rows[run], self.matches[run].method)
-        pairing = self.pairing(run)
-        return self._builder.with_graph(self.rows[run], pairing, tensors, self.inputs)
+        self.pairing(run)
+        # A dump may start part-way through a method's life, and a run that fails leaves its buffers half written.
+        rows, before = self.rows[run], self.rows[run - 1] if run else None
+        is_state_known = rows.after_load or (before is not None and before.complete)
+        return self._builder.with_graph(rows, self.matches[run], tensors, self.inputs, is_state_known)
 
     @cached_property
     def _buffer(self) -> DebugBuffer:
@@ -210,9 +233,20 @@ class ETDumpRecording(Recording):
     def _builder(self) -> TraceBuilder:
         from inspector.runtimes.executorch.traces import TraceBuilder
 
-        return TraceBuilder(self.dump, self._buffer, self.record)
+        return TraceBuilder(self.dump, self._buffer, self.record, self._files.program)
 
-    def _given_inputs(self, run_count: int) -> GivenInputs | None:
+    def _given_inputs(self) -> GivenInputs | None:
         from inspector.ir.inputs import GivenInputs
 
-        return None if self._files.inputs is None else GivenInputs(self._files.inputs, run_count)
+        if self._files.inputs is None:
+            return None
+        inputs, runs = GivenInputs(self._files.inputs), find_runs(self.dump)
+        inputs.match_runs(len(runs), self._graphs_with_examples, was_stopped=not runs or not runs[-1].complete)
+        return inputs
+
+    def _graphs_with_examples(self) -> dict[Graph, Values]:
+        record = self.record
+        graphs = (
+            {record.graph(method): method for method in record.methods.values() if method.program} if record else {}
+        )
+        return {graph: record.recorded_inputs(method, graph) or {} for graph, method in graphs.items() if record}

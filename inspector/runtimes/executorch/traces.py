@@ -14,9 +14,11 @@ from inspector.ir.inputs import GivenInputs
 from inspector.ir.trace import (
     CPU,
     DELEGATE,
+    FAILED,
     INSIDE_DELEGATE,
     KERNEL,
     MODULE,
+    NO_NODE,
     UNKNOWN_TYPE,
     Observation,
     StoredTensor,
@@ -25,6 +27,7 @@ from inspector.ir.trace import (
 from inspector.numerics.metrics import identical
 from inspector.replay.interpreter import evaluator
 from inspector.replay.operators import Implementation
+from inspector.runtimes.executorch.compiled import addresses, compiled_node
 from inspector.runtimes.executorch.etdump.buffer import DebugBuffer, can_inflate
 from inspector.runtimes.executorch.etdump.events import Events, TensorRef, flatten
 from inspector.runtimes.executorch.etdump.runs import (
@@ -39,13 +42,15 @@ from inspector.runtimes.executorch.etdump.runs import (
 from inspector.runtimes.executorch.etrecord.record import Record
 from inspector.runtimes.executorch.pairing.inside import nodes_inside
 from inspector.runtimes.executorch.pairing.links import InstructionMap, Link, kernel_op
+from inspector.runtimes.executorch.pairing.methods import MethodMatch
 from inspector.runtimes.executorch.pairing.slots import LoggedInput, Slot, logged_inputs, output_slots
 from inspector.runtimes.executorch.pairing.ties import break_ties
+from inspector.runtimes.executorch.program.reader import Program
 
 
 class TraceBuilder:
-    def __init__(self, events: Events, buffer: DebugBuffer, record: Record | None) -> None:
-        self._events, self._buffer, self._record = events, buffer, record
+    def __init__(self, events: Events, buffer: DebugBuffer, record: Record | None, program: Program | None) -> None:
+        self._events, self._buffer, self._record, self._program = events, buffer, record, program
         self._settled: dict[InstructionMap, InstructionMap] = {}  # ties are broken once, on the first run's values
 
     def without_graph(self, run: RunRows, method: str | None) -> Trace:
@@ -55,28 +60,33 @@ class TraceBuilder:
             kind = {MODULE_CALL: MODULE, DELEGATE_CALL: DELEGATE}.get(step.call or "", KERNEL)
             # Nothing tells a delegate's results from its arguments, but those come first.
             for output, tensor in enumerate(step.tensors[-1:] if kind == DELEGATE else step.tensors):
-                problem = "no node in the graph" if can_inflate(tensor) else UNKNOWN_TYPE
+                problem = FAILED if step.failed else NO_NODE if can_inflate(tensor) else UNKNOWN_TYPE
                 place = step.instruction, step.iteration, output
                 observations.append(
                     Observation(*place, kind, self._stored(tensor), op, origin=Origin(module), problem=problem)
                 )
         return Trace(run.number, method, run.complete, observations=observations, outputs=self._outputs(run))
 
-    def with_graph(self, run: RunRows, pairing: InstructionMap, tensors: bool, given: GivenInputs | None) -> Trace:
+    def with_graph(
+        self, run: RunRows, match: MethodMatch, tensors: bool, offered: GivenInputs | None, is_state_known: bool
+    ) -> Trace:
         """Without `tensors`, as if none had been logged, so that no buffer is needed."""
+        pairing = match.pairing
         assert self._record is not None
+        assert pairing is not None
         graph, steps = pairing.graph, run_steps(self._events, run)
         steps = steps if tensors else [replace(step, values=[], inner=[]) for step in steps]
         weights = self._record.placeholder_values(pairing.method.program or "", graph)
         self._buffer.check([tensor for step in steps for tensor in step.tensors])
-        inputs, assumed, notes = self._run_inputs(run, pairing, steps, given)
-        if run.number == 0 and not run.after_load:
-            assumed |= set(graph.state)  # the dump starts part-way through the method's life
+        bound = offered.bind(graph, run.number) if offered else {}
+        inputs, assumed, notes = self._run_inputs(run, pairing, steps, bound, offered.name if offered else None)
+        if not is_state_known:
+            assumed |= set(graph.state)
         if tensors and pairing not in self._settled:
             evaluate = evaluator(_replacements(pairing, steps))
             self._settled[pairing] = break_ties(pairing, steps, self._buffer, weights | inputs, evaluate)
         pairing = self._settled[pairing] if tensors else pairing
-        return Trace(
+        trace = Trace(
             run=run.number,
             method=pairing.method.name,
             complete=run.complete,
@@ -88,7 +98,18 @@ class TraceBuilder:
             backends={node: link.backend for link in pairing.links.values() if link.backend for node in link.nodes},
             replacements=_replacements(pairing, steps),
             notes=notes,
+            offered=bound,
+            failure=next((self._failure(pairing, step) for step in steps if step.failed), None),
         )
+        if match.compiled is None or self._program is None:
+            return trace
+        compiled = partial(compiled_node, graph, match.compiled, self._program.source)
+        return replace(trace, addresses=addresses(pairing, match.compiled), compiled=compiled)
+
+    def _failure(self, pairing: InstructionMap, step: Step) -> Observation:
+        link = pairing.links.get(step.instruction)
+        node = link.main or link.nodes[-1] if link and link.nodes else None
+        return self._observation(pairing, Slot(step, link, node, 0, None, None))
 
     def _observations(self, pairing: InstructionMap, steps: list[Step]) -> list[Observation]:
         found: list[Observation] = []
@@ -122,6 +143,11 @@ class TraceBuilder:
             nodes=link.nodes if link else (),
             debug_handle=node.handle if node else pairing.method.kernels.get(step.instruction),
             problem=_problem(slot),
+            arguments={
+                name: self._stored(argument.tensor, pairing.graph.specs.get(name))
+                for name, argument in logged_inputs(pairing, [step]).items()
+                if name not in argument.link.doubted_inputs and can_inflate(argument.tensor)
+            },
         )
 
     def _inside_delegate(self, pairing: InstructionMap, step: Step) -> Iterator[Observation]:
@@ -164,26 +190,27 @@ class TraceBuilder:
         return [self._stored(value) if isinstance(value, TensorRef) else value for value in logged]
 
     def _run_inputs(
-        self, run: RunRows, pairing: InstructionMap, steps: list[Step], offered: GivenInputs | None
+        self, run: RunRows, pairing: InstructionMap, steps: list[Step], given: Values, file: str | None
     ) -> tuple[Values, frozenset[str], tuple[str, ...]]:
-        """The inputs, those of them that are only assumed, and doubts."""
+        """The inputs, those of them that are only assumed, and doubts. With no `file`, none were given."""
         graph = pairing.graph
         # A delegate's arguments are logged after the call, by when an input that the model writes to may have changed.
         found = logged_inputs(pairing, steps)
         logged = {name: found[name] for name in graph.inputs if name in found and name not in graph.writes}
         seen = {name: self._buffer.read(argument.tensor) for name, argument in logged.items()}
         doubted = {name for name, argument in logged.items() if name in argument.link.doubted_inputs}
-        if offered is None:
+        if file is None:
             unseen = [name for name in graph.inputs if name not in seen]
             recorded = self._record.recorded_inputs(pairing.method, graph) if unseen and self._record else None
             return (recorded or dict.fromkeys(unseen, INPUT_UNKNOWN)) | seen, frozenset([*unseen, *doubted]), ()
 
-        given = offered.bind(graph, run.number)
+        # After another instruction has read an input, the log may be of what overwrote it. The diagnosis finds out.
+        logged = {name: one for name, one in logged.items() if _first_reader(pairing, steps, name) is one.link}
         differing = [name for name in logged if not self._was_passed(given[name], logged[name])]
         replaced = {name: seen[name] for name in differing if name not in doubted}
         effect = "the device's is used" if len(replaced) == len(differing) else "give model.pte to say which"
         note = (
-            f"{offered.name}: run {run.number} had another {' and '.join(differing)} on the device, as its "
+            f"{file}: run {run.number} had another {' and '.join(differing)} on the device, as its "
             f"delegate's log shows; {effect}"
         )
         return given | replaced, frozenset(doubted.intersection(differing)), (note,) if differing else ()
@@ -195,9 +222,16 @@ class TraceBuilder:
         return any(identical(self._buffer.read(tensor).reshape(given.shape), given) for tensor in alike)
 
 
+def _first_reader(pairing: InstructionMap, steps: list[Step], name: str) -> Link | None:
+    links = (pairing.links.get(step.instruction) for step in steps)
+    return next((link for link in links if link and any(name in node.inputs for node in link.nodes)), None)
+
+
 def _problem(slot: Slot) -> str | None:
+    if slot.step.failed:
+        return FAILED
     if slot.value is None:
-        return "node uncertain" if slot.link and not slot.link.certain else "no node in the graph"
+        return "node uncertain" if slot.link and not slot.link.certain else NO_NODE
     if slot.tensor is None:
         return "not logged"
     return None if can_inflate(slot.tensor) else UNKNOWN_TYPE

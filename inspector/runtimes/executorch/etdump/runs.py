@@ -41,6 +41,7 @@ class Step:
     inside: list[str] = field(default_factory=list)  # the identifiers of its backend's events
     inner: list[tuple[str, TensorRef]] = field(default_factory=list)  # what its backend logged, by identifier
     partial: bool = False  # its dump is malformed, and lacks the values whose type the runtime cannot log
+    failed: bool = False  # the run stopped at it
 
     @property
     def tensors(self) -> list[TensorRef]:
@@ -112,6 +113,8 @@ def run_steps(events: Events, run: RunRows) -> list[Step]:
                 step.call = name
             else:
                 step.kernel = name  # the outermost span ends last, so its name stays
+    if steps and not run.complete:
+        steps[-1].failed = True
     return steps
 
 

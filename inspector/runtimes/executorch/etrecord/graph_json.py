@@ -1,6 +1,7 @@
 """Turns the JSON of an exported program, schema 5.3 to 5.6, into a Graph."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -54,7 +55,14 @@ def read_graph(program: Json, handles: dict[int, int | None] | None = None) -> G
         graph = late_graph.with_delegates_inlined(graph, inner_graphs)
     graph = with_write_backs(with_borrowed_origins(graph))
     _check_flow(graph)
-    return graph
+    bounds = {symbol: _bounds(ends) for symbol, ends in (program.get("range_constraints") or {}).items()}
+    return replace(graph, bounds=bounds)
+
+
+def _bounds(ends: Json) -> tuple[float, float]:
+    """A missing end is null, infinite or, in early releases, about the largest 64-bit integer."""
+    low, high = (end if isinstance(end, int) and end < 1 << 62 else None for end in (ends["min_val"], ends["max_val"]))
+    return max(low or 0, 0), math.inf if high is None else high
 
 
 def lowered_modules(program: Json) -> Iterator[tuple[str, Json]]:

@@ -13,7 +13,7 @@ from inspector.exceptions import InspectorError
 from inspector.io.archives import ZIP_ERRORS, open_zip, read_member
 from inspector.io.source import Source
 from inspector.ir.graph import Graph, Unknown, Values
-from inspector.ir.recording import StoredModel
+from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, StoredModel
 from inspector.runtimes.executorch.etrecord.graph_json import lowered_modules, read_graph, read_number
 
 MARKER = "ETRECORD_V0"
@@ -76,6 +76,13 @@ class Record:
         """The program from before the edge dialect, and those that the user added."""
         programs = (name.removesuffix("_state_dict") for name in self._members if name.endswith("_state_dict"))
         return sorted(name for name in programs if not name.startswith((EDGE, _TRANSFORMED)))
+
+    def earlier_programs(self, method: Method) -> dict[str, str]:
+        """The members with a method's graphs before its last, oldest first."""
+        is_main = method.name == "forward" or len(self.methods) == 1  # the exported program is of that one only
+        members = {EXPORTED_PROGRAM: EXPORTED} if is_main else {}
+        members[EDGE_GRAPH] = (method.program or "").replace(_TRANSFORMED, EDGE)
+        return {name: member for name, member in members.items() if member in self._members - {method.program}}
 
     def program_named(self, label: str, method: Method | None) -> str:
         """The member that holds a graph, whose `label` may leave out the method."""

@@ -95,6 +95,8 @@ def shown(step: Step, graph: Graph, names: Iterable[str]) -> list[str]:
 
 def shapes_fit(step: Step, node: Node, graph: Graph) -> bool:
     """A kernel logs all its results, or only its last. Those that nothing reads may have any shape."""
+    if step.failed:
+        return True  # it may have stopped before it gave its results their shapes
     logged, names = flatten(step.values), shown(step, graph, node.results)
     if len(logged) > len(names):
         return not node.results  # a kernel that only writes in place still logs its last argument

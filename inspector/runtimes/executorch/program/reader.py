@@ -16,6 +16,8 @@ from inspector.runtimes.executorch.etdump.reader import check_shapes
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, FREE_CALL, JUMP_CALL, KERNEL_CALL, MOVE_CALL
 from inspector.runtimes.executorch.program import schema as wire
 
+_EXTENDED_HEADER, _HEADER_AT, _SEGMENT_BASE_AT = b"eh00", 8, 24
+
 _CALLS = {
     wire.InstructionArguments.KernelCall: KERNEL_CALL,
     wire.InstructionArguments.DelegateCall: DELEGATE_CALL,
@@ -32,6 +34,8 @@ class PlannedTensor:
     is_dynamic: bool
     address: tuple[int, int] | None  # its arena and its offset there
     is_constant: bool
+    dim_order: tuple[int, ...] = ()
+    position: int | None = None  # of a constant's bytes in the file
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class CompiledMethod:
 
 class Program:
     def __init__(self, source: Source) -> None:
-        self.name = source.name
+        self.name, self.source = source.name, source
         if not is_program(source.head(8)):
             raise InspectorError(f"{self.name}: not an ExecuTorch program; give the .pte file that the device loaded")
         try:
@@ -74,11 +78,23 @@ def _read_methods(file: Bytes) -> list[CompiledMethod]:
     root = Tables(file, file.follow(np.array([0])))
     _, plans = root.tables(wire.Program.execution_plan, limits.FILES, "methods")
     plans.vector(wire.ExecutionPlan.values, limits.VALUES, "values")  # the limit is on all methods together
-    return [_method(Tables(file, plans.positions[index : index + 1])) for index in range(len(plans))]
+    constants = _constant_positions(file, root)
+    return [_method(Tables(file, plans.positions[index : index + 1]), constants) for index in range(len(plans))]
 
 
-def _method(plan: Tables) -> CompiledMethod:
-    values = _values(plan.tables(wire.ExecutionPlan.values, limits.VALUES, "values")[1])
+def _constant_positions(file: Bytes, root: Tables) -> dict[int, int]:
+    """By buffer index. Constants that are kept in another file, or inside the FlatBuffer, have none."""
+    _, constants = root.table(wire.Program.constant_segment)
+    starts = _scalars(root.tables(wire.Program.segments, limits.VALUES, "segments")[1], wire.DataSegment.offset)
+    if not len(constants) or not starts or file.gather(np.array([_HEADER_AT]), "S4")[0] != _EXTENDED_HEADER:
+        return {}
+    (start,) = _looked_up(starts, constants, wire.SubsegmentOffsets.segment_index)
+    start += int(file.gather(np.array([_SEGMENT_BASE_AT]), "<u8")[0])
+    return {index: start + offset for index, offset in enumerate(_tuples(constants, wire.SubsegmentOffsets.offsets)[0])}
+
+
+def _method(plan: Tables, constants: dict[int, int]) -> CompiledMethod:
+    values = _values(plan.tables(wire.ExecutionPlan.values, limits.VALUES, "values")[1], constants)
     (inputs,), (outputs,) = _tuples(plan, wire.ExecutionPlan.inputs), _tuples(plan, wire.ExecutionPlan.outputs)
     instructions = _instructions(plan)
     named = [*inputs, *outputs, *(at for instruction in instructions for at in instruction.arguments)]
@@ -90,7 +106,7 @@ def _method(plan: Tables) -> CompiledMethod:
     return CompiledMethod(_texts(plan, wire.ExecutionPlan.name)[0], values, inputs, outputs, instructions)
 
 
-def _values(tables: Tables) -> list[Any]:
+def _values(tables: Tables, constants: dict[int, int]) -> list[Any]:
     """Strings, and lists of floats or bools, say nothing of which node an instruction is. They are left as None."""
     kinds, values = tables.scalar(wire.EValue.val_type), [None] * len(tables)
 
@@ -99,7 +115,7 @@ def _values(tables: Tables) -> list[Any]:
         for at, value in zip(np.flatnonzero(kinds == kind).tolist(), decode(members, *arguments), strict=True):
             values[at] = value
 
-    read(wire.KernelTypes.Tensor, _tensors)
+    read(wire.KernelTypes.Tensor, _tensors, constants)
     read(wire.KernelTypes.Int, _scalars, wire.Int.int_val)
     read(wire.KernelTypes.Bool, _scalars, wire.Bool.bool_val)
     read(wire.KernelTypes.Double, _scalars, wire.Double.double_val)
@@ -109,7 +125,7 @@ def _values(tables: Tables) -> list[Any]:
     return values
 
 
-def _tensors(tables: Tables) -> Iterator[PlannedTensor]:
+def _tensors(tables: Tables, constants: dict[int, int]) -> Iterator[PlannedTensor]:
     rank, sizes = tables.numbers(wire.Tensor.sizes)
     check_shapes(rank, sizes)
     is_planned, places = tables.table(wire.Tensor.allocation_info)
@@ -119,9 +135,10 @@ def _tensors(tables: Tables) -> Iterator[PlannedTensor]:
         _scalars(places, wire.AllocationDetails.memory_offset_low),
         strict=True,
     )
-    for code, shape, dynamism, planned, buffer in zip(
+    for code, shape, order, dynamism, planned, buffer in zip(
         _scalars(tables, wire.Tensor.scalar_type),
         _split(rank, sizes),
+        _tuples(tables, wire.Tensor.dim_order),
         _scalars(tables, wire.Tensor.shape_dynamism),
         is_planned,
         _scalars(tables, wire.Tensor.data_buffer_idx),
@@ -131,7 +148,11 @@ def _tensors(tables: Tables) -> Iterator[PlannedTensor]:
         if planned:
             arena, high, low = next(addresses)
             address = arena, high << 32 | low
-        yield PlannedTensor(DTYPES.get(code, f"type {code}"), shape, dynamism != 0, address, buffer > 0 and not planned)
+        is_constant = buffer > 0 and not planned
+        position = constants.get(buffer) if is_constant else None
+        yield PlannedTensor(
+            DTYPES.get(code, f"type {code}"), shape, dynamism != 0, address, is_constant, order, position
+        )
 
 
 def _instructions(plan: Tables) -> list[Instruction]:
@@ -161,7 +182,7 @@ def _instructions(plan: Tables) -> list[Instruction]:
 def _looked_up(items: list[Any], tables: Tables, index: Field) -> list[Any]:
     positions = _scalars(tables, index)
     if any(not 0 <= at < len(items) for at in positions):
-        raise MalformedError("it names an operator or a delegate that it does not have")
+        raise MalformedError("it names an operator, a delegate or a segment that it does not have")
     return [items[at] for at in positions]
 
 

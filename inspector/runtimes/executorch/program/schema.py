@@ -158,6 +158,20 @@ class ExecutionPlan:
     delegates = Field(7, "<u4")
 
 
+class DataSegment:
+    offset = Field(0, "<u8")
+    size = Field(1, "<u8")
+
+
+class SubsegmentOffsets:
+    segment_index = Field(0, "<u4")
+    offsets = Field(1, "<u8")
+
+
 class Program:
     version = Field(0, "<u4")
     execution_plan = Field(1, "<u4")
+    constant_buffer = Field(2, "<u4")
+    backend_delegate_data = Field(3, "<u4")
+    segments = Field(4, "<u4")
+    constant_segment = Field(5, "<u4")

@@ -47,9 +47,9 @@ def restore(
     program: Program | None,
     buffer: Source | None,
     method: str | Sequence[str] | None,
-    inputs: Callable[[int], Any],
+    inputs: Callable[[], Any],
 ) -> Events:
-    """With every logged value, or with none and the reason. Given the number of runs, `inputs` reads the user's."""
+    """With every logged value, or with none and the reason. `inputs` reads the user's."""
     timings = with_values(events, [])
     if record is None or buffer is None:
         lacking = " and the ".join(name for name, file in (("record", record), ("debug buffer", buffer)) if not file)

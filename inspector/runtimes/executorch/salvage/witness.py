@@ -16,7 +16,7 @@ from inspector.runtimes.executorch.salvage.expected import Shapes
 
 class Replays:
     def __init__(
-        self, record: Record, buffer: Source, matcher: MethodMatcher, runs: list[RunRows], inputs: Callable[[int], Any]
+        self, record: Record, buffer: Source, matcher: MethodMatcher, runs: list[RunRows], inputs: Callable[[], Any]
     ) -> None:
         self._record, self._buffer, self._matcher, self._runs = record, buffer, matcher, runs
         self._read_inputs = cache(inputs)
@@ -51,7 +51,7 @@ class Replays:
         return self._matcher.pairing(self._runs[run])
 
     def _inputs(self, run: int) -> dict[str, Any]:
-        pairing, given = self._pairing(run), self._read_inputs(len(self._runs))
+        pairing, given = self._pairing(run), self._read_inputs()
         if given is not None:
             return dict(given.bind(pairing.graph, run))
         return self._record.recorded_inputs(pairing.method, pairing.graph) or {}

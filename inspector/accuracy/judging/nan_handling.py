@@ -1,0 +1,86 @@
+"""Implementations differ in what they make of a NaN or Inf. That is excused for as long as no output changes."""
+
+from functools import cached_property
+
+import torch
+
+from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.graph import Values
+from inspector.ir.trace import Trace, loaded
+from inspector.numerics.magnitudes import errors_of, is_inexact, widened
+from inspector.numerics.metrics import measure
+from inspector.replay.interpreter import Replay, evaluator, resolve
+
+_STAND_INS = (-1e4, 0.5, 1e4)  # for a NaN, to see which elements follow it
+_SAME = 1e-2  # a relative error in the outputs that rounding may explain, in any type
+
+
+def reached_elements(subgraph: Subgraph) -> torch.Tensor | None:
+    """Those of the output that a NaN or Inf among the operands decides. None if there is none."""
+    given = subgraph.given()
+    floats = {name: value for name, value in given.items() if torch.is_tensor(value) and is_inexact(value)}
+    broken = {name: value for name, value in floats.items() if not widened(value).isfinite().all()}
+    if not broken:
+        return None
+    reached = ~widened(subgraph.expected).isfinite() | ~widened(subgraph.actual).isfinite()
+    # A comparison or a cast to integers leaves no trace of a NaN. An Inf in a mask decides nothing but its own place.
+    has_trace = is_inexact(subgraph.expected) and not any(node.info.is_step for node in subgraph.nodes)
+    for number in _STAND_INS:
+        mended = {
+            name: value.masked_fill(value.isnan() if has_trace else ~value.isfinite(), number)
+            for name, value in broken.items()
+            if value.itemsize > 1
+        }
+        if changed := subgraph.changed(mended, None):
+            reached |= errors_of(changed.expected, subgraph.expected) > 0
+    return reached
+
+
+class OutputEffects:
+    """Says whether a difference in some elements of one value changes a run's outputs."""
+
+    def __init__(self, trace: Trace, start: Values) -> None:
+        self._trace, self._start = trace, start
+
+    def are_changed_by(self, subgraph: Subgraph, elements: torch.Tensor) -> bool:
+        if subgraph.value in self._trace.graph.returned:
+            return True
+        if not self._device_differs:
+            return False
+        replay = Replay(self._trace.graph, self._start, evaluator(self._trace.replacements))
+        for computed in replay:
+            sound = (
+                computed.results.get(subgraph.value) if computed.iteration == subgraph.observation.iteration else None
+            )
+            if torch.is_tensor(sound) and sound.shape == subgraph.actual.shape:
+                # Where the model itself has no such NaN, an earlier fault made it, and is the one to blame.
+                is_models = widened(sound).isfinite() == widened(subgraph.expected).isfinite()
+                chosen = elements & is_models
+                computed.results[subgraph.value] = subgraph.actual.where(
+                    chosen.any(-1) if sound.is_complex() else chosen, sound
+                )
+        return any(map(_differ, self._results(replay.final), self._sound))
+
+    @cached_property
+    def _sound(self) -> list[object]:
+        return self._results(Replay(self._trace.graph, self._start, evaluator(self._trace.replacements)).finish())
+
+    @cached_property
+    def _device_differs(self) -> bool:
+        return any(
+            _differ(loaded(one), other, _SAME) for one, other in zip(self._trace.outputs, self._sound, strict=False)
+        )
+
+    def _results(self, final: Values) -> list[object]:
+        return [resolve(result, final) for result in self._trace.graph.results]
+
+
+def _differ(actual: object, expected: object, allowed: float = 0.0) -> bool:
+    if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
+        return False
+    if actual.shape != expected.shape:
+        return True
+    metrics = measure(actual, expected)
+    if not metrics.mismatches:
+        return False
+    return not is_inexact(expected) or metrics.rel_l2 > allowed or bool(errors_of(actual, expected).isinf().any())

@@ -1,0 +1,49 @@
+"""What is wrong, and at which stage between the model and the output."""
+
+from dataclasses import dataclass, field
+
+from inspector.ir.graph import Node, Origin, Values
+from inspector.ir.trace import Observation
+
+INPUT, EXPORT, PRECISION, FAILURE, MEMORY, KERNEL = "input", "export", "precision", "failure", "memory", "kernel"
+
+
+@dataclass(frozen=True)
+class Place:
+    instruction: int | None = None
+    node: str | None = None
+    op: str | None = None
+    origin: Origin = field(default_factory=Origin)
+
+    @classmethod
+    def of(cls, node: Node | None, observations: list[Observation]) -> "Place":
+        """With the first of these instructions that ran the node."""
+        if node is None:
+            return cls()
+        instruction = next((one.instruction for one in observations if node in one.nodes), None)
+        return cls(instruction, node.name, node.op, node.origin)
+
+    @classmethod
+    def observed(cls, observation: Observation) -> "Place":
+        name = observation.node.name if observation.node else None
+        return cls(observation.instruction, name, observation.op, observation.origin)
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: str
+    place: Place
+    cause: str
+    evidence: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A way in which a sound kernel could have made a wrong output: it had other operands, or other arguments."""
+
+    finding: Finding
+    values: Values = field(default_factory=dict)
+    node: Node | None = None  # in place of the one with its name
+    is_proven: bool = False  # by the files, whether or not it reproduces the output
+    is_guess: bool = False  # nothing but the output speaks for it, so it must explain nearly all of the error

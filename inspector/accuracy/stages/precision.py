@@ -1,0 +1,88 @@
+"""Whether a model survives the range of float16. Its graph is replayed in float32, with and without that range."""
+
+from bisect import bisect_left
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from inspector.accuracy.judging.masks import masked_values, without_mask
+from inspector.accuracy.stages.finding import PRECISION, Finding, Place
+from inspector.ir.graph import Node, Values
+from inspector.ir.trace import Trace, loaded
+from inspector.numerics.magnitudes import errors_of, finite_norm
+from inspector.replay.interpreter import Replay, evaluator, in_float32, resolve
+
+_HALF = torch.finfo(torch.float16)
+# The relative error from which an output counts as wrong: forty of float16's roundings. The range alone must cause
+# that much, so a deep model's rounding never does.
+_WRONG = 0.02
+
+
+def precision_finding(trace: Trace, start: Values) -> Finding | None:
+    """An output that has NaN or Inf is left to the search for where that starts."""
+    if "float16" not in trace.graph.dtypes or len(trace.outputs) != len(trace.graph.results):
+        return None
+    exact = _RangeReplay(trace, start, limited=())
+    actual = [loaded(output) for output in trace.outputs]
+    wrong = [
+        position
+        for position, output in enumerate(actual)
+        if torch.is_tensor(output) and output.isfinite().all() and _error(output, exact.results[position]) > _WRONG
+    ]
+    suspects = list(exact.out_of_range)
+
+    def damage(count: int) -> float:
+        """With the first `count` suspects held to the range."""
+        results = _RangeReplay(trace, start, suspects[:count]).results
+        return max(_error(results[position], exact.results[position]) for position in wrong)
+
+    if not wrong or not suspects or damage(len(suspects)) <= _WRONG:
+        return None
+    name = suspects[bisect_left(range(1, len(suspects)), True, key=lambda count: damage(count) > _WRONG)]
+    cause, fact = exact.out_of_range[name]
+    error = max(_error(actual[position], exact.results[position]) for position in wrong)
+    evidence = f"{fact}. The output is finite, but off by {error:.3g} from the same graph in float32"
+    remedy = "compute this part in float32, with .float() before it and .half() after it, or rescale what it reads"
+    return Finding(PRECISION, Place.of(trace.graph.producers[name], trace.observations), cause, evidence, remedy)
+
+
+class _RangeReplay:
+    """In float32. The `limited` values overflow and underflow as in float16, but keep their other digits."""
+
+    def __init__(self, trace: Trace, start: Values, limited: Collection[str]) -> None:
+        self._graph, self._limited = trace.graph, set(limited)
+        self._masked = masked_values(trace.graph, start)
+        self._evaluate = in_float32(evaluator(trace.replacements))
+        self.out_of_range: dict[str, tuple[str, str]] = {}  # in order: the cause, and the fact in words
+        final = Replay(trace.graph, start, self._node).finish()
+        self.results = [resolve(result, final) for result in trace.graph.results]
+
+    def _node(self, node: Node, values: Values) -> list[Any]:
+        return [self._value(*output) for output in zip(node.outputs, self._evaluate(node, values), strict=True)]
+
+    def _value(self, name: str, value: Any) -> Any:
+        spec = self._graph.specs.get(name)
+        if not (spec and spec.dtype == "float16" and torch.is_tensor(value) and value.numel()):
+            return value
+        sizes = (without_mask(value) if name in self._masked else value).abs()
+        over = (sizes > _HALF.max) & sizes.isfinite()
+        under = (sizes < _HALF.smallest_normal) & (sizes > 0)
+        under &= under.any() and (value.half() - value).abs() > _WRONG * sizes
+        of_all = f"of its {value.numel():,} elements"
+        if over.any():
+            fact = f"{int(over.sum()):,} {of_all} are over float16's largest, 65,504, up to {sizes[over].max():.3g}"
+            self.out_of_range[name] = "overflow", fact
+        elif under.any():
+            fact = f"{int(under.sum()):,} {of_all} are too small for float16, at {sizes[under].max():.3g} and less"
+            self.out_of_range.setdefault(name, ("underflow", fact))
+        return value.where(~(over | under), value.half().float()) if name in self._limited else value
+
+
+def _error(actual: Any, expected: Any) -> float:
+    """Relative. It is 0 if the reference is not known, and infinite if only one side has a NaN or Inf somewhere."""
+    if not (torch.is_tensor(actual) and torch.is_tensor(expected)) or actual.shape != expected.shape:
+        return 0.0
+    error = float(errors_of(actual, expected).double().norm())
+    size = finite_norm(errors_of(expected, torch.zeros_like(expected)))
+    return error / size if size else 0.0

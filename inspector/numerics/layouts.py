@@ -1,0 +1,42 @@
+"""How a tensor's elements lie in memory. A dim order lists the dimensions, outermost first."""
+
+from collections.abc import Sequence
+
+import torch
+
+DimOrder = tuple[int, ...]
+
+
+def contiguous_order(rank: int) -> DimOrder:
+    return tuple(range(rank))
+
+
+def channels_last_order(rank: int) -> DimOrder:
+    return (0, *range(2, rank), 1) if rank > 2 else contiguous_order(rank)
+
+
+def dim_order(tensor: torch.Tensor) -> DimOrder:
+    if tensor.is_contiguous():
+        return contiguous_order(tensor.ndim)
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: (-tensor.stride()[dim], tensor.shape[dim] == 1)))
+
+
+def order_name(order: DimOrder) -> str:
+    if order == contiguous_order(len(order)):
+        return "contiguous"
+    return "channels-last" if order == channels_last_order(len(order)) else f"in dim order {order}"
+
+
+def to_memory(tensor: torch.Tensor, order: DimOrder) -> torch.Tensor:
+    """Its elements in a row, as that dim order stores them."""
+    return tensor.permute(order).flatten().contiguous()
+
+
+def from_memory(elements: torch.Tensor, shape: Sequence[int], order: DimOrder) -> torch.Tensor:
+    stored = elements.reshape([shape[dim] for dim in order])
+    return stored.permute([order.index(dim) for dim in range(len(order))])
+
+
+def misread(tensor: torch.Tensor, written: DimOrder, read: DimOrder) -> torch.Tensor:
+    """What comes of storing it in one dim order and reading it in another."""
+    return from_memory(to_memory(tensor, written), tensor.shape, read)
