@@ -10,7 +10,8 @@ import torch
 
 from inspector.accuracy.diagnosis.causes import likely_cause
 from inspector.accuracy.diagnosis.patterns import Cause
-from inspector.accuracy.judging.judge import Check, JudgedOutput
+from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.run_results import RunResults
 from inspector.accuracy.tables import as_table, check_of, error_row
 from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise

@@ -15,12 +15,13 @@ from inspector.accuracy.diagnosis.impact import Fault, impact
 from inspector.accuracy.diagnosis.nonfinite import NonfiniteStart, find_start, output_kinds, shares_nonfinite
 from inspector.accuracy.diagnosis.patterns import Cause
 from inspector.accuracy.diagnosis.suspicions import Suspicion, suspect
-from inspector.accuracy.judging.judge import Check, Judge, JudgedOutput
+from inspector.accuracy.judging.judge import Check, Judge
+from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.reference import Reference
 from inspector.accuracy.stages.export import ExportCheck, stored_outputs_finding
 from inspector.accuracy.stages.failure import failure_finding
-from inspector.accuracy.stages.finding import INPUT, Finding
+from inspector.accuracy.stages.finding import INPUT, Finding, Note
 from inspector.accuracy.stages.inputs import logged_input_finding, size_finding
 from inspector.accuracy.stages.precision import precision_finding
 from inspector.accuracy.state import Checkpoints, State, common_buffers
@@ -243,11 +244,10 @@ class _Explainer:
             self._causes, self._layers, suspicion, kinds, start, impacts, state, findings, notes, returned
         )
 
-    def _other_stages(self, judge: Judge, checks: list[Check]) -> list[Finding | str | None]:
-        """Findings, and notes."""
+    def _other_stages(self, judge: Judge, checks: list[Check]) -> list[Finding | Note | None]:
         trace = self._trace
         wrong_size = size_finding(trace)
-        found: list[Finding | str | None] = [wrong_size, logged_input_finding(trace)]
+        found: list[Finding | Note | None] = [wrong_size, logged_input_finding(trace)]
         found += [check.finding for check in checks]
         found.append(failure_finding(trace, judge.at_failure))
         if wrong_size or not trace.complete:

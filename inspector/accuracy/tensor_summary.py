@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch.nn import functional
 
-from inspector.accuracy.judging.judge import JudgedOutput
+from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import Node
 from inspector.numerics.blocks import numeric

@@ -134,5 +134,5 @@ BACKEND = Backend(
     contradicts=_contradicts,
     replacements=_replacements,
     step_noise=0.01,
-    float32_sums=("mean", "sum", "_softmax"),
+    float32_sums=("mean", "sum"),
 )

@@ -12,6 +12,7 @@ import torch
 
 from inspector.numerics.blocks import Chunk, Chunks, as_tensor, difference
 from inspector.numerics.closeness import Closeness
+from inspector.numerics.magnitudes import errors_of
 
 
 @dataclass(frozen=True)
@@ -158,3 +159,15 @@ def _correlation(cross: float, first: float, second: float) -> float:
     if first <= 0 or second <= 0:
         return math.nan
     return max(-1.0, min(1.0, cross / (math.sqrt(first) * math.sqrt(second))))
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """Relative, and infinite for another shape or a NaN or Inf on one side. A value that is not known has none."""
+    if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
+        return 0.0
+    if actual.shape != expected.shape:
+        return 0.0 if actual.numel() == expected.numel() == 1 and actual.item() == expected.item() else math.inf
+    metrics = measure(actual, expected)
+    if metrics.nonfinite and errors_of(actual, expected).isinf().any():
+        return math.inf
+    return 0.0 if math.isnan(metrics.rel_l2) else metrics.rel_l2

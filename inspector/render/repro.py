@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.judge import JudgedOutput
+from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Node, Ref, TorchName

@@ -102,8 +102,7 @@ def test_arguments_in_an_unknown_order_blame_nothing_without_inputs(name):
 def test_a_logged_argument_replaces_a_given_input_only_where_it_is_certainly_that_input():
     folder = FLOWS / "arguments_reordered"
     ((x, y),) = torch.load(folder / "inputs.pt")
-    with pytest.warns(InspectorWarning, match="had another arguments_0 .* the device's is used"):
-        findings = load(folder, inputs=(x + 1, y)).diagnose().findings
+    findings = load(folder, inputs=(x + 1, y)).diagnose().findings
     assert findings[["stage", "cause"]].values.tolist() == [["input", "normalisation"]]
     assert "times 1, plus -1" in findings["evidence"][0]
     with pytest.warns(InspectorWarning, match="give model.pte to say which"):

@@ -7,7 +7,7 @@ import torch
 
 from inspector.accuracy.diagnosis import patterns, semantics
 from inspector.accuracy.diagnosis.patterns import Cause, Mismatch, distinct
-from inspector.accuracy.judging.judge import JudgedOutput
+from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import outside_inputs
 from inspector.ir.trace import Trace

@@ -8,25 +8,18 @@ from typing import Any
 import torch
 
 from inspector.accuracy.judging.masks import masked_values
-from inspector.accuracy.judging.nan_handling import OutputEffects, reached_elements
-from inspector.accuracy.judging.narrow import check_in, check_narrowed, is_deep_and_narrow
+from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.rounding import node_rounding
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.judging.verdict import Verdict, check_output
-from inspector.accuracy.stages.finding import INPUT, Finding, Hypothesis
-from inspector.accuracy.stages.inputs import input_hypotheses
-from inspector.accuracy.stages.memory import changed_before_return, memory_hypotheses
-from inspector.accuracy.stages.program import program_hypotheses
-from inspector.backends.registry import backend_for
+from inspector.accuracy.stages.finding import Finding
+from inspector.accuracy.stages.hypotheses import Hypotheses
+from inspector.accuracy.stages.memory import changed_before_return
 from inspector.ir.graph import INPUT_UNKNOWN, Node, Ref, Unknown, Values, outside_inputs
-from inspector.ir.trace import CPU, INSIDE_DELEGATE, KERNEL, NO_NODE, Observation, StoredTensor, Trace, ValueKey
+from inspector.ir.trace import CPU, INSIDE_DELEGATE, KERNEL, NO_NODE, Observation, StoredTensor, Trace, ValueKey, loaded
 from inspector.numerics.blocks import numeric
-from inspector.numerics.magnitudes import errors_of
 from inspector.numerics.metrics import identical
 from inspector.replay.interpreter import Replay, evaluator
-
-_UNEXPLAINED = 0.1  # the share of an error that a guess may leave, as for a kernel's causes
 
 
 @dataclass(frozen=True)
@@ -46,19 +39,6 @@ class Check:
     finding: Finding | None = None  # of another stage, which accounts for a wrong output
 
 
-@dataclass(frozen=True)
-class JudgedOutput:
-    """It holds tensors, which a `Check` does not."""
-
-    subgraph: Subgraph
-    verdict: Verdict
-    narrow_type: torch.dtype | None = None
-    mishandles_nan: bool = False  # it is wrong only where a NaN or Inf in its operands reaches
-
-    def wrong_elements(self) -> torch.Tensor:
-        return errors_of(self.subgraph.actual, self.subgraph.expected) > self.verdict.limit()
-
-
 class Judge:
     """Iterating over it judges the run. After that, `replay.final` has the device's state."""
 
@@ -69,9 +49,8 @@ class Judge:
         self.start = trace.given | (state or {})
         self.replay = Replay(graph, self.start, evaluator(trace.replacements), label=f"judging run {trace.run}")
         self.at_failure: Values = {}  # what the instruction that failed read, and what torch makes of that
-        self._tries_hypotheses = hypotheses
-        self._misread: Hypothesis | None = None  # what the device had for inputs, once all their readers have shown it
-        self._effects = OutputEffects(trace, self.start)
+        self._outputs = OutputJudge(trace, policy, self.start)
+        self._hypotheses = Hypotheses(self._outputs, self._all_readers_accept) if hypotheses else None
         self._sizes = _logged_sizes(trace) if trace.assumed else {}
         control_flow = [node for node in graph.walk() if node.bodies]
         self._known = {name for name, _ in trace.observed} | set(self._sizes)
@@ -106,46 +85,41 @@ class Judge:
 
     def returned(self) -> Iterator[tuple[Observation, Check, JudgedOutput | None]]:
         """After the run: what it returned, against what was written or what follows from the last logged values."""
-        trace, final = self.trace, self.replay.final
-        ran = {node for observation in trace.observations for node in observation.nodes}
-        has_gaps = not ran or any(observation.problem == NO_NODE for observation in trace.observations)
-        for position, (result, output) in enumerate(zip(trace.graph.results, trace.outputs, strict=False)):
-            if not (
-                isinstance(result, Ref) and isinstance(output, StoredTensor) and trace.graph.admits(result.name, output)
-            ):
-                continue
-            name, expected, actual = result.name, final[result.name], output.read()
-            nodes = [] if name in self._known else trace.graph.upstream([name], stop=self._known)
-            observation = _as_observation(trace, name, output)
-            if torch.is_tensor(expected) and actual.numel() == expected.numel() == 1:
-                actual = actual.reshape(expected.shape)
-            is_view = all(node.info.is_view and node not in ran for node in nodes) and not (nodes and has_gaps)
-            if not is_view or isinstance(expected, Unknown):
-                yield observation, *self._check(observation, actual, expected, final)
-            elif identical(actual, expected):
-                if not trace.observations:  # the model returns its input, or a view of it
-                    yield observation, Check(0.0, 0.0, faulty=False), None
-            else:
-                reads = self._reads(outside_inputs(nodes) if nodes else [name])
-                if assumed := reads & trace.assumed:
-                    yield observation, Check(reason=INPUT_UNKNOWN.reason, reads=reads, refutes=assumed), None
-                elif not (self._misread and reads & self._misread.values.keys()):
-                    yield (
-                        observation,
-                        Check(finding=changed_before_return(trace, name, position, expected, actual)),
-                        None,
-                    )
+        graph = self.trace.graph
+        for position, (result, output) in enumerate(zip(graph.results, self.trace.outputs, strict=False)):
+            if isinstance(result, Ref) and isinstance(output, StoredTensor) and graph.admits(result.name, output):
+                observation = _as_observation(self.trace, result.name, output)
+                if found := self._check_returned(observation, position):
+                    yield observation, *found
 
     def check_result(self, name: str, actual: torch.Tensor) -> Check:
         """After the run: whether a tensor is a sound computation of a value that the graph returns."""
         expected = self.replay.final[name]
         if torch.is_tensor(expected) and (expected.shape != actual.shape or name not in self.trace.graph.producers):
-            return Check(
-                math.inf,
-                0.0,
-                faulty=actual.numel() != expected.numel() or not identical(actual.flatten(), expected.flatten()),
-            )
+            return Check(math.inf, 0.0, faulty=not identical(actual.flatten(), expected.flatten()))
         return self._check(_as_observation(self.trace, name, None), actual, expected, self.replay.final)[0]
+
+    def _check_returned(self, observation: Observation, position: int) -> tuple[Check, JudgedOutput | None] | None:
+        """None if it is a value that has been judged already."""
+        trace, name, final = self.trace, observation.key[0], self.replay.final
+        actual, expected = loaded(observation.tensor), final[name]
+        if torch.is_tensor(expected) and actual.numel() == expected.numel() == 1:
+            actual = actual.reshape(expected.shape)
+        nodes = [] if name in self._known else trace.graph.upstream([name], stop=self._known)
+        if isinstance(expected, Unknown) or not _are_free_views(trace, nodes):
+            return self._check(observation, actual, expected, final)
+        if identical(actual, expected):
+            return None if trace.observations else (Check(0.0, 0.0, faulty=False), None)  # the model returns its input
+        reads = self._reads(outside_inputs(nodes) if nodes else [name])
+        if assumed := reads & trace.assumed:
+            return Check(reason=INPUT_UNKNOWN.reason, reads=reads, refutes=assumed), None
+        if self._hypotheses and self._hypotheses.misread and reads & self._hypotheses.misread.values.keys():
+            return None
+        return Check(finding=changed_before_return(trace, name, position, expected, actual)), None
+
+    def _all_readers_accept(self, inputs: Values) -> bool:
+        checks = Judge(self.trace, self._policy, self.start | inputs, hypotheses=False).finish()
+        return not any(check.faulty and check.reads & inputs.keys() for check in checks.values())
 
     def _reads(self, values: list[str]) -> frozenset[str]:
         inherited = (name for value in values for name in self._inherited.get(value, ()))
@@ -170,22 +144,14 @@ class Judge:
 
         at_hand = {name: values[name] for name in outside if name in values}
         subgraph = Subgraph(trace, observation, actual, expected, nodes, self._roundings, self._masked, at_hand)
-        output, finding = self._judged(subgraph), None
-        if output.verdict.faulty and assumed:
+        judged = self._outputs.judge(subgraph)
+        if judged.verdict.faulty and assumed:
             return input_unknown
-        for hypothesis in self._hypotheses(subgraph) if output.verdict.faulty and self._tries_hypotheses else ():
-            changed = subgraph.changed(hypothesis.values, hypothesis.node)
-            retried = self._judged(changed) if changed else None
-            if (
-                retried
-                and _is_explained(output.verdict, retried.verdict, hypothesis)
-                and self._holds_for_all(hypothesis)
-            ):
-                output, finding = retried, hypothesis.finding
-                break
-            if hypothesis.is_proven:
-                reason = f"a fault at the {hypothesis.finding.stage} stage hides its operands"
-                return Check(reason=reason, reads=reads, finding=hypothesis.finding), None
+        output, finding = (
+            self._hypotheses.explain(judged) if judged.verdict.faulty and self._hypotheses else (judged, None)
+        )
+        if output is None:
+            return Check(reason="another fault hides what it read", reads=reads, finding=finding), None
         verdict = output.verdict
         check = Check(
             verdict.introduced,
@@ -199,57 +165,14 @@ class Judge:
         )
         return check, output
 
-    def _hypotheses(self, subgraph: Subgraph) -> Iterator[Hypothesis]:
-        yield from [self._misread] if self._misread else ()
-        yield from program_hypotheses(subgraph)
-        yield from () if self._misread else input_hypotheses(subgraph)
-        yield from memory_hypotheses(subgraph)
 
-    def _holds_for_all(self, hypothesis: Hypothesis) -> bool:
-        """The device has one set of inputs, so every reader must agree on what they were."""
-        if hypothesis.finding.stage != INPUT or hypothesis is self._misread:
-            return True
-        checks = Judge(self.trace, self._policy, self.start | hypothesis.values, hypotheses=False).finish()
-        if any(check.faulty and check.reads & hypothesis.values.keys() for check in checks.values()):
-            return False
-        self._misread = hypothesis
+def _are_free_views(trace: Trace, nodes: list[Node]) -> bool:
+    """Whether the runtime ran nothing for them, so that their result is the very memory of a logged value."""
+    if not nodes:
         return True
-
-    def _judged(self, subgraph: Subgraph) -> JudgedOutput:
-        output = self._by_bounds(subgraph)
-        if not output.verdict.faulty:
-            return output
-        if not self.trace.graph.is_used(subgraph.value):  # kernels need not fill what nothing reads
-            return replace(output, verdict=replace(output.verdict, allowed=math.inf, faulty=False))
-        if (reached := reached_elements(subgraph)) is None:
-            return output
-        whole = reached.any(-1) if subgraph.actual.is_complex() else reached
-        others = self._by_bounds(replace(subgraph, actual=subgraph.expected.where(whole, subgraph.actual))).verdict
-        if others.faulty:
-            return output
-        if self._effects.are_changed_by(subgraph, reached):
-            return replace(output, mishandles_nan=True)
-        excused = replace(others, limit=lambda: others.limit().masked_fill(reached, math.inf), has_nonfinite=True)
-        return replace(output, verdict=excused)
-
-    def _by_bounds(self, subgraph: Subgraph) -> JudgedOutput:
-        backends, policy = self.trace.backends, self._policy
-        bounds = (policy.allowed(node, backends.get(node)) for node in subgraph.nodes)
-        stated = max((bound for bound in bounds if bound is not None), default=None)
-        backend = backends.get(subgraph.node)
-        precision = policy.precision(subgraph.node, backend)
-        if stated is None and is_deep_and_narrow(subgraph, precision) and (found := check_in(subgraph, precision)):
-            return JudgedOutput(subgraph, found)
-        verdict = check_output(subgraph, stated)
-        if verdict.faulty and backend and stated is None and precision is None:
-            return JudgedOutput(subgraph, *check_narrowed(subgraph, backend_for(backend).narrow_types) or (verdict,))
-        return JudgedOutput(subgraph, verdict)
-
-
-def _is_explained(before: Verdict, after: Verdict, hypothesis: Hypothesis) -> bool:
-    """Under a wide bound, a wrong guess can pass by taking a little off the error."""
-    leaves_much = before.introduced > 0 and after.introduced > _UNEXPLAINED * before.introduced
-    return not after.faulty and not (hypothesis.is_guess and leaves_much)
+    ran = {node for observation in trace.observations for node in observation.nodes}
+    has_unknown_instruction = not ran or any(observation.problem == NO_NODE for observation in trace.observations)
+    return not has_unknown_instruction and all(node.info.is_view and node not in ran for node in nodes)
 
 
 def _as_observation(trace: Trace, name: str, tensor: StoredTensor | None) -> Observation:

@@ -7,6 +7,8 @@ from inspector.ir.trace import Observation
 
 INPUT, EXPORT, PRECISION, FAILURE, MEMORY, KERNEL = "input", "export", "precision", "failure", "memory", "kernel"
 
+Note = str  # what a reader should know, though it is no fault
+
 
 @dataclass(frozen=True)
 class Place:

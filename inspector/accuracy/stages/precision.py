@@ -10,7 +10,7 @@ from inspector.accuracy.judging.masks import masked_values, without_mask
 from inspector.accuracy.stages.finding import PRECISION, Finding, Place
 from inspector.ir.graph import Node, Values
 from inspector.ir.trace import Trace, loaded
-from inspector.numerics.magnitudes import errors_of, finite_norm
+from inspector.numerics.metrics import relative_error
 from inspector.replay.interpreter import Replay, evaluator, in_float32, resolve
 
 _HALF = torch.finfo(torch.float16)
@@ -28,20 +28,22 @@ def precision_finding(trace: Trace, start: Values) -> Finding | None:
     wrong = [
         position
         for position, output in enumerate(actual)
-        if torch.is_tensor(output) and output.isfinite().all() and _error(output, exact.results[position]) > _WRONG
+        if torch.is_tensor(output)
+        and output.isfinite().all()
+        and relative_error(output, exact.results[position]) > _WRONG
     ]
     suspects = list(exact.out_of_range)
 
     def damage(count: int) -> float:
         """With the first `count` suspects held to the range."""
         results = _RangeReplay(trace, start, suspects[:count]).results
-        return max(_error(results[position], exact.results[position]) for position in wrong)
+        return max(relative_error(results[position], exact.results[position]) for position in wrong)
 
     if not wrong or not suspects or damage(len(suspects)) <= _WRONG:
         return None
     name = suspects[bisect_left(range(1, len(suspects)), True, key=lambda count: damage(count) > _WRONG)]
     cause, fact = exact.out_of_range[name]
-    error = max(_error(actual[position], exact.results[position]) for position in wrong)
+    error = max(relative_error(actual[position], exact.results[position]) for position in wrong)
     evidence = f"{fact}. The output is finite, but off by {error:.3g} from the same graph in float32"
     remedy = "compute this part in float32, with .float() before it and .half() after it, or rescale what it reads"
     return Finding(PRECISION, Place.of(trace.graph.producers[name], trace.observations), cause, evidence, remedy)
@@ -69,6 +71,8 @@ class _RangeReplay:
         over = (sizes > _HALF.max) & sizes.isfinite()
         under = (sizes < _HALF.smallest_normal) & (sizes > 0)
         under &= under.any() and (value.half() - value).abs() > _WRONG * sizes
+        if self._graph.is_quantized:  # there, the least change can move a step, so a lone tiny element says nothing
+            under &= sizes.nan_to_num(0).amax(-1, keepdim=True) < _HALF.smallest_normal
         of_all = f"of its {value.numel():,} elements"
         if over.any():
             fact = f"{int(over.sum()):,} {of_all} are over float16's largest, 65,504, up to {sizes[over].max():.3g}"
@@ -77,12 +81,3 @@ class _RangeReplay:
             fact = f"{int(under.sum()):,} {of_all} are too small for float16, at {sizes[under].max():.3g} and less"
             self.out_of_range.setdefault(name, ("underflow", fact))
         return value.where(~(over | under), value.half().float()) if name in self._limited else value
-
-
-def _error(actual: Any, expected: Any) -> float:
-    """Relative. It is 0 if the reference is not known, and infinite if only one side has a NaN or Inf somewhere."""
-    if not (torch.is_tensor(actual) and torch.is_tensor(expected)) or actual.shape != expected.shape:
-        return 0.0
-    error = float(errors_of(actual, expected).double().norm())
-    size = finite_norm(errors_of(expected, torch.zeros_like(expected)))
-    return error / size if size else 0.0

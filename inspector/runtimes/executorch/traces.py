@@ -204,9 +204,11 @@ class TraceBuilder:
             recorded = self._record.recorded_inputs(pairing.method, graph) if unseen and self._record else None
             return (recorded or dict.fromkeys(unseen, INPUT_UNKNOWN)) | seen, frozenset([*unseen, *doubted]), ()
 
-        # After another instruction has read an input, the log may be of what overwrote it. The diagnosis finds out.
-        logged = {name: one for name, one in logged.items() if _first_reader(pairing, steps, name) is one.link}
         differing = [name for name in logged if not self._was_passed(given[name], logged[name])]
+        # After another instruction has read an input, the log may be of what overwrote it. The diagnosis finds out.
+        differing = [
+            name for name in differing if name in doubted or _first_reader(pairing, steps, name) is logged[name].link
+        ]
         replaced = {name: seen[name] for name in differing if name not in doubted}
         effect = "the device's is used" if len(replaced) == len(differing) else "give model.pte to say which"
         note = (
