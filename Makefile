@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-runtime test-install bindings bench bench-scale campaign margins fuzz
+.PHONY: demo test test-runtime test-install bindings bench bench-scale campaign campaign-locate margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -38,6 +38,11 @@ campaign: .venv-runtime/installed
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py capture
 	PATH="$(RUNTIME):$$PATH" python benchmarks/campaign.py score
 
+# Takes hours. ExecuTorch 1.5.1 crashes on OpenVINO 2026, and other releases of nncf do not import beside these two.
+campaign-locate: .venv-runtime/installed
+	$(RUNTIME)/python $(INSTALL) openvino==2025.4.1 nncf==3.2.0
+	for work in run score time; do PATH="$(RUNTIME):$$PATH" python benchmarks/locate.py $$work || exit; done
+
 margins: .venv/installed
 	$(BIN)/python benchmarks/margins.py
 
@@ -56,7 +61,7 @@ fuzz: .venv/installed
 
 .venv-runtime/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-runtime
-	$(RUNTIME)/python $(INSTALL) --editable . executorch==1.5.1 transformers pytest nbclient ipykernel
+	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest nbclient ipykernel
 	touch $@
 
 # The headers and libraries that tests/support/capturing/arm64.py builds against.

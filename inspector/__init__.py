@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from inspector import extend, plot, testing
+    from inspector import extend, plot, targets, testing
     from inspector.capturing.capture import capture
+    from inspector.capturing.locating import locate
     from inspector.comparing.comparison import Comparison, assert_close, compare
     from inspector.comparing.tolerance import Tolerance
     from inspector.comparing.validation import validate
@@ -36,8 +37,10 @@ __all__ = [
     "diff",
     "extend",
     "load",
+    "locate",
     "plot",
     "report",
+    "targets",
     "testing",
     "validate",
 ]
@@ -59,6 +62,7 @@ _HOMES = {
     "compare": "comparing.comparison",
     "diff": "regression",
     "load": "dump",
+    "locate": "capturing.locating",
     "report": "reporting",
     "validate": "comparing.validation",
 }

@@ -12,7 +12,7 @@ import pandas as pd
 
 from inspector.exceptions import InspectorError, warn
 from inspector.io.writing import write_new
-from inspector.ir.names import logged_output, module_output, value_named
+from inspector.ir.names import covering_output, logged_output, module_output, value_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.profile import Query, profile, select_runs
 from inspector.profiling.timeline import Slices, timeline
@@ -144,7 +144,7 @@ class Session:
         from inspector.accuracy.closeup import output_detail
 
         trace = self.recording.trace(run)
-        key = logged_output(trace, str(name), output, iteration)
+        key = covering_output(trace, str(name), output, iteration)
         return output_detail(self.results(**policy), trace, key, accumulated)
 
     def repro(
@@ -154,7 +154,7 @@ class Session:
         from inspector.render.repro import repro_files
 
         trace = self.recording.trace(run)
-        judged = judged_output(self.results(**policy), trace, logged_output(trace, str(name), output, iteration))
+        judged = judged_output(self.results(**policy), trace, covering_output(trace, str(name), output, iteration))
         if not judged.verdict.faulty:
             warn(f"{judged.subgraph.node.name} is not faulty in run {trace.run}, so its test passes")
         return write_new(Path(folder), repro_files(judged))

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -23,11 +23,12 @@ from inspector.accuracy.stages.export import ExportCheck, stored_outputs_finding
 from inspector.accuracy.stages.failure import failure_finding
 from inspector.accuracy.stages.finding import INPUT, Finding, Note
 from inspector.accuracy.stages.inputs import logged_input_finding, size_finding
-from inspector.accuracy.stages.precision import precision_finding
+from inspector.accuracy.stages.precision import precision_finding, rounding_finding
 from inspector.accuracy.state import Checkpoints, State, common_buffers
 from inspector.accuracy.tables import compared, error_table, output_table
+from inspector.backends.in_process import UNNAMED
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import layers
+from inspector.ir.graph import MOST_LAYERS, Node, layers, main_layer
 from inspector.ir.inputs import leaves
 from inspector.ir.recording import Recording
 from inspector.ir.trace import INSIDE_DELEGATE, Observation, Trace, ValueKey, loaded
@@ -53,6 +54,7 @@ class Explanation:
 
     causes: dict[ValueKey, Cause]
     layers: dict[ValueKey, list[str]]  # the modules in which each fault may lie
+    main_layers: dict[ValueKey, Node | None]  # the layer that each goes by; None if it may lie in many
     suspicion: Suspicion | None
     output_kinds: list[str | None]  # NaN or Inf, for each output that has one
     nonfinite_start: NonfiniteStart | None
@@ -83,7 +85,7 @@ class RunResults:
     def __init__(self, recording: Recording, policy: Policy, shared: frozenset[str] | None = None) -> None:
         recording.require_graph()
         policy.check(recording.runs)
-        self.recording, self._policy = recording, policy
+        self.recording, self._policy = recording, _with_inferred_precision(recording, policy)
         self.shared = _shared_buffers(recording, policy) if shared is None else shared
         self._results: dict[int, RunResult] = {}
         self.export_check = ExportCheck(recording)
@@ -207,6 +209,7 @@ class _Explainer:
         self._state = {name: trace.given[name] for name in trace.graph.state} | state.of(trace)
         self._causes: dict[ValueKey, Cause] = {}
         self._layers: dict[ValueKey, list[str]] = {}
+        self._main_layers: dict[ValueKey, Node | None] = {}
         self._faults: dict[str, dict[ValueKey, Fault]] = {}
 
     def add(self, output: JudgedOutput) -> None:
@@ -216,6 +219,7 @@ class _Explainer:
         # The views that lead up to an instruction are in its subgraph, but are not its work.
         nodes = layers([node for node in subgraph.nodes if node in own or not node.info.is_exact])
         self._layers[key] = list(dict.fromkeys(node.origin.module for node in nodes if node.origin.module is not None))
+        self._main_layers[key] = main_layer(nodes) if len(self._layers[key]) <= MOST_LAYERS else None
         if subgraph.value in self._faults or len(self._faults) < MOST_IMPACTS:
             self._faults.setdefault(subgraph.value, {})[key] = Fault(subgraph.actual, subgraph.expected)
 
@@ -241,7 +245,17 @@ class _Explainer:
         notes = [one for one in found if isinstance(one, str)]
         state = digest(list(self._state.values()))
         return Explanation(
-            self._causes, self._layers, suspicion, kinds, start, impacts, state, findings, notes, returned
+            self._causes,
+            self._layers,
+            self._main_layers,
+            suspicion,
+            kinds,
+            start,
+            impacts,
+            state,
+            findings,
+            notes,
+            returned,
         )
 
     def _other_stages(self, judge: Judge, checks: list[Check]) -> list[Finding | Note | None]:
@@ -257,12 +271,16 @@ class _Explainer:
         found.append(None if is_said else export)
         if not any(check.refutes for check in checks):
             found.append(precision_finding(trace, judge.start))
+        if any(check.narrow_type for check in checks) and not any(check.faulty or check.finding for check in checks):
+            accumulated = self._results.accumulated(trace.run)
+            found.append(rounding_finding(trace, accumulated.observations, accumulated.outputs))
         is_sound = not any(isinstance(one, Finding) for one in found) and not any(check.faulty for check in checks)
         is_repeatable = not any(check.is_waived for check in checks) and not (trace.graph.state and trace.run)
         if is_sound and is_repeatable and (case := self._results.test_case(trace)) is not None:
             stored = self._results.recording.test_cases(trace.run)[0][case : case + 1]
-            widest = max((check.allowed for check in checks if math.isfinite(check.allowed)), default=0.0)
-            found.append(stored_outputs_finding(trace, case, leaves(stored), widest))
+            bounds = [check.allowed for check in checks if math.isfinite(check.allowed) and not check.narrow_type]
+            replay = cache(lambda: self._results.reference(trace.run).finish().results())
+            found.append(stored_outputs_finding(trace, case, leaves(stored), max(bounds, default=0.0), replay))
         return found
 
     def _impacts(self) -> dict[str, float]:
@@ -285,6 +303,19 @@ def _compared_observation(trace: Trace, position: int, expected: Any) -> dict[st
     if observation.kind == INSIDE_DELEGATE and not spec.admits(dtype_name(actual.dtype), actual.shape):
         return {"status": "needs a backend's transform"}
     return compared(actual, expected)
+
+
+def _with_inferred_precision(recording: Recording, policy: Policy) -> Policy:
+    """A user's own target may compute in any type. If it is a narrow one, many of its layers show that; a few that
+    are off by as much are faulty."""
+    run = next((run for run in recording.runs if run.has_values and UNNAMED.name in run.backends.values()), None)
+    if run is None:
+        return policy
+    trace = recording.trace(run.number)
+    checks = Judge(trace, policy, hypotheses=False).finish()
+    products = [key for key in checks if any(node.info.is_product for node in trace.observed[key].nodes)]
+    narrow = sum(checks[key].narrow_type is not None for key in products)
+    return policy if 2 * narrow > len(products) else policy.with_default_precision("float32")
 
 
 def _shared_buffers(recording: Recording, policy: Policy) -> frozenset[str]:

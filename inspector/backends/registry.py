@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from inspector.backends import core_ml, cpu, ethos_u, nxp, openvino, qualcomm, vulkan, xnnpack
+from inspector.backends import core_ml, cpu, ethos_u, in_process, nxp, openvino, qualcomm, vulkan, xnnpack
 from inspector.backends.backend import Backend
 
 BACKENDS: dict[str, Backend] = {
     module.BACKEND.name: module.BACKEND for module in (cpu, xnnpack, vulkan, ethos_u, qualcomm, core_ml, nxp, openvino)
-}
+} | {backend.name: backend for backend in in_process.BACKENDS}
 
 
 def amend(name: str, **hooks: Any) -> None:
@@ -26,3 +26,10 @@ def backend_for(name: str | None, events: Iterable[str] = ()) -> Backend:
         if backend.signature and any(re.search(backend.signature, event) for event in events):
             return backend
     return Backend("")
+
+
+def target_for(name: str | None) -> str:
+    """The code of the target that runs on a backend."""
+    if name is None or name.endswith("Backend"):
+        return f"inspector.targets.executorch(partitioner=[{backend_for(name).partitioner}])"
+    return "target"

@@ -74,7 +74,7 @@ def _replacements(graph: Graph, nodes: Sequence[Node], kernels: list[str]) -> di
     for node in nodes:
         if node.op == "quantized_decomposed.choose_qparams.tensor":
             layers = [layer for user in graph.users(node) for layer in graph.users(user)]
-            choosers[node] = [layer for layer in layers if layer.family == "convolution"]
+            choosers[node] = [layer for layer in layers if layer.info.is_convolution]
     ran_as_convolutions = sum(name.startswith("Convolution") and "QD8" in name for name in kernels)
     none_rewritten = ran_as_convolutions == sum(map(len, choosers.values()))
     replaced: dict[str, Callable[..., Any]] = {}
@@ -106,8 +106,8 @@ def dequantize_groups(input: Any, **given: Any) -> Any:
 def _is_fully_connected(graph: Graph, convolution: Node) -> bool:
     """XNNPACK runs a plain 1x1 convolution as a fully connected layer, whose rows are pixels."""
     window = graph.specs[convolution.argument("weight").name].shape[2:]
-    steps = {*window, *convolution.argument("stride"), convolution.argument("groups")}
-    return steps == {1} and not any(convolution.argument("padding"))
+    steps = {*window, *convolution.argument("stride", [1]), convolution.argument("groups", 1)}
+    return steps == {1} and not any(convolution.argument("padding", [0]))
 
 
 def choose_by_row(input: Any, row: str, **_: Any) -> tuple[Any, Any]:
@@ -134,5 +134,6 @@ BACKEND = Backend(
     contradicts=_contradicts,
     replacements=_replacements,
     step_noise=0.01,
+    partitioner="XnnpackPartitioner()",
     float32_sums=("mean", "sum"),
 )

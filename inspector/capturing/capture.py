@@ -2,14 +2,30 @@
 
 import fnmatch
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from inspector import targets
+from inspector.capturing.on_target import (
+    BUFFER,
+    DUMP,
+    GRAPH,
+    INPUTS,
+    TARGETS_FILES,
+    Call,
+    Job,
+    quiet_export,
+    write_capture,
+)
 from inspector.capturing.recorder import Recorder
+from inspector.capturing.taps import Model, Taps, chosen_taps, exported
 from inspector.comparing.transfers import copied
 from inspector.dump import Dump, load
 from inspector.exceptions import InspectorError, warn
@@ -17,16 +33,26 @@ from inspector.io.writing import make_folder, whole_file, write_whole
 from inspector.ir.inputs import plain_containers
 from inspector.ir.names import nearest
 from inspector.progress import progress
+from inspector.render.text import first_line
 from inspector.runtimes.executorch.etdump.runs import MODULE_CALL
 from inspector.runtimes.executorch.etdump.writer import DumpWriter
+from inspector.runtimes.executorch.etrecord.record import MANIFEST
 from inspector.runtimes.folder import Folder
+from inspector.targets.runner import Target
 
 Filter = str | Iterable[str] | Callable[[str, torch.nn.Module], bool]
-_DUMP, _BUFFER, _INPUTS = "model.etdp", "debug.bin", "inputs.pt"
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """One call with both kinds of argument, as an exported program's example may be."""
+
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
 
 
 def capture(
-    model: torch.nn.Module,
+    model: Model,
     inputs: Any,
     folder: str | os.PathLike[str],
     *,
@@ -35,8 +61,12 @@ def capture(
     warmup: int = 0,
     tensors: bool = True,
     convert_inputs: bool = True,
+    on: Target | None = None,
+    taps: Taps = None,
 ) -> Dump:
     """Writes each module's times and outputs to `folder`, in place of any earlier capture, and loads them.
+
+    With `on`, the model is exported and run on that target, and the folder has all that `diagnose` needs.
 
     Args:
         inputs: a tuple of arguments, a dictionary of keywords or a tensor; or a list with one of those a run.
@@ -45,24 +75,29 @@ def capture(
         warmup: how many runs to make first, unrecorded.
         tensors: False records only times.
         convert_inputs: moves inputs to the device of the model's weights and, if none has their float type, to that.
+        on: one of `inspector.targets`, or any function from an ExportedProgram to a function of the inputs.
+        taps: with `on`, the intermediate values to judge: True for all layers, or patterns of modules or nodes.
     """
+    if on is not None:
+        if modules != "*" or warmup or not tensors:
+            raise InspectorError("modules, warmup and tensors are for a capture without on=; choose layers with taps=")
+        job = job_for(model, inputs, on, repeats)
+        return capture_on_target(job, chosen_taps(job.program, taps), Path(folder).expanduser())
+    if taps:
+        raise InspectorError("taps need a target; give on=, or choose modules with modules=")
     if not isinstance(model, torch.nn.Module):
         raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
     runs = inputs if isinstance(inputs, list) else [inputs]
     if not runs or repeats < 1:
         raise InspectorError("there is nothing to run; give at least one input, and repeats of 1 or more")
-    chosen, folder = _chosen(model, modules), Path(folder).expanduser()
+    chosen, folder = _chosen(_uncompiled(model), modules), Path(folder).expanduser()
     _check_free(folder)
-    if any(
-        module.training and ("Dropout" in type(module).__name__ or "BatchNorm" in type(module).__name__)
-        for module in model.modules()
-    ):
-        warn("the model is in training mode, so dropout and batch norm change its outputs; call model.eval()")
+    _warn_of_training(model)
     weights: list[Any] = [*model.parameters()] or [*model.buffers()]
     runs = [_converted(run, weights) for run in runs] if convert_inputs else runs
     devices = {leaf.device for leaf in (*weights, *tree_leaves(runs)) if torch.is_tensor(leaf) and not leaf.is_meta}
     make_folder(folder)
-    with torch.no_grad(), whole_file(folder / _BUFFER) as buffer:
+    with torch.no_grad(), whole_file(folder / BUFFER) as buffer:
         for _ in range(warmup):
             arguments, keywords = _call(runs[0])
             model(*arguments, **keywords)
@@ -71,16 +106,83 @@ def capture(
             for run in progress(runs * repeats, "capturing", "run"):
                 recorder.run(*_call(run))
         dump = writer.finish()
-        (folder / _DUMP).unlink(missing_ok=True)  # the old events must never meet the new tensors
+        (folder / DUMP).unlink(missing_ok=True)  # the old events must never meet the new tensors
+    for name in (GRAPH, *TARGETS_FILES) if (folder / GRAPH).exists() else ():
+        (folder / name).unlink(missing_ok=True)
     if not tensors:
-        (folder / _BUFFER).unlink()
-    with whole_file(folder / _INPUTS) as file:
+        (folder / BUFFER).unlink()
+    with whole_file(folder / INPUTS) as file:
         calls = [plain_containers(run if isinstance(run, Mapping | tuple) else (run,)) for run in runs]
         torch.save(tree_map(_saved, calls) * repeats, file)
-    write_whole(folder / _DUMP, dump)
+    write_whole(folder / DUMP, dump)
     if recorder.unlogged:
         warn(f"a dump cannot hold {', '.join(sorted(recorder.unlogged))}, so those outputs are logged as None")
     return load(folder)
+
+
+@quiet_export()
+def job_for(model: Model, inputs: Any, target: Target, repeats: int = 1) -> Job:
+    """Exports the model, and runs it eagerly, for the export to be checked against."""
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module or an ExportedProgram")
+    if not callable(target):
+        raise InspectorError(f"the target is a {type(target).__name__}; give one such as inspector.targets.eager()")
+    if any(target is getattr(targets, name) for name in targets.__all__):
+        raise InspectorError(f"that function makes a target, so call it: {target.__name__}()")
+    calls = [_call(run) for run in (inputs if isinstance(inputs, list) else [inputs])] * max(repeats, 0)
+    if not calls:
+        raise InspectorError("there is nothing to run; give at least one input, and repeats of 1 or more")
+    if isinstance(model, ExportedProgram):
+        return Job(exported(model, *calls[0]), calls, target, [])
+    model = _uncompiled(model)
+    _warn_of_training(model)
+    with _restored(model):
+        program = exported(model, *calls[0])
+    return Job(program, calls, target, _eager_outputs(model, calls))
+
+
+def _eager_outputs(model: torch.nn.Module, calls: list[Call]) -> list[list[torch.Tensor]]:
+    buffers, found = {name: buffer.clone() for name, buffer in model.named_buffers()}, []
+    with _restored(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for run, call in enumerate(calls):
+            try:
+                outputs = torch.func.functional_call(model, buffers, *copied(call, to_host=False))
+            except Exception as error:  # the model may raise any kind
+                raise InspectorError(
+                    f"the model itself fails on the inputs of run {run}: {first_line(error)}; give inputs that it takes"
+                ) from error
+            found.append([leaf.clone() for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)])
+    return found
+
+
+@contextmanager
+def _restored(model: torch.nn.Module) -> Iterator[None]:
+    """Puts back the attributes that a forward method sets, such as a counter or a cache."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)
+
+
+def capture_on_target(job: Job, taps: Collection[str], folder: Path) -> Dump:
+    _check_free(folder, "program")
+    write_capture(job, taps, folder)
+    return load(folder)
+
+
+def _uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def _warn_of_training(model: torch.nn.Module) -> None:
+    if any(
+        module.training and ("Dropout" in type(module).__name__ or "BatchNorm" in type(module).__name__)
+        for module in model.modules()
+    ):
+        warn("the model is in training mode, so dropout and batch norm change its outputs; call model.eval()")
 
 
 def _chosen(model: torch.nn.Module, wanted: Filter) -> dict[str, torch.nn.Module]:
@@ -100,13 +202,14 @@ def _chosen(model: torch.nn.Module, wanted: Filter) -> dict[str, torch.nn.Module
     return {path: module for path, module in every.items() if path in chosen and path not in scripted}
 
 
-def _check_free(folder: Path) -> None:
+def _check_free(folder: Path, *more_roles: str) -> None:
     """Only what `capture` wrote is replaced."""
     found = Folder.at(folder, depth=1)
-    taken = [source for role in ("dump", "record", "buffer", "inputs") for source in found.all(role)]
+    taken = [source for role in ("dump", "record", "buffer", "inputs", *more_roles) for source in found.all(role)]
     is_ours = any(source.size and source.map().find(MODULE_CALL.encode()) >= 0 for source in found.all("dump"))
+    is_ours |= any(MANIFEST.encode() in source.head(256) for source in found.all("record"))
     for source in taken:
-        if not is_ours or Path(source.name).name not in (_DUMP, _BUFFER, _INPUTS):
+        if not is_ours or Path(source.name).name not in (DUMP, BUFFER, INPUTS, GRAPH, *TARGETS_FILES):
             raise InspectorError(f"{source.name}: would be replaced, or taken for the capture's; choose another folder")
 
 
@@ -120,8 +223,10 @@ def _converted(run: Any, weights: list[torch.Tensor]) -> Any:
     return run
 
 
-def _call(run: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _call(run: Any) -> Call:
     """On copies, since a model may write to its inputs."""
+    if isinstance(run, Arguments):
+        return copied((run.positional, run.keywords), to_host=False)  # type: ignore[no-any-return]
     run = copied(dict(run) if isinstance(run, Mapping) else run, to_host=False)
     return ((), run) if isinstance(run, dict) else (run if isinstance(run, tuple) else (run,), {})
 

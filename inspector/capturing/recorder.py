@@ -32,9 +32,11 @@ class Recorder:
 
     def hooked(self, modules: dict[str, torch.nn.Module]) -> ExitStack:
         with ExitStack() as hooks:
+            # A compiled model must not trace these.
+            enter, leave = map(torch.compiler.disable, (self._enter, self._leave))
             for path, module in modules.items():
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, path)))
-                hooks.enter_context(module.register_forward_hook(partial(self._leave, path)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(enter, path)))
+                hooks.enter_context(module.register_forward_hook(partial(leave, path)))
             return hooks.pop_all()
 
     def run(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:

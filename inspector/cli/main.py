@@ -17,6 +17,7 @@ from inspector.cli import (
     errors,
     export,
     info,
+    locate,
     plot,
     profile,
     quantization,
@@ -33,6 +34,7 @@ _VERBS = {
     for verb in (
         info,
         diagnose,
+        locate,
         report,
         show,
         repro,

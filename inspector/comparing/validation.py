@@ -125,6 +125,7 @@ class Validator:
         """
         if not isinstance(self.reference, torch.nn.Module):
             raise InspectorError("submodules need a model as the reference; give validate a torch.nn.Module")
+        model = getattr(model, "_orig_mod", model)  # torch.compile puts that before every name
         twins = dict(self.reference.named_modules(remove_duplicate=False))
         chosen = {name: module for name, module in model.named_modules() if name and fnmatch.fnmatchcase(name, only)}
         lone = [name for name in chosen if name not in twins]
@@ -143,7 +144,9 @@ class Validator:
                     undo.callback(own.update, forward=own["forward"])
                 else:
                     undo.callback(own.pop, "forward")
-                own["forward"] = replace(self, reference=twins[name], name=name, dtype=dtype)(module.forward)
+                validated = replace(self, reference=twins[name], name=name, dtype=dtype)(module.forward)
+                # A compiled model must not trace our own code.
+                own["forward"] = torch.compiler.disable(validated)  # type: ignore[no-untyped-call]
         return undo
 
 

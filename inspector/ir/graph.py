@@ -10,6 +10,8 @@ from typing import Any, Literal, Protocol
 from inspector.ir.op_info import OpInfo, op_info
 
 COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
+TAP = "executorch_devtools.tap.Tensor"  # returns a value, or statistics of it, for debugging
+MOST_LAYERS = 3  # of one fused group, such as a convolution, its batch norm and its activation
 HALF_TYPES = ("float16", "bfloat16")
 
 Values = dict[str, Any]  # tensors and numbers, by their names in a graph
@@ -259,6 +261,20 @@ class Graph:
                 pending += (name for name in node.inputs if name not in stop)
         return sorted(found, key=self.order.__getitem__)
 
+    def shared_quantizers(self, values: Iterable[str]) -> dict[str, str]:
+        """For each of these that is dequantized with a fixed scale from integers that others read too, the integers.
+
+        That is how a quantized value is tapped.
+        """
+        found = {}
+        for name in values:
+            node = self.producers.get(name)
+            if node and node.family == "dequantize_per_tensor" and len(node.inputs) == 1:
+                integers = node.inputs[0]
+                if integers in self.producers and len(self.consumers[integers]) > 1:
+                    found[name] = integers
+        return found
+
     def users(self, node: Node) -> list[Node]:
         return [user for name in node.outputs for user in self.consumers.get(name, ())]
 
@@ -287,7 +303,17 @@ def common_module(modules: list[str]) -> str | None:
 
 def layers(nodes: Collection[Node]) -> list[Node]:
     """The nodes that speak for a group. Quantizers borrow their neighbours' modules, so they count last."""
-    return [node for node in nodes if not node.info.quantizer_role] or list(nodes)
+    return [node for node in nodes if not node.info.quantizer_role and node.family != "dropout"] or list(nodes)
+
+
+def main_layer(nodes: Collection[Node]) -> Node | None:
+    """The one that a fused group goes by: its convolution or product, or else the last that computes anything.
+
+    None if they are too many to be one group.
+    """
+    heavy = [node for node in nodes if node.info.is_product]
+    computing = [node for node in layers(nodes) if not node.info.is_exact] or layers(nodes)
+    return None if len(heavy) > 1 or not nodes else (heavy or computing)[-1]
 
 
 def outside_inputs(nodes: Collection[Node]) -> list[str]:

@@ -53,6 +53,17 @@ def logged_output(trace: Trace, node: str, output: int, iteration: int) -> Value
     return key
 
 
+def covering_output(trace: Trace, node: str, output: int, iteration: int) -> ValueKey:
+    """As `logged_output`, but a layer inside a delegate or a fused kernel stands for the first output that it feeds."""
+    if not node.isdecimal() and ((value := value_named(trace.graph, node, output)), iteration) not in trace.observed:
+        graph, logged = trace.graph, {name for name, _ in trace.observed}
+        for key, one in trace.observed.items():
+            is_inside = graph.producers[value] in one.nodes and value not in logged
+            if is_inside and key[1] == iteration and graph.producers[value] in graph.upstream([key[0]], stop=logged):
+                return key
+    return logged_output(trace, node, output, iteration)
+
+
 def module_output(trace: Trace, module: str, output: int, iteration: int) -> StoredTensor:
     """In a run whose instructions are modules."""
     called = [one.origin.module for one in trace.observations if one.origin.module is not None]

@@ -40,6 +40,11 @@ class OpInfo:
     is_attention: bool
 
     @property
+    def is_product(self) -> bool:
+        """Of matrices, in one form or another."""
+        return self.is_convolution or self.left_factor is not None or self.is_attention
+
+    @property
     def channel_axis(self) -> int | None:
         """Of a layer's result."""
         return -1 if self.left_factor else 1 if self.is_convolution else None

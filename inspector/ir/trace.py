@@ -83,6 +83,7 @@ class Trace:
     replacements: dict[str, Callable[..., Any]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # doubts about the above
     offered: Values = field(default_factory=dict)  # the user's inputs. `given` has the device's, where it logged them
+    error: str | None = None  # what the runtime said of an incomplete run
     failure: Observation | None = None  # the instruction at which an incomplete run stopped
     addresses: dict[str, Address] = field(default_factory=dict)  # of values, if the files have the memory plan
     # A kernel's node with the numbers and constant tensors that its instruction really has, if the files say.

@@ -7,17 +7,16 @@ import pandas as pd
 from inspector.accuracy.closeup import OutputDetail
 from inspector.render.diagnosis import place
 from inspector.render.error_map import error_map
+from inspector.render.errors import as_delegates
 from inspector.render.text import cell, digits, number, paragraph, table
 
 
 def closeup_text(closeup: OutputDetail, top: int) -> str:
     row, contrast = closeup.row, closeup.contrast
+    source = as_delegates(row.to_frame().T)["source"].iloc[0]
     lines = [paragraph(f"{row['node']}: {place(row)}, run {row['run']}")]
     lines.append(
-        paragraph(
-            f"{row['dtype']} {cell(row['shape'])}"
-            + (f", from {row['source']}" if isinstance(row["source"], str) else "")
-        )
+        paragraph(f"{row['dtype']} {cell(row['shape'])}" + (f", from {source}" if isinstance(source, str) else ""))
     )
     if not pd.isna(row["faulty"]):
         judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from inspector.accuracy.diagnosis.causes import remedy_for
 from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
 from inspector.accuracy.stages.finding import KERNEL
+from inspector.ir.graph import MOST_LAYERS
 from inspector.render.checks import GateCheck
 from inspector.render.text import (
     CODE,
@@ -118,16 +118,14 @@ def _blind_spot(row: dict[str, Any] | None) -> str:
 
 def place(row: Any) -> str:
     """An operator, its module and its instruction, in words."""
-    what = (
-        f"{row['backend'] if isinstance(row['backend'], str) else 'a'} delegate, ending in"
-        if row.get("kind") == "delegate"
-        else ""
-    )
+    if row.get("kind") == "delegate" and len(row["modules"]) > MOST_LAYERS:
+        backend = row["backend"] if isinstance(row["backend"], str) else "a"
+        return f"{backend} delegate of {len(row['modules']):,} layers (instruction {row['instruction']})"
     module = f"in {module_name(row['module'])}" if isinstance(row["module"], str) else ""
     op = short_op(row["op"]) if isinstance(row["op"], str) else "an unknown operator"
     output = f", output {row['output']}" if row.get("output") else ""
     instruction = "" if pd.isna(row["instruction"]) else f"(instruction {row['instruction']}{output})"
-    return " ".join(filter(None, [what, op, module, instruction]))
+    return " ".join(filter(None, [op, module, instruction]))
 
 
 def _runs(numbers: "pd.Series[int]") -> str:
@@ -138,28 +136,34 @@ def _runs(numbers: "pd.Series[int]") -> str:
 
 def _title(row: "pd.Series[Any]", findings: Findings) -> str:
     if row["stage"] == KERNEL:
-        return place(findings.culprits.iloc[row["culprit"]])
+        culprit = findings.culprits.iloc[row["culprit"]]
+        if culprit["kind"] != "delegate":
+            return place(culprit)
+        if row["op"].endswith(" delegate"):
+            suspects = counted(len(culprit["layers"]), "suspect layer")
+            return f"{row['op']} (instruction {row['instruction']}), with {suspects}"
+        return f"{place(row)}, on {culprit['backend']}"
     return f"{row['stage']}, at {place(row)}" if isinstance(row["op"], str) else str(row["stage"])
 
 
 def _entry(index: int, rows: pd.DataFrame, findings: Findings) -> Entry:
     row = rows.iloc[0]
-    if row["stage"] == KERNEL:
-        return _culprit(index, findings.culprits.iloc[rows["culprit"].tolist()], findings.runs)
     facts = [(label, row[label]) for label in ("source", CODE) if isinstance(row[label], str)]
-    if rows["run"].notna().all() and (findings.runs > 1 or row["run"]):
-        facts.append(("in", _runs(rows["run"])))
-    facts += [("cause", f"{row['cause']}: {row['evidence']}"), ("remedy", row["remedy"])]
+    if row["stage"] == KERNEL:
+        facts += _culprit_facts(findings.culprits.iloc[rows["culprit"].tolist()], findings.runs)
+    else:
+        if rows["run"].notna().all() and (findings.runs > 1 or row["run"]):
+            facts.append(("in", _runs(rows["run"])))
+        facts.append(("cause", f"{row['cause']}: {row['evidence']}"))
+    facts.append(("remedy", row["remedy"]))
     if isinstance(row["node"], str):
         facts.append(("node", row["node"]))
     return Entry(f"{index}. {_title(row, findings)}", facts)
 
 
-def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> Entry:
+def _culprit_facts(rows: pd.DataFrame, run_count: int) -> list[tuple[str, str]]:
     row = rows.iloc[int(rows["introduced"].fillna(math.inf).argmax())]
-    facts = [(label, row[label]) for label in ("source", CODE) if isinstance(row[label], str)]
-    if row["kind"] == "delegate" or len(row["layers"]) > 1:
-        facts.append(("layers", layer_list(row["layers"])))
+    facts = [("layers", layer_list(row["layers"]))] if len(row["layers"]) > 1 else []
     error = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
     if not row["introduced"] > row["allowed"]:
         error = "some elements are wrong" + (f", though overall it only {error}" if row["introduced"] > 0 else "")
@@ -171,10 +175,7 @@ def _culprit(index: int, rows: pd.DataFrame, run_count: int) -> Entry:
     else:
         amount = "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
         impact = f"alone, it makes {amount} of the error in the model's outputs"
-    return Entry(
-        f"{index}. {place(row)}",
-        [*facts, ("impact", impact), ("remedy", remedy_for(row["cause"])), ("node", row["node"])],
-    )
+    return [*facts, ("impact", impact)]
 
 
 def _nonfinite(row: "pd.Series[Any]") -> Entry:

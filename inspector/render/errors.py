@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from inspector.ir.graph import MOST_LAYERS, common_module
 from inspector.numerics.names import COMPARED, LIKENESSES
 from inspector.render.text import counted, paragraph, short_op, top_rows
 
@@ -28,7 +29,7 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
     if suspect(compared).any():
         firsts.append("NaN or Inf with mismatches")
     order = "in the order they ran" if sort == "instruction" else ", then ".join([*firsts, f"worst {sort} first"])
-    rows = worst_first(compared, sort)
+    rows = as_delegates(worst_first(compared, sort))
     metrics = list(
         dict.fromkeys(["introduced", "rel_l2", "snr_db" if sort in ("instruction", "rel_l2", "introduced") else sort])
     )
@@ -46,6 +47,17 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
         axis=1,
     )
     return "\n".join([*lines, "", paragraph(f"Device against {against}, {order}:"), top_rows(shown, top)])
+
+
+def as_delegates(errors: pd.DataFrame) -> pd.DataFrame:
+    """A row that covers many layers goes by its delegate and the module that holds them, and has no one line."""
+    is_wide = (errors["kind"] == "delegate") & (errors["modules"].map(len) > MOST_LAYERS)
+    names = "delegate of " + errors["modules"].map(len).astype(str) + " layers"
+    return errors.assign(
+        op=errors["op"].mask(is_wide, names),
+        module=errors["module"].mask(is_wide, errors["modules"].map(common_module)),
+        source=errors["source"].mask(is_wide),
+    )
 
 
 def outputs_text(outputs: pd.DataFrame, top: int) -> str:

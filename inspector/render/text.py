@@ -20,6 +20,12 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, for a message of ours."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:300].rstrip('.')}" if lines else type(error).__name__
+
+
 def paragraph(text: str, lead: str = "") -> str:
     """Wrapped to `WIDTH`, hanging from `lead`."""
     hanging = " " * len(lead)
@@ -62,8 +68,10 @@ def module_name(module: Any) -> Any:
 
 
 def layer_list(modules: list[str]) -> str:
-    more = f", and {len(modules) - _MOST_LAYERS} before them" if len(modules) > _MOST_LAYERS else ""
-    return ", ".join(map(module_name, modules[-_MOST_LAYERS:])) + more
+    if len(modules) <= _MOST_LAYERS:
+        return ", ".join(map(module_name, modules))
+    first, last = (", ".join(map(module_name, part)) for part in (modules[:3], modules[-3:]))
+    return f"{first}, {len(modules) - 6:,} more, {last}"
 
 
 def cell(value: Any) -> str:

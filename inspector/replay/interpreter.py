@@ -8,7 +8,20 @@ from typing import Any
 import torch
 
 from inspector.io import limits
-from inspector.ir.graph import COND, HALF_TYPES, MAP, SCAN, Graph, Node, Ref, TorchName, Unknown, Unsupported, Values
+from inspector.ir.graph import (
+    COND,
+    HALF_TYPES,
+    MAP,
+    SCAN,
+    TAP,
+    Graph,
+    Node,
+    Ref,
+    TorchName,
+    Unknown,
+    Unsupported,
+    Values,
+)
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.replay import operators
@@ -49,9 +62,8 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
         return [values[node.inputs[0]]]
     implementation = implementation or operators.find(node.op)
     if implementation is None:
-        return [Unknown(f"no reference for {node.op}", is_arbitrary=operators.is_uninitialised(node.op))] * len(
-            node.outputs
-        )
+        needs_no_check = operators.is_uninitialised(node.op) or node.op == TAP
+        return [Unknown(f"no reference for {node.op}", is_arbitrary=needs_no_check)] * len(node.outputs)
     try:
         values = {name: _aligned(values[name]) for name in node.inputs}
         positional = [resolve(value, values) for name, value in node.arguments if not name]

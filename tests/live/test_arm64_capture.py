@@ -1,7 +1,12 @@
 """The C++ program of docs/capturing.md, built with the page's command and run on an emulated Cortex-A76."""
 
+import subprocess
+
 import arm64
 import pytest
+import torch
+from backend_faults import faulty, scale
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
 import inspector
 
@@ -25,3 +30,20 @@ def test_a_planted_fault_is_found(runner, tmp_path):
     assert diagnosis.verdict == "faulty"
     (modules,) = diagnosis.culprits["modules"]
     assert "up" in modules
+
+
+def test_locate_finds_in_int8_what_one_dump_cannot(runner, tmp_path):
+    def on_the_board(folder):
+        command = [*arm64.qemu("cortex-a76"), "-E", "TIMINGS_ONLY=1", runner, "model.pte", "input0.bin"]
+        subprocess.run(command, cwd=folder, check=True)
+
+    torch.manual_seed(0)
+    model, x = arm64.cnn()
+    model = arm64.convert(model.eval(), x, "static int8")
+    target = inspector.targets.executorch(partitioner=[XnnpackPartitioner()], run=on_the_board)
+    assert inspector.capture(model, x, tmp_path, on=target, taps=True).diagnose().verdict == "healthy"
+    assert "XnnpackBackend" in set(
+        inspector.load(tmp_path / "timings", program=tmp_path / "model.pte").profile()["backend"]
+    )
+    wrong = faulty(target, lambda program, node: scale(program, node, 0.95), "conv2d_2")
+    assert inspector.locate(model, x, on=wrong).findings["module"].tolist() == ["pointwise"]

@@ -26,6 +26,7 @@ _REMEDIES = {
     "dim order ignored": f"make its tensors contiguous, with .contiguous() or contiguous example inputs; {_REPORT}",
     "integer semantics": f"write the rounding out with other operators, or run it on another backend; {_REPORT}",
     "cancellation": f"subtract the mean before this operator; {_REPORT}",
+    "missing clamp": f"the activation was lost, most likely when it was fused with the layer before; {_REPORT}",
     "overflow": "keep this layer in a wider type, or rescale what it reads",
     "reduced precision": "if the backend is meant to compute in that type, state it as the precision",
     "stale data": f"look for a missing synchronisation or cache flush around it; {_REPORT}",
@@ -75,6 +76,7 @@ def _candidates(output: JudgedOutput, mismatch: Mismatch, previous: Trace | None
         yield patterns.confined(mismatch)  # no fit to the finite elements would explain the others
         return
     yield patterns.saturation(mismatch)
+    yield patterns.missing_clamp(mismatch)
     yield patterns.axes_permuted(mismatch)
     yield _reduced_precision(subgraph, mismatch)
     yield patterns.confined(mismatch)

@@ -1,8 +1,9 @@
 """Examines every run, and gathers what was found."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import pandas as pd
@@ -17,9 +18,10 @@ from inspector.accuracy.stages.failure import failure_finding, unstarted_finding
 from inspector.accuracy.stages.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding, Place
 from inspector.accuracy.stages.inputs import refusal_finding, size_finding
 from inspector.accuracy.tables import as_table, check_of, error_row, labels
-from inspector.ir.graph import Ref
+from inspector.backends.registry import target_for
+from inspector.ir.graph import Origin, Ref, common_module
 from inspector.ir.recording import CONSTANT, Run
-from inspector.ir.trace import INSIDE_DELEGATE, Observation, Trace, ValueKey
+from inspector.ir.trace import DELEGATE, INSIDE_DELEGATE, Observation, Trace, ValueKey
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 
@@ -83,7 +85,7 @@ def examine(results: RunResults) -> Findings:
         first_nonfinite=examined.first_nonfinite,
         unstable=pd.DataFrame(examined.repeats.rows, columns=repeats.COLUMNS),
         unchecked=unchecked.astype(dict.fromkeys(("instruction", "iteration", "output"), "Int64")),
-        notes=list(dict.fromkeys(examined.notes)),
+        notes=list(dict.fromkeys([*examined.notes, *starmap(_narrow_note, examined.narrow_types.items())])),
         runs=len(recording.runs),
         checked=examined.checked,
         nan_in_output=examined.nan_in_output,
@@ -93,9 +95,30 @@ def examine(results: RunResults) -> Findings:
     )
 
 
+def _narrow_note(backend: str | None, types: set[str]) -> str:
+    coarsest = "bfloat16" if "bfloat16" in types else "float16"
+    return (
+        f"{backend} is off by as much as computing in {coarsest} explains, so it is judged at that precision, which "
+        "hides smaller faults. If it should compute in float32, state that precision."
+    )
+
+
 def _rank(row: dict[str, Any]) -> tuple[float, ...]:
     stage = _BEFORE_THE_RUN.index(row["stage"]) if row["stage"] in _BEFORE_THE_RUN else len(_BEFORE_THE_RUN)
     return stage, math.inf if row["run"] is None else row["run"], row["stage"] == FAILURE, row["instruction"] or 0
+
+
+def _kernel_finding(observation: Observation, explanation: Explanation) -> Finding:
+    """A delegate's fault has the place of a layer only if it can lie in no other."""
+    cause, place = explanation.causes[observation.key], Place.observed(observation)
+    layers, main = explanation.layers[observation.key], explanation.main_layers[observation.key]
+    remedy = remedy_for(cause.name)
+    if observation.kind == DELEGATE and main:
+        place = replace(place, op=main.op, origin=main.origin)
+    elif observation.kind == DELEGATE:
+        place = replace(place, op=f"{observation.backend} delegate", origin=Origin(common_module(layers)))
+        remedy = f"narrow it down with inspector.locate(model, inputs, on={target_for(observation.backend)})"
+    return Finding(KERNEL, place, cause.name, cause.evidence, remedy)
 
 
 class _Examination:
@@ -112,6 +135,7 @@ class _Examination:
         self.first_nonfinite: pd.Series[Any] | None = None
         self.nan_in_output = False
         self.checked = 0
+        self.narrow_types: dict[str | None, set[str]] = {}  # by backend
         self.repeats = repeats.Repeats(self._recording)
 
     def add(self, run: Run) -> None:
@@ -119,6 +143,8 @@ class _Examination:
             return self._skip(run.number, "the record has no graph that is known to be its")
         if not run.has_values:
             self._add_without_values(run)
+            if not run.complete and self._results.trace(run.number).error:
+                return self._skip(run.number, "it stopped before its end")
             was_lost = self._recording.salvage
             return self._skip(run.number, "its tensors could not be salvaged" if was_lost else "it logged no tensors")
         trace, (result, explanation) = self._recording.trace(run.number), self._results.explained(run.number)
@@ -186,11 +212,7 @@ class _Examination:
             if is_widest and observation.value in trace.graph.needed:
                 self.widest_bound = labels(trace, observation) | {"allowed": check.allowed}
             if check.narrow_type:
-                self.notes.append(
-                    f"{observation.backend} is off by as much as computing in {dtype_name(check.narrow_type)} "
-                    "explains. It may do that by default, so it is judged at that precision, which hides "
-                    "smaller faults. If it should compute in float32, state that precision."
-                )
+                self.narrow_types.setdefault(observation.backend, set()).add(dtype_name(check.narrow_type))
 
     def _add_culprits(self, trace: Trace, checks: dict[ValueKey, Check], explanation: Explanation) -> None:
         judged = [(one, checks[key]) for key, one in trace.observed.items() if key in checks]
@@ -202,8 +224,7 @@ class _Examination:
                 | {"cause": cause.name, "evidence": cause.evidence, "impact": explanation.impacts.get(key[0], math.nan)}
                 | {"layers": list(explanation.layers[key]), "code": observation.origin.code}
             )
-            finding = Finding(KERNEL, Place.observed(observation), cause.name, cause.evidence, remedy_for(cause.name))
-            self._add_finding(trace.run, finding)
+            self._add_finding(trace.run, _kernel_finding(observation, explanation))
             self.findings[-1]["culprit"] = len(self.culprits) - 1
 
     def _nonfinite_row(self, trace: Trace, checks: dict[ValueKey, Check], start: NonfiniteStart) -> "pd.Series[Any]":

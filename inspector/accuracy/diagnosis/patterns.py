@@ -11,6 +11,7 @@ from inspector.numerics.magnitudes import norm
 
 _CHANCE = 1e-3  # how unlikely a pattern must be among errors strewn at random
 _UNEXPLAINED = 0.1  # the share of the error that an explanation may leave
+_MOST_OF = 0.7  # of an error's norm, which is half of its square
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,24 @@ def saturation(mismatch: Mismatch) -> Cause | None:
     return Cause("saturation", f"elements stop at a bound: {counts}")
 
 
+def missing_clamp(mismatch: Mismatch) -> Cause | None:
+    """The reference stops at a bound, and the device goes on."""
+    low, high = (float(bound) for bound in mismatch.expected.aminmax())
+    beyond = mismatch.wrong & ((mismatch.actual < low) | (mismatch.actual > high))
+    left = (mismatch.actual.clamp(low, high) - mismatch.expected).nan_to_num(0, 0, 0)
+    if distinct(mismatch.expected) < 4 or distinct(mismatch.actual[beyond]) < 4:
+        return None
+    at_bound = (mismatch.expected[beyond] == low) | (mismatch.expected[beyond] == high)
+    if norm(left) > _UNEXPLAINED * norm(mismatch.error) or at_bound.double().mean() < 1 - _UNEXPLAINED:
+        return None
+    bounds = " and ".join(f"{bound:.4g}" for bound in (low, high) if (mismatch.expected[beyond] == bound).any())
+    return Cause("missing clamp", f"{int(beyond.sum()):,} elements go past {bounds}, where the reference stops")
+
+
 def confined(mismatch: Mismatch) -> Cause | None:
     """Errors that keep to a few channels, to a border or to one batch item."""
     count = int(mismatch.wrong.sum())
-    if not mismatch.wrong.ndim or not count or norm(mismatch.error[mismatch.wrong]) < 0.7 * norm(mismatch.error):
+    if not mismatch.wrong.ndim or not count or norm(mismatch.error[mismatch.wrong]) < _MOST_OF * norm(mismatch.error):
         return None
     found = [place for place in (_channels(mismatch), _border(mismatch), _batch_item(mismatch)) if place]
     # Each place is its share of the tensor, and the log of how many such places there are.
@@ -115,16 +130,34 @@ def confined(mismatch: Mismatch) -> Cause | None:
 
 
 def scale_or_offset(mismatch: Mismatch) -> Cause | None:
-    if line := _line(mismatch.actual.flatten(), mismatch.expected.flatten()):
+    everywhere = torch.ones_like(mismatch.wrong)
+    return _fit(mismatch, everywhere) or _fit(mismatch, _unclamped(mismatch))
+
+
+def _unclamped(mismatch: Mismatch) -> torch.Tensor:
+    """Behind an activation such as ReLU, a line can only fit the elements that neither side has at its bound."""
+    free = torch.ones_like(mismatch.wrong)
+    for bound in mismatch.expected.aminmax():
+        if (mismatch.expected == bound).sum() > 1 and (mismatch.actual == bound).sum() > 1:
+            free &= (mismatch.expected != bound) & (mismatch.actual != bound)
+    holds_the_error = norm(mismatch.error[free]) > _MOST_OF * norm(mismatch.error)
+    return free if holds_the_error and not free.all() else torch.zeros_like(free)
+
+
+def _fit(mismatch: Mismatch, chosen: torch.Tensor) -> Cause | None:
+    if line := _line(mismatch.actual[chosen], mismatch.expected[chosen]):
         return line
     # A bias shifts each channel by its own amount, whether it is the bias or the weights that are wrong.
-    if not mismatch.actual.ndim or mismatch.actual.numel() < 4 * mismatch.actual.shape[mismatch.channel_dim]:
+    if not chosen.ndim or chosen.sum() < 4 * chosen.shape[mismatch.channel_dim]:
         return None
-    sides = [side.movedim(mismatch.channel_dim, 0).flatten(1) for side in (mismatch.actual, mismatch.expected)]
-    actual, expected = (side - side.mean(1, keepdim=True) for side in sides)
-    bound = _UNEXPLAINED * norm(mismatch.error)
+    *sides, mask = (
+        side.movedim(mismatch.channel_dim, 0).flatten(1) for side in (mismatch.actual, mismatch.expected, chosen)
+    )
+    means = [(side * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1) for side in sides]
+    actual, expected = ((side - mean)[mask] for side, mean in zip(sides, means, strict=True))
+    bound = _UNEXPLAINED * norm(mismatch.error[chosen])
     if norm(actual - expected) < bound:
-        largest = float((sides[0] - sides[1]).mean(1).abs().max())
+        largest = float((means[0] - means[1]).abs().max())
         return Cause("wrong offset", f"each channel is off by its own constant, up to {largest:.3g}")
     factor = float((actual * expected).sum() / expected.square().sum())
     if abs(factor) > 0.01 and norm(actual - factor * expected) < bound * min(1, abs(factor)):

@@ -10,7 +10,7 @@ import torch
 from inspector.accuracy.judging.masks import masked_values
 from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
 from inspector.accuracy.judging.policy import Policy
-from inspector.accuracy.judging.rounding import node_rounding
+from inspector.accuracy.judging.rounding import node_rounding, rounding
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.stages.finding import Finding
 from inspector.accuracy.stages.hypotheses import Hypotheses
@@ -19,7 +19,7 @@ from inspector.ir.graph import INPUT_UNKNOWN, Node, Ref, Unknown, Values, outsid
 from inspector.ir.trace import CPU, INSIDE_DELEGATE, KERNEL, NO_NODE, Observation, StoredTensor, Trace, ValueKey, loaded
 from inspector.numerics.blocks import numeric
 from inspector.numerics.metrics import identical
-from inspector.replay.interpreter import Replay, evaluator
+from inspector.replay.interpreter import Computed, Replay, evaluate, evaluator
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,11 @@ class Judge:
         control_flow = [node for node in graph.walk() if node.bodies]
         self._known = {name for name, _ in trace.observed} | set(self._sizes)
         self._known |= {name for node in control_flow for name in node.outputs}
+        # A tap on quantized values shows the very integers that the layers after it read.
+        taps = graph.shared_quantizers(self._known)
+        self._taps = {integers: tap for tap, integers in taps.items() if integers not in self._known}
+        self._tapped = set(self._taps.values())
+        self._integers: Values = {}
         self._roundings: dict[Node, float] = {}
         self._masked = masked_values(graph, trace.given)
         # What control flow returns or is handed stands for all that the control flow reads.
@@ -76,6 +81,10 @@ class Judge:
                 key = name, computed.iteration
                 if name in self._sizes:
                     computed.results[name] = self._sizes[name]
+                elif name in self._taps and (tap := (self._taps[name], computed.iteration)) in self.trace.observed:
+                    yield tap, *self._check_tap(tap, computed)
+                elif name in self._tapped:
+                    continue  # judged with its integers, and made from them
                 elif (actual := self.trace.device(*key)) is not None:
                     yield key, *self._check(self.trace.observed[key], actual, expected, computed.at_hand)
                     computed.results[name] = actual
@@ -98,6 +107,18 @@ class Judge:
         if torch.is_tensor(expected) and (expected.shape != actual.shape or name not in self.trace.graph.producers):
             return Check(math.inf, 0.0, faulty=not identical(actual.flatten(), expected.flatten()))
         return self._check(_as_observation(self.trace, name, None), actual, expected, self.replay.final)[0]
+
+    def _check_tap(self, tap: ValueKey, quantizer: Computed) -> tuple[Check, JudgedOutput | None]:
+        """Judges it before its node is reached, and has the replay go on from the device's integers."""
+        node, actual = self.trace.graph.producers[tap[0]], self.trace.device(*tap)
+        assert actual is not None
+        (integers,), (expected,) = node.inputs, evaluate(node, quantizer.results)
+        self._roundings[node] = rounding(actual.dtype)
+        found = self._check(self.trace.observed[tap], actual, expected, quantizer.at_hand)
+        if torch.is_tensor(sound := quantizer.results[integers]) and sound.shape == actual.shape:
+            quantizer.results[integers] = self._integers[integers] = _integers_of(node, actual).to(sound.dtype)
+            self._known.add(integers)
+        return found
 
     def _check_returned(self, observation: Observation, position: int) -> tuple[Check, JudgedOutput | None] | None:
         """None if it is a value that has been judged already."""
@@ -143,6 +164,7 @@ class Judge:
             return input_unknown if assumed else (Check(reason="the reference has another shape", reads=reads), None)
 
         at_hand = {name: values[name] for name in outside if name in values}
+        at_hand |= {name: self._integers[name] for name in outside if name in self._integers}
         subgraph = Subgraph(trace, observation, actual, expected, nodes, self._roundings, self._masked, at_hand)
         judged = self._outputs.judge(subgraph)
         if judged.verdict.faulty and assumed:
@@ -164,6 +186,11 @@ class Judge:
             finding=finding,
         )
         return check, output
+
+
+def _integers_of(dequantizer: Node, tensor: torch.Tensor) -> torch.Tensor:
+    steps = (tensor.double() / dequantizer.argument("scale")).nan_to_num().round() + dequantizer.argument("zero_point")
+    return steps.clamp(dequantizer.argument("quant_min"), dequantizer.argument("quant_max"))  # type: ignore[no-any-return]
 
 
 def _are_free_views(trace: Trace, nodes: list[Node]) -> bool:

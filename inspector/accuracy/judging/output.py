@@ -37,7 +37,9 @@ class OutputJudge:
         output = self._by_bounds(subgraph)
         if not output.verdict.faulty:
             return output
-        if not subgraph.trace.graph.is_used(subgraph.value):  # kernels need not fill what nothing reads
+        graph = subgraph.trace.graph
+        is_read = graph.is_used(subgraph.value) or graph.shared_quantizers([subgraph.value])
+        if not is_read:  # kernels need not fill what nothing reads
             return replace(output, verdict=replace(output.verdict, allowed=math.inf, faulty=False))
         if (reached := reached_elements(subgraph)) is None:
             return output

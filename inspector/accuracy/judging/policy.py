@@ -1,7 +1,7 @@
 """What the user says about allowed errors and precision, by operator type, module or backend."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -35,6 +35,9 @@ class Policy:
             tuple((key.casefold(), _bound(value)) for key, value in bounds.items()),
             tuple((key.casefold(), _dtype(value)) for key, value in types.items()),
         )
+
+    def with_default_precision(self, name: str) -> "Policy":
+        return replace(self, _precision=((EVERYTHING, _dtype(name)), *self._precision))
 
     def check(self, runs: list[Run]) -> None:
         """A name that matches nothing is most likely misspelt."""

@@ -1,6 +1,7 @@
 """Whether lowering kept the model's meaning: its earlier graphs, and its stored outputs, against its last graph."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -69,14 +70,20 @@ class ExportCheck:
         return next((_finding(trace, earlier, later, *found) for earlier, later, found in partings if found), problem)
 
 
-def stored_outputs_finding(trace: Trace, case: int, expected: list[Any], widest_bound: float) -> Finding | Note | None:
-    """For a run in which nothing else is wrong. A note tells of a difference that is to be expected."""
-    pairs = zip(reversed(trace.outputs), reversed(expected), reversed(trace.graph.results), strict=False)
-    for actual, stored, result in pairs:
-        actual = loaded(actual)
+def stored_outputs_finding(
+    trace: Trace, case: int, expected: list[Any], widest_bound: float, replay: Callable[[], list[Any]]
+) -> Finding | Note | None:
+    """For a run in which nothing else is wrong. A note tells of a difference that is to be expected.
+
+    The graph's own results, which `replay` gives, must differ too: else it is only the device's rounding.
+    """
+    allowed, outputs = max(_STORED_FLOOR, _STORED_MARGIN * widest_bound), list(map(loaded, trace.outputs))
+    for back, (actual, stored, result) in enumerate(
+        zip(reversed(outputs), reversed(expected), reversed(trace.graph.results), strict=False), 1
+    ):
         if torch.is_tensor(actual) and torch.is_tensor(stored) and actual.dtype.is_signed == stored.dtype.is_signed:
             error = relative_error(actual, stored)
-            if error > max(_STORED_FLOOR, _STORED_MARGIN * widest_bound):
+            if error > allowed and relative_error(replay()[-back], stored) > allowed:
                 fact = f"an output is off by {error:.3g} from that of stored test case {case}"
                 if trace.graph.is_quantized:
                     return f"In run {trace.run}, {fact}. The model is quantized, which may explain that."

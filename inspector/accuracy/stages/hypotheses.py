@@ -9,6 +9,7 @@ from inspector.accuracy.stages.inputs import input_hypotheses
 from inspector.accuracy.stages.memory import memory_hypotheses
 from inspector.accuracy.stages.program import program_hypotheses
 from inspector.ir.graph import Values
+from inspector.numerics.metrics import measure
 
 _UNEXPLAINED = 0.1  # the share of an error that a guess may leave, as for a kernel's causes
 
@@ -24,9 +25,10 @@ class Hypotheses:
         """The finding that accounts for the output, and the output judged in its light, if that can be done."""
         for hypothesis in self._candidates(wrong.subgraph):
             changed = wrong.subgraph.changed(hypothesis.values, hypothesis.node)
-            retried = self._judge.judge(changed) if changed else None
-            if retried and _is_explained(wrong, retried, hypothesis) and self._adopt(hypothesis):
-                return retried, hypothesis.finding
+            if changed and not (hypothesis.is_guess and _leaves_much(wrong, changed)):
+                retried = self._judge.judge(changed)
+                if not retried.verdict.faulty and self._adopt(hypothesis):
+                    return retried, hypothesis.finding
             if hypothesis.is_proven:
                 return None, hypothesis.finding
         return wrong, None
@@ -44,7 +46,7 @@ class Hypotheses:
         return self.misread is not None
 
 
-def _is_explained(before: JudgedOutput, after: JudgedOutput, hypothesis: Hypothesis) -> bool:
-    """Under a wide bound, a wrong guess can pass by taking a little off the error."""
-    error, left = before.verdict.introduced, after.verdict.introduced
-    return not after.verdict.faulty and not (hypothesis.is_guess and left > _UNEXPLAINED * error > 0)
+def _leaves_much(wrong: JudgedOutput, changed: Subgraph) -> bool:
+    """Under a wide bound, a wrong guess could pass by taking a little off the error."""
+    before, after = (measure(one.actual, one.expected).rel_l2 for one in (wrong.subgraph, changed))
+    return after > _UNEXPLAINED * before > 0

@@ -1,5 +1,6 @@
 """Whether a model survives the range of float16. Its graph is replayed in float32, with and without that range."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from inspector.accuracy.judging.masks import masked_values, without_mask
 from inspector.accuracy.stages.finding import PRECISION, Finding, Place
-from inspector.ir.graph import Node, Values
+from inspector.ir.graph import Node, Values, outside_inputs
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.metrics import relative_error
 from inspector.replay.interpreter import Replay, evaluator, in_float32, resolve
@@ -17,6 +18,8 @@ _HALF = torch.finfo(torch.float16)
 # The relative error from which an output counts as wrong: forty of float16's roundings. The range alone must cause
 # that much, so a deep model's rounding never does.
 _WRONG = 0.02
+# Rounding alone counts from here. Sound deep models in bfloat16 are off by a few percent.
+_SPOILT = 0.1
 
 
 def precision_finding(trace: Trace, start: Values) -> Finding | None:
@@ -47,6 +50,31 @@ def precision_finding(trace: Trace, start: Values) -> Finding | None:
     evidence = f"{fact}. The output is finite, but off by {error:.3g} from the same graph in float32"
     remedy = "compute this part in float32, with .float() before it and .half() after it, or rescale what it reads"
     return Finding(PRECISION, Place.of(trace.graph.producers[name], trace.observations), cause, evidence, remedy)
+
+
+def rounding_finding(
+    trace: Trace, accumulated: dict[int, dict[str, Any]], outputs: list[dict[str, Any]]
+) -> Finding | None:
+    """For a backend that computes in a narrower type than the graph: every operator is sound, and yet an output is far
+    off. The place is where the accumulated error grows most."""
+    if (error := max((row.get("rel_l2", 0.0) for row in outputs), default=0.0)) <= _SPOILT or math.isnan(error):
+        return None
+    errors = {
+        trace.observations[at].key[0]: row["rel_l2"] for at, row in accumulated.items() if row.get("rel_l2", -1) >= 0
+    }
+    growth = {}
+    for one in (one for one in trace.observations if one.key[0] in errors):
+        before = max((errors.get(name, 0.0) for name in outside_inputs(one.nodes)), default=0.0)
+        growth[one] = errors[one.key[0]] - before, before
+    if not growth:
+        return None
+    worst = max(growth, key=growth.__getitem__)
+    evidence = (
+        f"the error grows most here, from {growth[worst][1]:.3g} to {errors[worst.key[0]]:.3g}, and an output is "
+        f"off by {error:.3g}. No operator is faulty for a type as narrow as that of {worst.backend}"
+    )
+    remedy = "compute this part, and what it reads, in float32"
+    return Finding(PRECISION, Place.observed(worst), "rounding", evidence, remedy)
 
 
 class _RangeReplay:

@@ -9,6 +9,7 @@ from inspector.accuracy.tensor_summary import TensorSummary
 from inspector.ir.trace import Trace
 from inspector.numerics.names import COMPARED
 from inspector.render.closeup import worst_cells
+from inspector.render.errors import as_delegates
 from inspector.render.html.tables import plotted, table_columns
 
 
@@ -25,7 +26,7 @@ def operators(errors: pd.DataFrame, trace: Trace, closeups: RunCloseups) -> dict
         "method": trace.method,
         "empty": int(is_empty.sum()),
         "first": next((rows[key] for key in closeups.summaries), 0),
-        "table": table_columns(_table(errors)),
+        "table": table_columns(_table(as_delegates(errors))),
         **{name: plotted(errors[name]) for name in ("introduced", "allowed", "rel_l2")},
         **{name: errors[name].astype(float).fillna(0).astype(int).tolist() for name in ("faulty", "nonfinite")},
         "sources": {

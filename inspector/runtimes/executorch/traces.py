@@ -98,6 +98,7 @@ class TraceBuilder:
             backends={node: link.backend for link in pairing.links.values() if link.backend for node in link.nodes},
             replacements=_replacements(pairing, steps),
             notes=notes,
+            error=self._record.manifest.errors.get(run.number) if self._record.manifest else None,
             offered=bound,
             failure=next((self._failure(pairing, step) for step in steps if step.failed), None),
         )
@@ -135,7 +136,7 @@ class TraceBuilder:
             output=slot.output,
             kind=DELEGATE if slot.is_delegate else KERNEL,
             tensor=self._stored(slot.tensor, spec) if slot.tensor else None,
-            op=op or (node.op if node else None),
+            op=op or (link.main.op if link and link.main else node.op if node else None),
             backend=(link.backend if link else None) if slot.is_delegate else CPU,
             origin=origin,
             value=slot.value,

@@ -127,13 +127,16 @@ def lower(model: nn.Module, x: torch.Tensor, xnnpack: bool):
     ).to_executorch()
 
 
+def qemu(cpu: str) -> list[str]:
+    return ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_LIBRARY_PATH={EXECUTORCH / 'lib'}"]
+
+
 def emulate(runner: Path, cpu: str, x: torch.Tensor, folder: Path) -> torch.Tensor:
     """Runs the folder's program, leaves its dump and buffer there, and returns its output, flat."""
-    qemu = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_LIBRARY_PATH={EXECUTORCH / 'lib'}"]
     with tempfile.TemporaryDirectory() as name:
         device = Path(name)
         x.numpy().tofile(device / "input0.bin")
-        subprocess.run([*qemu, runner, folder.resolve() / "model.pte", "input0.bin"], cwd=device, check=True)
+        subprocess.run([*qemu(cpu), runner, folder.resolve() / "model.pte", "input0.bin"], cwd=device, check=True)
         trim_zeros(device / "debug.bin")
         for file in ("model.etdp", "debug.bin"):
             shutil.copy(device / file, folder)

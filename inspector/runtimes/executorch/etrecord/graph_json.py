@@ -8,7 +8,18 @@ from dataclasses import replace
 from typing import Any
 
 from inspector.io import limits
-from inspector.ir.graph import Graph, Node, Placeholder, Ref, TensorSpec, TorchName, Unsupported, references
+from inspector.ir.graph import (
+    TAP,
+    Graph,
+    Node,
+    Placeholder,
+    Ref,
+    TensorSpec,
+    TorchName,
+    Unsupported,
+    references,
+    renamed,
+)
 from inspector.runtimes.executorch.etrecord import late_graph, mutation
 from inspector.runtimes.executorch.etrecord.mutation import with_loop_copies, with_write_backs
 from inspector.runtimes.executorch.etrecord.origins import read_origin, with_borrowed_origins
@@ -51,12 +62,21 @@ def read_graph(program: Json, handles: dict[int, int | None] | None = None) -> G
         for label, lowered in lowered_modules(program)
     }
     graph = _read_module(program["graph_module"], "", handles or {})
+    graph = _without_whole_taps(graph)
     if inner_graphs:
         graph = late_graph.with_delegates_inlined(graph, inner_graphs)
     graph = with_write_backs(with_borrowed_origins(graph))
     _check_flow(graph)
     bounds = {symbol: _bounds(ends) for symbol, ends in (program.get("range_constraints") or {}).items()}
     return replace(graph, bounds=bounds)
+
+
+def _without_whole_taps(graph: Graph) -> Graph:
+    """ExecuTorch takes its taps out after the graph is recorded. One that returns a whole tensor leaves nothing."""
+    taps = {node for node in graph.nodes if node.op == TAP and node.argument("reducer_name") == "FULL_TENSOR"}
+    names = {made: read for tap in taps for made, read in zip(tap.outputs, tap.inputs, strict=True)}
+    nodes = tuple(renamed(node, names) for node in graph.nodes if node not in taps)
+    return replace(graph, nodes=nodes, results=tuple(renamed(list(graph.results), names))) if taps else graph
 
 
 def _bounds(ends: Json) -> tuple[float, float]:

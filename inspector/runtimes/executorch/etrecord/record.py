@@ -20,6 +20,18 @@ MARKER = "ETRECORD_V0"
 EDGE = "edge_dialect_exported_program"
 EXPORTED = "exported_program"
 _TRANSFORMED = "edge_after_transform"
+MANIFEST, CAPTURE_VERSION = "inspector_capture", 2  # only a record that `capture` wrote has this member
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Results of the graph count from its end: the model's outputs, and then the taps."""
+
+    backend: str
+    outputs: int  # how many are the model's
+    taps: int
+    logged: tuple[int, ...]  # the result that each instruction is
+    errors: dict[int, str]  # what the target raised, by run
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class Record:
             raise InspectorError(f"{self.name}: has no debug handle map; save the record after to_executorch()")
         with self._parsing("its instruction maps"):
             self.methods = self._read_methods()
+            self.manifest = self._read_manifest() if MANIFEST in self._members else None
         if not self.methods:
             raise InspectorError(self.empty_map())
 
@@ -177,6 +190,14 @@ class Record:
                 for part in ("original_constants", "original_state_dict"):
                     if data := base64.b64decode(lowered.get(part) or ""):
                         yield load_tensors(data, f"{self.name}: {label} of {program}")
+
+    def _read_manifest(self) -> Manifest:
+        stored = self._json(MANIFEST)
+        if stored["version"] != CAPTURE_VERSION:
+            raise InspectorError(f"{self.name}: a capture in format {stored['version']!r}; update inspector")
+        errors = {read_number(run): str(text) for run, text in stored["errors"].items()}
+        counts = read_number(stored["outputs"]), read_number(stored["taps"])
+        return Manifest(str(stored["backend"]), *counts, tuple(map(int, stored["logged"])), errors)
 
     def _read_methods(self) -> dict[str, Method]:
         handle_maps, delegate_maps, output_counts = (

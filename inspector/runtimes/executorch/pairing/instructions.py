@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from inspector.backends.registry import backend_for
-from inspector.ir.graph import Graph, Ref
+from inspector.ir.graph import TAP, Graph, Ref
 from inspector.runtimes.executorch.etdump.events import Logged, TensorRef, flatten
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, KERNEL_CALL, Step
 from inspector.runtimes.executorch.etrecord.record import Method
@@ -75,12 +75,14 @@ def unmatched_steps(pairing: InstructionMap, steps: list[Step]) -> list[Step]:
     """The run's operators that the graph does not account for."""
     # Delegates inside branches and loops are in no map.
     has_bodies = any(node.bodies for node in pairing.graph.nodes)
+    has_taps = any(node.op == TAP for node in pairing.graph.nodes)  # their statistics are kernels with no node
     return [
         step
         for step in steps
         if step.iteration == 0 and _is_operator(step)
         if (link := pairing.links.get(step.instruction)) is None or (link.certain and link.backend and not link.outputs)
         if not (has_bodies and link is None and step.call in (None, DELEGATE_CALL))
+        if not (has_taps and link is None and step.instruction not in pairing.method.kernels)
     ]
 
 

@@ -1,0 +1,163 @@
+"""Runs an exported program on a target, and writes a folder that needs no runtime to be read.
+
+The dump has an instruction for each output and each tap. The graph is in a record with a manifest, which ties them.
+"""
+
+import io
+import json
+import time
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._export.serde.serialize import serialize
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inspector.backends.in_process import UNNAMED
+from inspector.capturing.taps import tapped
+from inspector.exceptions import InspectorError
+from inspector.io.writing import make_folder, whole_file, write_whole
+from inspector.progress import progress
+from inspector.render.text import first_line
+from inspector.runtimes.executorch.etdump.runs import EXECUTE
+from inspector.runtimes.executorch.etdump.writer import DumpWriter
+from inspector.runtimes.executorch.etrecord.record import CAPTURE_VERSION, EDGE, MANIFEST, MARKER
+from inspector.targets.runner import Target
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+DUMP, BUFFER, INPUTS, GRAPH = "model.etdp", "debug.bin", "inputs.pt", "model.graph"
+TARGETS_FILES = ("model.pte", "timings/model.etdp")
+
+
+class TargetError(InspectorError):
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        super().__init__(
+            f"{reason}. Try the submodule that you suspect, or other options for the target; "
+            "inspector.targets.eager() takes any exported model"
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    program: ExportedProgram
+    calls: list[Call]
+    target: Target
+    eager_outputs: list[list[torch.Tensor]]  # of each call; none, if there was only a program
+    keeps_files: bool = True  # the target's own, such as its program
+
+
+@contextmanager
+def quiet_export() -> Iterator[None]:
+    """torch warns of its own code each time that a program is copied, which is dozens of times a lowering."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        yield
+
+
+@quiet_export()
+def write_capture(job: Job, taps: Collection[str], folder: Path) -> None:
+    program = tapped(job.program, taps)
+    stored = serialize(program)  # before the target has it, as that may change it
+    nodes = {node.name: node for node in program.graph.nodes}
+    outputs = [nodes[str(name)] for name in program.graph_signature.user_outputs]
+    positions = {node: position for position, node in enumerate(outputs)}
+    logged = [positions[node] for node in nodes.values() if node in positions and node.op == "call_function"]
+    dtypes = [node.meta["val"].dtype for node in outputs]
+    function = _prepared(job, program)
+    errors: dict[int, str] = {}
+    make_folder(folder)
+    with torch.no_grad(), whole_file(folder / BUFFER) as buffer:
+        writer = DumpWriter(buffer)
+        for run, call in enumerate(progress(job.calls, "capturing", "run")):
+            try:
+                results, nanoseconds = _run(function, call, dtypes)
+            except InspectorError:
+                raise
+            except Exception as error:  # a failed run is a finding, and the dump keeps it
+                errors[run] = first_line(error)
+            else:
+                refs = [writer.store(result) for result in results]
+                for instruction, position in enumerate(logged):
+                    writer.value(instruction, refs[position])
+                writer.span(None, EXECUTE, 0, nanoseconds)
+                for ref in refs[: len(refs) - len(taps)]:
+                    writer.value(None, ref)
+            writer.end_run()
+        dump = writer.finish()
+        files = function.files() if hasattr(function, "files") else {}
+        (folder / DUMP).unlink(missing_ok=True)  # the old events must never meet the new tensors
+    for name in TARGETS_FILES:
+        (folder / name).unlink(missing_ok=True)
+        if name in files and job.keeps_files:
+            make_folder((folder / name).parent)
+            write_whole(folder / name, files[name].read_bytes())
+    manifest = {
+        "version": CAPTURE_VERSION,
+        "backend": str(getattr(function, "backend", UNNAMED.name)),
+        "outputs": len(outputs) - len(taps),
+        "taps": len(taps),
+        "logged": [position - len(outputs) for position in logged],
+        "errors": errors,
+    }
+    _write_record(folder / GRAPH, stored, manifest, job.eager_outputs)
+    with whole_file(folder / INPUTS) as file:
+        torch.save([tuple(map(_on_host, tree_leaves(call))) for call in job.calls], file)
+    write_whole(folder / DUMP, dump)
+
+
+def _prepared(job: Job, program: ExportedProgram) -> Any:
+    try:
+        function = job.target(program)
+    except InspectorError:
+        raise
+    except Exception as error:  # a compiler raises every kind
+        raise TargetError(f"the target cannot take the model: {first_line(error)}") from error
+    if not callable(function):
+        raise InspectorError(
+            f"the target returned a {type(function).__name__}; it must return a function of the inputs"
+        )
+    return function
+
+
+def _run(function: Any, call: Call, dtypes: list[torch.dtype]) -> tuple[list[torch.Tensor], int]:
+    """Some runtimes return the inputs that the model wrote to before its outputs, and some return arrays."""
+    arguments, keywords = tree_map_only(torch.Tensor, torch.clone, call)
+    start = time.perf_counter_ns()
+    returned = [_on_host(torch.as_tensor(leaf)) for leaf in tree_leaves(function(*arguments, **keywords))]
+    nanoseconds = getattr(function, "nanoseconds", None) or time.perf_counter_ns() - start
+    if len(returned) < len(dtypes):
+        raise InspectorError(
+            f"the target returned {len(returned)} tensors, and the program that it got has {len(dtypes)} outputs; "
+            "run that very program, and return them all in order"
+        )
+    return [result.to(dtype) for result, dtype in zip(returned[-len(dtypes) :], dtypes, strict=True)], nanoseconds
+
+
+def _on_host(value: Any) -> Any:
+    return value.detach().as_subclass(torch.Tensor).cpu() if torch.is_tensor(value) else value
+
+
+def _write_record(path: Path, stored: Any, manifest: dict[str, Any], eager_outputs: list[list[torch.Tensor]]) -> None:
+    graph = f"{EDGE}/forward"
+    members = {
+        MARKER: b"",
+        MANIFEST: json.dumps(manifest).encode(),
+        "debug_handle_map": b'{"forward": {}}',
+        graph: stored.exported_program,
+        f"{graph}_state_dict": stored.state_dict,
+        f"{graph}_constants": stored.constants,
+    }
+    if eager_outputs:
+        torch.save({"forward": [list(map(_on_host, outputs)) for outputs in eager_outputs]}, saved := io.BytesIO())
+        members["reference_outputs"] = saved.getvalue()
+    with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)

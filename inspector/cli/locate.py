@@ -1,0 +1,88 @@
+"""Run a saved program on a target, and find the layer that goes wrong. The file is loaded as torch.export.load does,
+which can run code from it: give only your own."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from inspector.cli import diagnose, options
+from inspector.exceptions import InspectorError
+from inspector.render.text import first_line
+
+_TARGETS = ("executorch", "xnnpack", "onnxruntime", "compiled", "eager")
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.pt2", type=Path, help="as torch.export.save wrote it")
+    parser.add_argument("--on", required=True, choices=_TARGETS, type=str.lower, help="executorch is its CPU kernels")
+    parser.add_argument("--inputs", metavar="FILE", help=".pt, .npz or .safetensors (default: the export's example)")
+    parser.add_argument("--device", default="cpu", help="for eager, such as cuda or mps")
+    parser.add_argument("--dtype", choices=("float16", "bfloat16"), help="for eager, in place of float32")
+    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, help="keep the captures there")
+    options.add_policy(parser)
+    diagnose.add_output(parser)
+
+
+def run(arguments: Namespace) -> int:
+    import torch
+
+    from inspector.capturing.locating import located
+
+    if arguments.on != "eager" and (arguments.dtype or arguments.device != "cpu"):
+        raise InspectorError("--device and --dtype are for --on eager; convert the model before you export it")
+    target, policy = _target(arguments), options.policy(arguments)
+    try:
+        with arguments.model.open("rb") as file:
+            program = torch.export.load(file)
+    except Exception as error:  # torch raises many kinds
+        raise InspectorError(
+            f"{arguments.model}: cannot be loaded ({first_line(error)}); give a file that torch.export.save wrote"
+        ) from None
+    findings = located(program, _inputs(program, arguments.inputs), target, arguments.output, **policy)
+    return diagnose.finish(arguments, findings, [str(arguments.model), arguments.inputs])
+
+
+def _inputs(program: Any, file: str | None) -> list[Any]:
+    """A file's tensors take the places of the example's: by name if it has all the names, and else in order."""
+    import torch
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+    from inspector.capturing.capture import Arguments
+    from inspector.io.source import Source
+    from inspector.io.tensor_files import read_tensor_file
+
+    if program.example_inputs is None:
+        raise InspectorError("the program has no example inputs; save it again as torch.export.export returned it")
+    if file is None:
+        return [Arguments(*program.example_inputs)]
+    examples, structure = tree_flatten(program.example_inputs)
+    names = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
+    content, runs = read_tensor_file(Source.at(file, "inputs")), []
+    for entry in content if isinstance(content, list) else [content]:
+        is_named = isinstance(entry, dict) and entry.keys() >= set(names)
+        tensors = [entry[name] for name in names] if is_named else tree_leaves(entry)
+        if len(tensors) != sum(map(torch.is_tensor, examples)) or (
+            isinstance(entry, dict) and len(entry) > 1 and not is_named
+        ):
+            raise InspectorError(
+                f"{file}: does not fit the program; give its inputs {', '.join(names)}, by name or as a tuple"
+            )
+        given = map(torch.as_tensor, tensors)
+        runs.append(
+            Arguments(*tree_unflatten([next(given) if torch.is_tensor(one) else one for one in examples], structure))
+        )
+    return runs
+
+
+def _target(arguments: Namespace) -> Any:
+    import torch
+
+    from inspector import targets
+    from inspector.targets.runner import optional_module
+
+    if arguments.on == "eager":
+        return targets.eager(device=arguments.device, dtype=arguments.dtype and getattr(torch, arguments.dtype))
+    if arguments.on == "xnnpack":
+        xnnpack = optional_module("executorch.backends.xnnpack.partition.xnnpack_partitioner", "executorch")
+        return targets.executorch(partitioner=[xnnpack.XnnpackPartitioner()])
+    return getattr(targets, arguments.on)()

@@ -1,0 +1,11 @@
+"""Where `capture` and `locate` can run a model.
+
+A target is any callable that takes an `ExportedProgram` and returns a function of the model's inputs, which returns
+the program's outputs. These functions make such callables, so they can be wrapped.
+"""
+
+from inspector.targets.on_executorch import executorch
+from inspector.targets.on_onnxruntime import onnxruntime
+from inspector.targets.on_torch import compiled, eager
+
+__all__ = ["compiled", "eager", "executorch", "onnxruntime"]
