@@ -75,10 +75,8 @@ def parts(report, kind):
 def test_choosing_sorting_and_searching(visit):
     page = visit(inspector.report(CORPUS / "fault_masked_xnnpack"))
     assert page.locator("h2").first.inner_text() == "Verdict"
-    assert page.locator("#verdict dd[data-label=source]").all_inner_texts() == [
-        "make_corpus.py:40",
-        "make_corpus.py:52",
-    ]
+    # The second culprit is a delegate of five layers, which has no one line.
+    assert page.locator("#verdict dd[data-label=source]").all_inner_texts() == ["make_corpus.py:40"]
     expect(page.locator("#closeup h3")).to_have_text("linear in blocks.0.qkv, instruction 20")
     assert page.locator("#closeup .js-plotly-plot").count() == 3
 
@@ -92,7 +90,7 @@ def test_choosing_sorting_and_searching(visit):
     bar.hover(**near_its_top)
     expect(page.locator("#along .hoverlayer")).to_contain_text("aten_linear_default_8: faulty")
     bar.click(**near_its_top)
-    expect(page.locator("#closeup h3")).to_have_text("linear in head, instruction 62")
+    expect(page.locator("#closeup h3")).to_have_text(re.compile("^delegate .*instruction 62"))
     expect(page.locator("#rows tr.chosen")).to_contain_text("aten_linear_default_8")
 
     page.locator("#rows th", has_text="introduced").click()
