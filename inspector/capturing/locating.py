@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from inspector.capturing.capture import capture_on_target, job_for
 from inspector.capturing.on_target import Job, TargetError
 from inspector.capturing.taps import Model, candidates, module_borders
 from inspector.dump import session_of
-from inspector.ir.graph import MOST_LAYERS, Node
+from inspector.ir.graph import MOST_LAYERS
 from inspector.numerics.metrics import relative_error
 from inspector.progress import progress
 from inspector.results import Diagnosis
+from inspector.session import Session
 from inspector.targets.runner import Target
 
 # An output that passes a bound this tight hides no fault that matters. Deep int8 and float16 models never do.
@@ -57,22 +59,51 @@ def located(
         search = _Search(job, Path(root).expanduser(), allowed, precision)
         for _ in progress(search.steps(), "locating", "capture"):
             pass
-    notes = [*search.best.findings.notes, *search.notes]
+        findings = search.best.findings  # while its files are there
+    notes = [*findings.notes, *search.notes]
     if folder is not None:
         notes.append(f"This is the diagnosis of {search.best.folder}.")
-    rows = search.best.findings.rows
+    rows = findings.rows
     # The search has been made, so a fault that is still wide gets the remedy for its cause.
     remedies = rows["remedy"].mask(rows["stage"] == KERNEL, rows["cause"].map(remedy_for))
-    return replace(search.best.findings, notes=notes, rows=rows.assign(remedy=remedies))
+    return replace(findings, notes=notes, rows=rows.assign(remedy=remedies))
 
 
 @dataclass(frozen=True)
 class _Step:
+    """One capture. A whole deep model is slow to diagnose, so that waits until the search needs it."""
+
     taps: frozenset[str]
     folder: Path
-    findings: Findings
-    outputs: list[Any]  # the model's own, of all runs
-    suspects: frozenset[str]  # the values that lie inside its first culprit
+    session: Session
+    policy: tuple[Allowed, Precision]
+
+    @cached_property
+    def findings(self) -> Findings:
+        return self.session.findings(*self.policy)
+
+    @cached_property
+    def outputs(self) -> list[Any]:
+        """The model's own, of all runs."""
+        recording = self.session.recording
+        return [output for run in recording.runs if run.complete for output in recording.outputs(run.number)]
+
+    @cached_property
+    def suspects(self) -> frozenset[str]:
+        """The values that lie inside its first culprit."""
+        if not self.has_culprit:
+            return frozenset()
+        first = self.findings.culprits.iloc[0]
+        observations = self.session.recording.trace(int(first["run"])).observations
+        nodes = next(one.nodes for one in observations if one.instruction == first["instruction"])
+        return frozenset(name for node in nodes for name in node.outputs)
+
+    @property
+    def is_tightly_healthy(self) -> bool:
+        outputs = self.session.results(*self.policy).accumulated(0).outputs
+        if any(output.get("rel_l2", 0) > _TIGHT for output in outputs):
+            return False
+        return self.findings.verdict == HEALTHY and (self.findings.widest_bound or {"allowed": 0})["allowed"] < _TIGHT
 
     @property
     def has_culprit(self) -> bool:
@@ -84,6 +115,8 @@ class _Step:
 
     @property
     def failure(self) -> str | None:
+        if not self.session.recording.has_failure:
+            return None
         table = self.findings.table
         return next(iter(table["evidence"][table["stage"] == FAILURE]), None)
 
@@ -100,8 +133,7 @@ class _Search:
         """Yields after each capture. `best` is the most telling so far."""
         self.best = whole = self._capture([])
         yield
-        bound = (whole.findings.widest_bound or {"allowed": 0})["allowed"]
-        if (whole.findings.verdict == HEALTHY and bound < _TIGHT) or not self._every or whole.failure:
+        if whole.failure or not self._every or whole.is_tightly_healthy:
             return
         tapped = self._tapped(self._every)
         yield
@@ -175,17 +207,7 @@ class _Search:
     def _capture(self, taps: Collection[str]) -> _Step:
         self._count += 1
         folder = self._root / f"{self._count}-{len(taps)}-taps"
-        session = session_of(capture_on_target(self._job, taps, folder))
-        findings, recording = session.findings(*self._policy), session.recording
-        nodes: tuple[Node, ...] = ()
-        if len(findings.culprits):
-            first = findings.culprits.iloc[0]
-            observations = recording.trace(int(first["run"])).observations
-            nodes = next(one.nodes for one in observations if one.instruction == first["instruction"])
-        outputs = [output for run in recording.runs if run.complete for output in recording.outputs(run.number)]
-        return _Step(
-            frozenset(taps), folder, findings, outputs, frozenset(name for node in nodes for name in node.outputs)
-        )
+        return _Step(frozenset(taps), folder, session_of(capture_on_target(self._job, taps, folder)), self._policy)
 
 
 def _change(outputs: list[Any], before: list[Any]) -> float:

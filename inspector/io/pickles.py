@@ -87,8 +87,13 @@ class TensorUnpickler(pickle.Unpickler):
                 return lambda data: _restricted_load(data)
             case "torch._utils._rebuild_tensor_v2":
                 return _tensor_builder()
-            case "torch._utils._rebuild_parameter":
+            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
+            # A plain tensor with attributes, which Transformers sets on all that it loads. They are dropped.
+            case "torch._tensor._rebuild_from_type_v2":
+                return lambda build, kind, arguments, attributes: build(*arguments)
+            case "torch.Tensor":
+                return None
         raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is not allowed")
 
 

@@ -32,6 +32,13 @@ def test_mapped_tensors_are_those_saved_at_every_alignment(tmp_path, name):
     torch.testing.assert_close(mapped(tmp_path, content, name), content, rtol=0, atol=0)
 
 
+def test_tensors_with_attributes_are_mapped_too(tmp_path):
+    content = {"buffer": torch.arange(4.0), "parameter": torch.nn.Parameter(torch.ones(3))}
+    for tensor in content.values():
+        tensor._is_hf_initialized = True
+    torch.testing.assert_close(mapped(tmp_path, content), content, rtol=0, atol=0)
+
+
 def test_they_are_the_files_own_pages_and_writing_to_them_leaves_it_alone(tmp_path):
     weight = mapped(tmp_path, {"weight": torch.full((9000,), 7, dtype=torch.uint8)})["weight"]
     before = (tmp_path / "record").read_bytes()

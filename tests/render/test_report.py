@@ -103,7 +103,7 @@ def test_choosing_sorting_and_searching(visit):
     page.locator("#closeup button.chip", has_text="layer_norm").click()
     expect(page.locator("#closeup h3")).to_contain_text("layer_norm in blocks.0.ln1")
     page.locator("#verdict button").last.click()
-    expect(page.locator("#closeup h3")).to_contain_text("in head")
+    expect(page.locator("#closeup h3")).to_contain_text("delegate of 5 layers")
 
 
 def test_a_name_from_a_file_stays_text(visit, copy_of):
