@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from inspector.exceptions import InspectorError, warn
 from inspector.io.source import Location
 from inspector.ir.recording import run_table
+from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, profile
 from inspector.render.html.page import summary_html
 from inspector.render.text import counted
@@ -217,6 +219,41 @@ class Dump:
         With neither, the best six. Each row has the error predicted with it and all above it in float.
         """
         return self._session.suggest_float(target, layers, float_model, inputs)
+
+    def suggest_quantization(self, *, float_model: FloatSource = None, inputs: Any = None) -> pd.DataFrame:
+        """Changes to the quantization recipe that lower the outputs' error, best first, each with its `code`.
+
+        Each row is simulated on its own. The options are those of `quantization`.
+        """
+        with self._session.quantization(float_model, inputs) as analysis:
+            return analysis.changes()
+
+    def headroom(self) -> pd.DataFrame:
+        """Each layer's largest value over all runs, and how many times larger it may get before float16 overflows."""
+        with self._session.quantization() as analysis:
+            return analysis.headroom()
+
+    def tokens(
+        self, *, by: str = "run", reference: str = "replay", float_model: FloatSource = None, unit: str | None = None
+    ) -> pd.DataFrame:
+        """A language model's runs: their speed, and how far each one's next token is from the reference's.
+
+        Args:
+            by: "run", or "layer" for the accumulated error of each module in each run.
+            reference, float_model: as for `errors`.
+        """
+        if by not in ("run", "layer"):
+            raise InspectorError(f"tokens cannot be listed by {by!r}; choose run or layer")
+        found = self._session.generation(reference, float_model, unit)
+        return (found.runs if by == "run" else found.layers).copy()
+
+    def memory(self, *, by: str = "tensor") -> pd.DataFrame:
+        """What the program's methods need, by "tensor", "kind" or "module". It needs the .pte file."""
+        found = memory(self._recording)
+        table = found.table(by)
+        for note in found.notes:
+            warn(note)
+        return table
 
     def values(self, instruction: int, run: int = 0, *, iteration: int = 0) -> list[Any]:
         """What an instruction logged: a kernel's results, or a delegate's arguments and then its results."""

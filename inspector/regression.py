@@ -1,14 +1,17 @@
 """What changed between two dumps."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.diffing.changes import Changes, Limits, find_changes
+from inspector.diffing.changes import Changes, Limits
 from inspector.dump import Dump, session_of
 from inspector.io.source import Location
 from inspector.render.diff import diff_card, diff_text
 from inspector.render.html.page import summary_html
+
+if TYPE_CHECKING:
+    from inspector.quantization.analysis import FloatSource
 
 
 def diff(
@@ -19,17 +22,23 @@ def diff(
     max_error: float | None = None,
     max_fallbacks: int | None = None,
     warmup: int = 0,
+    max_memory_growth: float | None = None,
+    float_model: "FloatSource" = None,
 ) -> "Diff":
     """Lines up two dumps, or what `load` makes of two paths, by graph node or by module.
 
     Args:
         max_slowdown: a run is a regression if it is surely slower by more than this share; 0.1 by default.
         max_error: the relative L2 distance allowed between tensors; by default, it goes by their narrowest type.
+            Without it, a new quantization recipe is judged by its distance from the float model.
         max_fallbacks: how many operators may move from a delegate to the CPU; any number by default.
         warmup: how many of each method's first runs to leave out of the times.
+        max_memory_growth: the share by which a method's weights or its arena may grow; any by default.
+        float_model: as for `Dump.errors`, where the records lack the float weights.
     """
-    limits = Limits(max_slowdown, max_error, max_fallbacks, warmup)
-    return Diff(find_changes(session_of(baseline).recording, session_of(candidate).recording, limits))
+    limits = Limits(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
+    old = session_of(baseline)
+    return Diff(session_of(candidate).changes_from(old, limits, float_model))
 
 
 class Diff:
@@ -73,6 +82,16 @@ class Diff:
     def errors(self) -> pd.DataFrame:
         """The same for every logged tensor, in the order that the candidate made them."""
         return self._changes.errors
+
+    @property
+    def accuracy(self) -> pd.DataFrame:
+        """Each side's error against the float model, where both are quantized or narrow forms of one."""
+        return self._changes.accuracy
+
+    @property
+    def memory(self) -> pd.DataFrame:
+        """Each side's bytes by kind, where both have their programs."""
+        return self._changes.memory
 
     @property
     def first_difference(self) -> "pd.Series[Any] | None":

@@ -11,19 +11,24 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from inspector.diffing.changes import Limits, find_changes
+from inspector.diffing.changes import Limits
 from inspector.dump import Dump, session_of
 from inspector.exceptions import InspectorError, heard_warnings
 from inspector.io.source import Location
 from inspector.io.writing import write_whole
+from inspector.ir.language import language_model
 from inspector.ir.recording import Recording
-from inspector.profiling.profile import Query, profile
+from inspector.profiling.memory import memory
+from inspector.profiling.profile import Query, costliest_first, profile
 from inspector.render.diff import diff_card
 from inspector.render.errors import output_columns, outputs_title
 from inspector.render.html import charts
-from inspector.render.html.page import Page, Quantization, Times, page_html
+from inspector.render.html.page import MemoryPart, Page, Quantization, Times, Tokens, page_html
+from inspector.render.memory import memory_cards
 from inspector.render.profile import OVER_ALL, profile_card, profile_columns, statistics_columns
 from inspector.render.text import Card
+from inspector.render.time_rows import run_kinds
+from inspector.render.tokens import tokens_card
 from inspector.session import Session
 
 if TYPE_CHECKING:
@@ -46,8 +51,9 @@ def report(
     max_slowdown: float | None = None,
     max_error: float | None = None,
     max_fallbacks: int | None = None,
+    max_memory_growth: float | None = None,
 ) -> Report:
-    """The verdict, errors, times and quantization of a dump, as far as its files go, and its diff from `baseline`.
+    """The verdict, errors, times, tokens, memory and quantization of a dump, and its diff from `baseline`.
 
     Args:
         run: whose errors and timeline to show. By default the worst culprit's errors, and the median run's timeline.
@@ -55,12 +61,13 @@ def report(
 
     The other options are those of `Dump.diagnose`, `Dump.quantization` and `diff`.
     """
-    session, old = session_of(dump), None if baseline is None else session_of(baseline).recording
+    session, earlier = session_of(dump), None if baseline is None else session_of(baseline)
     recording, parts, unchecked = session.recording, dict[str, Any](), list[str]()
     with heard_warnings() as warnings:
-        if old is not None:
-            changes = find_changes(old, recording, Limits(max_slowdown, max_error, max_fallbacks, warmup))
-            parts |= {"diff": diff_card(changes), "baseline": _title(old)}
+        if earlier is not None:
+            limits = Limits(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
+            parts["diff"] = diff_card(session.changes_from(earlier, limits, float_model))
+            parts["baseline"] = _title(earlier.recording)
         run = run if run is None else recording.checked_number(run)
         if recording.totals is not None:
             parts["times"] = _totals(profile(recording, Query()))
@@ -72,7 +79,15 @@ def report(
                 parts["diagnosis"] = _attempt("The failure", lambda: _failure(session), unchecked)
             parts["times"] = _attempt("Time", lambda: _times(session, run, warmup), unchecked)
             parts["quantization"] = _quantization(session, float_model, quantization, unchecked)
-    sides = [recording] if old is None else [recording, old]
+            if any(
+                (model := language_model(graph)) and model.has_cache for graph in {run.graph for run in recording.runs}
+            ):
+                parts["tokens"] = _attempt("Tokens", lambda: _tokens(session, float_model), unchecked)
+            if recording.files["program"]:
+                parts["memory"] = _attempt("Memory", lambda: _memory(recording), unchecked)
+            if session.is_plain_float16 and parts.get("operators"):
+                parts["headroom"] = _attempt("Headroom in float16", lambda: _headroom(session), unchecked)
+    sides = [recording] if earlier is None else [recording, earlier.recording]
     doubts = dict.fromkeys([*(doubt for side in sides for doubt in side.doubts), *warnings])
     page = Page(_title(recording), session.card(), **parts, warnings=list(doubts), unchecked=unchecked)
     return Report(page_html(page), [name for side in sides for name in side.files.values()])
@@ -141,9 +156,9 @@ def _failure(session: Session) -> Card:
 def _times(session: Session, run: int | None, warmup: int) -> Times:
     clock, runs = session.recording.clock, session.timed_runs(warmup=warmup)
     times = profile(session.recording, Query(warmup=warmup))
-    table = profile_columns(times.sort_values("self_time", ascending=False, kind="stable"))
-    if times["method"].nunique() > 1:
-        table.insert(0, "method", times["method"])
+    table = profile_columns(costliest_first(times))
+    if (kinds := run_kinds(times)).nunique() > 1:
+        table.insert(0, "method", kinds)
     card = profile_card(times, runs, clock.assumed)
     if not times["self_time"].sum():
         return Times(card, None, table, runs["unit"].iloc[0])
@@ -160,6 +175,23 @@ def _totals(times: pd.DataFrame) -> Times:
     return Times(Card(None, f"Times are {OVER_ALL}."), bars, statistics_columns(times), times["unit"].iloc[0])
 
 
+def _tokens(session: Session, float_model: FloatSource) -> Tokens:
+    found = session.generation(float_model=float_model)
+    return Tokens(tokens_card(found), charts.token_grid(found))
+
+
+def _memory(recording: Recording) -> MemoryPart:
+    found = memory(recording)
+    return MemoryPart(memory_cards(found), [charts.arena(found, method) for method in found.arenas])
+
+
+def _headroom(session: Session) -> Card:
+    from inspector.render.quantization import headroom_card
+
+    with session.quantization() as analysis:
+        return headroom_card(analysis.headroom())
+
+
 def _quantization(
     session: Session, float_model: FloatSource, wanted: bool, unchecked: list[str]
 ) -> Quantization | None:
@@ -170,12 +202,12 @@ def _quantization(
         unchecked.append("Quantization: left out on request.")
         return None
     from inspector.render.figures.quantizers import layer_impacts
-    from inspector.render.quantization import quantization_cards
+    from inspector.render.quantization import changes_card, quantization_cards
 
     def measured() -> Quantization:
         with session.quantization(float_model) as analysis:
-            frame = analysis.table("quantizer")
-        cards = quantization_cards(frame, session.suggest_float(None, None, float_model, None), [])
+            frame, changes = analysis.table("quantizer"), analysis.changes()
+        cards = [*quantization_cards(frame, None, []), changes_card(changes)]
         return Quantization(cards, charts.impact_bars(layer_impacts(frame)))
 
     return measured() if float_model is not None else _attempt("Quantization", measured, unchecked)

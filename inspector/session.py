@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from inspector.diffing.changes import Changes, Limits, find_changes
+from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, warn
 from inspector.io.writing import write_new
 from inspector.ir.names import covering_output, logged_output, module_output, value_named
 from inspector.ir.recording import Recording, run_table
+from inspector.profiling.phases import phases
 from inspector.profiling.profile import Query, profile, select_runs
 from inspector.profiling.timeline import Slices, timeline
 from inspector.render.info import info_card
 from inspector.render.text import Card
+from inspector.tokens.generation import Generation, generation
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +33,7 @@ if TYPE_CHECKING:
     from inspector.accuracy.judging.policy import Allowed, Policy, Precision
     from inspector.accuracy.run_results import RunResults
     from inspector.quantization.analysis import FloatSource, Names, QuantizationAnalysis
+    from inspector.tokens.drift import RunComparison
 
 
 class Session:
@@ -36,16 +43,24 @@ class Session:
         self.recording = recording
         self._results: dict[Policy, RunResults] = {}
         self._quantization: dict[tuple[str | None, str | None], QuantizationAnalysis] = {}
+        self._generations: dict[tuple[bool, str | None], Generation] = {}
         self._extensions: object = None
+
+    @property
+    def is_plain_float16(self) -> bool:
+        """Whether the model computes in float16, and has no quantizers."""
+        graphs = {run.graph for run in self.recording.runs if run.graph}
+        return any("float16" in graph.dtypes for graph in graphs) and not any(graph.is_quantized for graph in graphs)
 
     def card(self) -> Card:
         recording = self.recording
         return info_card(recording.files, run_table(recording, None) if recording.totals is None else None)
 
     def timed_runs(self, unit: str | None = None, runs: Sequence[int] | None = None, warmup: int = 0) -> pd.DataFrame:
-        """The rows of the run table that a profile covers."""
+        """The rows of the run table that a profile covers, each with its `phase`."""
         numbers = [run.number for run in select_runs(self.recording, runs, warmup)]
-        return run_table(self.recording, unit).iloc[numbers]
+        table, phase_of = run_table(self.recording, unit).iloc[numbers], phases(self.recording)
+        return table.assign(phase=table["run"].map(phase_of))
 
     def timeline(self, runs: Sequence[int] | None = None, warmup: int = 0) -> Iterator[Slices]:
         return timeline(self.recording, select_runs(self.recording, runs, warmup))
@@ -58,7 +73,7 @@ class Session:
         from inspector.replay.operators import REGISTERED
 
         if (extensions := (dict(REGISTERED), dict(BACKENDS))) != self._extensions:
-            self._results, self._quantization, self._extensions = {}, {}, extensions
+            self._results, self._quantization, self._generations, self._extensions = {}, {}, {}, extensions
         policy = Policy.stated(allowed, precision)
         if policy not in self._results:
             self._results[policy] = RunResults(self.recording, policy)
@@ -123,6 +138,46 @@ class Session:
         with self.quantization(float_model, inputs) as analysis:
             tables = [suggest(sensitivity, target, most, times) for sensitivity in analysis.sensitivities()]
         return pd.concat(tables, ignore_index=True)
+
+    def changes_from(self, baseline: Session, limits: Limits, float_model: FloatSource = None) -> Changes:
+        def build(session: Session) -> Build:
+            def analysis() -> QuantizationAnalysis:
+                from inspector.quantization.analysis import QuantizationAnalysis
+
+                return QuantizationAnalysis(session.results(), float_model)
+
+            made = cache(analysis)  # its doubts are the diff's notes, and no warnings
+            return Build(session.recording, lambda run: made().true_outputs(run))
+
+        return find_changes(build(baseline), build(self), limits)
+
+    def generation(
+        self, reference: str = "replay", float_model: FloatSource = None, unit: str | None = None
+    ) -> Generation:
+        """It is kept, unless it is against a float model that the user gave, which could change."""
+        key = _is_float(reference, float_model), unit
+        if self._generations:
+            self.results()  # forgets them if an extension was registered since
+        if float_model is None and key in self._generations:
+            return self._generations[key]
+        with ExitStack() as stack:
+            analysis = cache(lambda: stack.enter_context(self.quantization(float_model))) if key[0] else None
+            compare = partial(self._compared_run, analysis)
+            found = generation(self.recording, unit, "float" if key[0] else "replay", compare)
+        if float_model is None and len(found.layers):
+            self._generations[key] = found
+        return found
+
+    def _compared_run(self, analysis: Callable[[], QuantizationAnalysis] | None, run: int) -> RunComparison:
+        from inspector.tokens.drift import RunComparison
+
+        trace, results = self.recording.trace(run), self.results()
+        if analysis:
+            return RunComparison(trace, *analysis().compare(run))
+        deque(results.compare(reference := results.reference(run)), maxlen=0)
+        return RunComparison(
+            trace, results.accumulated(run).observations, reference.results(), results.result(run).checks
+        )
 
     def tensor(self, node: str, run: int, output: int, iteration: int) -> torch.Tensor:
         if self.recording.files["record"] is None and self.recording.run(run).times_modules:

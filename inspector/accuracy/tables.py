@@ -8,7 +8,7 @@ import torch
 
 from inspector.accuracy.judging.judge import Check
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import Unknown
+from inspector.ir.graph import Unknown, outside_inputs
 from inspector.ir.recording import Recording
 from inspector.ir.trace import Observation, Trace, ValueKey
 from inspector.numerics.blocks import as_tensor
@@ -35,6 +35,17 @@ def compared(actual: Any, expected: Any) -> Row:
     if actual.shape != expected.shape:
         return {"status": f"shape differs: the reference is {list(expected.shape)}"}
     return {"status": COMPARED, **asdict(measure(actual, expected))}
+
+
+def error_growth(trace: Trace, accumulated: dict[int, Row]) -> dict[Observation, tuple[float, float]]:
+    """For each compared output: the largest accumulated error among the logged values that it reads, and its own."""
+    errors = {trace.observations[at]: row["rel_l2"] for at, row in accumulated.items() if row.get("rel_l2", -1) >= 0}
+    by_value = {one.key[0]: error for one, error in errors.items()}
+    growth = {}
+    for one, error in errors.items():
+        read = outside_inputs(trace.graph.upstream([one.key[0]], stop=by_value))
+        growth[one] = max((by_value.get(name, 0.0) for name in read), default=0.0), error
+    return growth
 
 
 def error_table(trace: Trace, checks: dict[ValueKey, Check], accumulated: dict[int, Row]) -> pd.DataFrame:

@@ -41,6 +41,7 @@ class Backend:
     # tenth is a cautious guess, which has not been tried on any backend.
     step_noise: float = 0.1
     float32_sums: tuple[str, ...] = ()  # the operators whose sums it keeps in float32, even in a float16 model
+    weight_key: str | None = None  # the pattern of the keys by which its blob asks for weights that are stored apart
     partitioner: str = "..."  # the code that makes its partitioner, for a message
     # What users add: bytes -> anything; (event, ticks) -> nanoseconds; (identifier, tensor) -> tensor.
     parse_metadata: Callable[[bytes], Any] | None = None

@@ -134,6 +134,7 @@ BACKEND = Backend(
     contradicts=_contradicts,
     replacements=_replacements,
     step_noise=0.01,
+    weight_key="[0-9a-f]{64}",
     partitioner="XnnpackPartitioner()",
     float32_sums=("mean", "sum"),
 )

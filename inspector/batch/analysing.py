@@ -56,7 +56,7 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
         timed = session.timed_runs(**options["profile"])
         summary["duration"] = timed["duration"].median() if runs["method"].nunique() < 2 else None
         profile = dump.profile(**options["profile"])
-        operators = profile["self_time"].where(profile["kind"] != "framework")
+        operators = profile["self_p50"].where(profile["kind"] != "framework")
         ranks = operators.rank(method="first", ascending=False).astype("Int64")
         rows["profile"] = _rows(profile.assign(rank=ranks), "profile")
     if recording.expects_graph:

@@ -27,7 +27,7 @@ COLUMNS = {
     | {"nan_in_output": _FLAG, "duration": _REAL, "unit": _TEXT, "warnings": _TEXTS}
     | {"findings": _COUNT, "notes": _TEXTS},
     "runs": {"run": _COUNT, "method": _TEXT, "duration": _REAL, "load_time": _REAL, "unit": _TEXT, "complete": _FLAG},
-    "profile": _typed(_TEXT, "method", "name", "kind", "op", "module", "source", "backend", "node", "unit")
+    "profile": _typed(_TEXT, "method", "name", "kind", "op", "module", "source", "backend", "node", "unit", "phase")
     | _typed(_COUNT, "instruction", "count", "rank")
     | _typed(_REAL, *TIMES, "share"),
     "culprits": _typed(_COUNT, "run", "instruction", "iteration", "output")

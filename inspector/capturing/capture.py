@@ -1,10 +1,12 @@
 """Runs a PyTorch model where it is, and writes a dump of it."""
 
 import fnmatch
+import math
 import os
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +61,7 @@ def capture(
     modules: Filter = "*",
     repeats: int = 1,
     warmup: int = 0,
+    pause: float = 0,
     tensors: bool = True,
     convert_inputs: bool = True,
     on: Target | None = None,
@@ -73,15 +76,18 @@ def capture(
         modules: patterns such as "blocks.*.attn", or a function of a module's path and the module.
         repeats: how many times to run all the inputs. `diff` needs five runs to judge times, and does best with 30.
         warmup: how many runs to make first, unrecorded.
+        pause: seconds to wait before each run. Runs that are spread over seconds are not all hit by one busy moment.
         tensors: False records only times.
         convert_inputs: moves inputs to the device of the model's weights and, if none has their float type, to that.
         on: one of `inspector.targets`, or any function from an ExportedProgram to a function of the inputs.
         taps: with `on`, the intermediate values to judge: True for all layers, or patterns of modules or nodes.
     """
+    if not 0 <= pause < math.inf:
+        raise InspectorError(f"pause is {pause}; give seconds from 0 up, such as 0.1")
     if on is not None:
         if modules != "*" or warmup or not tensors:
             raise InspectorError("modules, warmup and tensors are for a capture without on=; choose layers with taps=")
-        job = job_for(model, inputs, on, repeats)
+        job = replace(job_for(model, inputs, on, repeats), pause=pause)
         return capture_on_target(job, chosen_taps(job.program, taps), Path(folder).expanduser())
     if taps:
         raise InspectorError("taps need a target; give on=, or choose modules with modules=")
@@ -104,6 +110,7 @@ def capture(
         recorder = Recorder(writer := DumpWriter(buffer), model, devices, tensors)
         with recorder.hooked(chosen):
             for run in progress(runs * repeats, "capturing", "run"):
+                time.sleep(pause)
                 recorder.run(*_call(run))
         dump = writer.finish()
         (folder / DUMP).unlink(missing_ok=True)  # the old events must never meet the new tensors

@@ -106,6 +106,13 @@ class _Step:
         return self.findings.verdict == HEALTHY and (self.findings.widest_bound or {"allowed": 0})["allowed"] < _TIGHT
 
     @property
+    def is_full_precision(self) -> bool:
+        """Whether no layer needed the excuse of a narrow type."""
+        return not any(
+            check.narrow_type for check in self.session.results(*self.policy).explained(0)[0].checks.values()
+        )
+
+    @property
     def has_culprit(self) -> bool:
         return len(self.findings.culprits) > 0
 
@@ -137,6 +144,10 @@ class _Search:
             return
         tapped = self._tapped(self._every)
         yield
+        if tapped and tapped.is_full_precision and self._policy[1] is None:
+            # The backend could have computed in a narrow type, and does not. So no other capture gets that excuse.
+            self._policy = self._policy[0], "float32"
+            self.best = whole = replace(whole, policy=self._policy)
         change = _change(tapped.outputs, whole.outputs) if tapped else 0.0
         if tapped and (tapped.has_culprit or not whole.has_culprit):
             self.best = tapped

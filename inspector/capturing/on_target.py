@@ -52,6 +52,7 @@ class Job:
     target: Target
     eager_outputs: list[list[torch.Tensor]]  # of each call; none, if there was only a program
     keeps_files: bool = True  # the target's own, such as its program
+    pause: float = 0  # seconds before each run
 
 
 @contextmanager
@@ -77,6 +78,7 @@ def write_capture(job: Job, taps: Collection[str], folder: Path) -> None:
     with torch.no_grad(), whole_file(folder / BUFFER) as buffer:
         writer = DumpWriter(buffer)
         for run, call in enumerate(progress(job.calls, "capturing", "run")):
+            time.sleep(job.pause)
             try:
                 results, nanoseconds = _run(function, call, dtypes)
             except InspectorError:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from inspector.cli import options
-from inspector.dump import load
+from inspector.dump import load, session_of
 from inspector.render.errors import errors_text
 from inspector.render.profile import profile_text
 from inspector.render.text import paragraph
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
     dump = load(FOLDER)
     print(paragraph(_STORY))
     print('\n$ inspector profile "$(inspector demo --path)" --top 5\n')
-    print(profile_text(dump.profile(), dump.profile(), dump.runs(), assumed=True, top=5))
+    print(profile_text(dump.profile(), dump.profile(), session_of(dump).timed_runs(), assumed=True, top=5))
     print('\n$ inspector errors "$(inspector demo --path)" --sort instruction --top 10\n')
     print(errors_text(dump.errors(), "instruction", top=10))
     print('\n$ inspector diagnose "$(inspector demo --path)"\n')

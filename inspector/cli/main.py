@@ -18,12 +18,14 @@ from inspector.cli import (
     export,
     info,
     locate,
+    memory,
     plot,
     profile,
     quantization,
     report,
     repro,
     show,
+    tokens,
 )
 from inspector.cli.options import BAD_INPUT
 from inspector.exceptions import InspectorError, InspectorWarning
@@ -41,6 +43,8 @@ _VERBS = {
         errors,
         quantization,
         profile,
+        tokens,
+        memory,
         diff,
         batch,
         compare,

@@ -18,7 +18,7 @@ OK, FINDING, BAD_INPUT = 0, 1, 2
 INCONCLUSIVE = BAD_INPUT
 
 ERROR_COLUMNS = (*METRICS, "introduced", "allowed")
-_LIMITS = ("max_slowdown", "max_error", "max_fallbacks", "warmup")
+_LIMITS = ("max_slowdown", "max_error", "max_fallbacks", "max_memory_growth", "warmup")
 
 
 def add_files(parser: ArgumentParser) -> None:
@@ -93,6 +93,7 @@ def add_limits(parser: ArgumentParser, config: bool = True) -> None:
     group.add_argument("--max-slowdown", metavar="SHARE", type=share, help="such as 0.05 or 5%% (default: 10%%)")
     group.add_argument("--max-error", metavar="ERROR", type=share, help="relative L2 (default: by element type)")
     group.add_argument("--max-fallbacks", metavar="N", type=count, help="operators that may leave a delegate")
+    group.add_argument("--max-memory-growth", metavar="SHARE", type=share, help="of the weights, or of the arena")
     group.add_argument("--warmup", metavar="N", type=count, help="leave out each method's first runs")
     if config:
         _add_config(parser)

@@ -1,4 +1,4 @@
-"""Draw errors, times or the impact of quantizers as bars, or one quantizer's histogram."""
+"""Draw errors, times or the impact of quantizers as bars, or another picture of a dump."""
 
 import io
 from argparse import ArgumentParser, Namespace
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _OF_PROFILE = (*TIMES, "share", "count")
+_VIEWS = ("timeline", "breakdown", "tokens", "memory", "suggestions", "headroom")
 _PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -24,9 +25,9 @@ def configure(parser: ArgumentParser) -> None:
     what.add_argument("--histogram", metavar="NODE", help="a quantizer's input against its range; or name its layer")
     what.add_argument(
         "--metric",
-        choices=(*options.ERROR_COLUMNS, *_OF_PROFILE, "impact", "timeline", "breakdown"),
+        choices=(*options.ERROR_COLUMNS, *_OF_PROFILE, "impact", *_VIEWS),
         metavar="COLUMN",
-        help="such as rel_l2, introduced, self_time, impact, timeline or breakdown (default: rel_l2 or self_time)",
+        help=f"such as rel_l2, introduced, self_time or impact; or {', '.join(_VIEWS)} (default: rel_l2 or self_time)",
     )
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help=f"{', '.join(_PICTURES)} (default: METRIC.png)"
@@ -72,6 +73,14 @@ def _figure(dump: Dump, metric: str, arguments: Namespace) -> "Figure":
         return plot.timeline(dump, arguments.run or 0, unit=arguments.unit)
     if metric == "breakdown":
         return plot.breakdown(dump.profile(unit=arguments.unit))
+    if metric == "tokens":
+        return plot.tokens(dump, **options.reference(arguments))
+    if metric == "memory":
+        return plot.memory(dump, arguments.method if isinstance(arguments.method, str) else None)
+    if metric == "suggestions":
+        return plot.suggestions(dump.suggest_quantization(float_model=arguments.float_model))
+    if metric == "headroom":
+        return plot.headroom(dump.headroom())
     if metric == "impact":
         return plot.impact(dump.quantization(float_model=arguments.float_model))
     if metric in _OF_PROFILE:

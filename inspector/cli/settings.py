@@ -14,6 +14,7 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "max-slowdown": _NUMBER,
     "max-error": _NUMBER,
     "max-fallbacks": _COUNT,
+    "max-memory-growth": _NUMBER,
     "warmup": _COUNT,
 }
 

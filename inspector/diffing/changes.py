@@ -1,6 +1,6 @@
 """Gathers the changes of every method, and judges them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +9,14 @@ import pandas as pd
 from inspector.diffing import latency
 from inspector.diffing.aligning import ADDED, BOTH, REMOVED, Match, align
 from inspector.diffing.latency import TOO_FEW
-from inspector.diffing.parts import Level, MethodRuns, methods_of, shared_level
+from inspector.diffing.parts import Build, Level, MethodRuns, methods_of, shared_level
+from inspector.diffing.tolerances import FURTHER
 from inspector.exceptions import InspectorError
+from inspector.ir.memory import ARENA, WEIGHTS
 from inspector.ir.recording import Recording
 from inspector.ir.trace import CPU
 from inspector.numerics.names import METRIC_TYPES, METRICS
+from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, profile
 
 MAX_SLOWDOWN = 0.1
@@ -28,8 +31,11 @@ _COLUMNS = {
     "modules": ("method", "module", *latency.COLUMNS),
     "errors": ("method", "run", *_PART, "iteration", "output", *_MEASURED),
     "outputs": ("method", "run", "output", *_MEASURED),
+    "accuracy": ("method", "baseline", "candidate", "status", "decides"),
+    "memory": ("method", "kind", "baseline", "candidate", "change"),
 }
 _TYPES = {**METRIC_TYPES, "output": "Int64", "allowed": "float64", "differs": "boolean", "moved": "bool"}
+_TYPES |= {"decides": "bool"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Limits:
     max_error: float | None = None
     max_fallbacks: int | None = None
     warmup: int = 0
+    max_memory_growth: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -60,6 +67,8 @@ class Changes:
     modules: pd.DataFrame
     errors: pd.DataFrame
     outputs: pd.DataFrame
+    accuracy: pd.DataFrame
+    memory: pd.DataFrame
     notes: list[str]
     layers: list[str]
 
@@ -83,10 +92,29 @@ class Changes:
 
     @property
     def values_result(self) -> Result:
-        differs = pd.concat([self.outputs["differs"], self.errors["differs"]])
-        if differs.isna().all():
+        rows = pd.concat([table[["method", "differs"]] for table in (self.outputs, self.errors)])
+        if rows["differs"].isna().all():
             return self._unmade(self.limits.max_error)
-        return "failed" if differs.any() else "passed"
+        deciding = self.accuracy[self.accuracy["decides"]]
+        is_further = (deciding["status"] == FURTHER).any()
+        return "failed" if is_further or rows["differs"][~rows["method"].isin(deciding["method"])].any() else "passed"
+
+    @property
+    def gated_memory(self) -> pd.DataFrame:
+        return self.memory[self.memory["kind"].isin([WEIGHTS, ARENA])]
+
+    @property
+    def memory_result(self) -> Result:
+        limit, changes = self.limits.max_memory_growth, self.gated_memory["change"]
+        if limit is None:
+            return "passed"
+        return (
+            "failed"
+            if (changes > limit).any()
+            else "inconclusive"
+            if changes.empty or changes.isna().any()
+            else "passed"
+        )
 
     @property
     def operators_result(self) -> Result:
@@ -98,14 +126,14 @@ class Changes:
 
     @property
     def verdict(self) -> str:
-        results = {*self.time_results, self.values_result, self.operators_result}
+        results = {*self.time_results, self.values_result, self.operators_result, self.memory_result}
         return REGRESSED if "failed" in results else INCONCLUSIVE if "inconclusive" in results else PASSED
 
     def _unmade(self, limit: float | None) -> Result:
         """A diff that could check nothing at all must not pass."""
         times_checked = self.latency["status"].isin(latency.JUDGED).any()
         values_checked = self.outputs["differs"].notna().any() or self.errors["differs"].notna().any()
-        any_limit = (self.limits.max_slowdown, self.limits.max_error, self.limits.max_fallbacks) != (None, None, None)
+        any_limit = replace(self.limits, warmup=0) != Limits()
         return "skipped" if limit is None and (times_checked or values_checked or any_limit) else "inconclusive"
 
 
@@ -154,15 +182,36 @@ class _ChangeTables:
         values.compare_runs()
         self.notes |= values.notes
         self.layers = values.layers if self.layers is None else self.layers
-        return {"errors": pd.DataFrame(values.tensors), "outputs": pd.DataFrame(values.outputs)}
+        found = {"errors": pd.DataFrame(values.tensors), "outputs": pd.DataFrame(values.outputs)}
+        if values.accuracy and values.accuracy.problem:
+            self.notes[f"Which is closer to float cannot be said, as {values.accuracy.problem}."] = None
+        elif values.accuracy and (row := values.accuracy.row()):
+            found["accuracy"] = pd.DataFrame([row | {"decides": row["decides"] and self.limits.max_error is None}])
+        return found
+
+    def add_memory(self, baseline: Recording, candidate: Recording) -> None:
+        """Of the methods that both programs have, whether or not they ran."""
+        if not (baseline.files.get("program") and candidate.files.get("program")):
+            return
+        try:
+            old, new = (memory(side).table("kind") for side in (baseline, candidate))
+        except InspectorError as error:
+            self.notes[f"Memory is not compared: {error}."] = None
+            return
+        if old["method"].nunique() == new["method"].nunique() == 1:
+            old["method"] = new["method"]
+        table = old.rename(columns={"bytes": "baseline"}).merge(new.rename(columns={"bytes": "candidate"}))
+        before, after = table["baseline"].astype(float), table["candidate"].astype(float)
+        self.frames["memory"].append(table.assign(change=(after / before - 1).mask(after == before, 0)))
 
 
-def find_changes(baseline: Recording, candidate: Recording, limits: Limits) -> Changes:
+def find_changes(old_build: Build, new_build: Build, limits: Limits) -> Changes:
+    baseline, candidate = old_build.recording, new_build.recording
     if (baseline.totals is None) != (candidate.totals is None):
         raise InspectorError("a table of operator times cannot be lined up with a dump; give two of a kind")
     if baseline.totals is not None:
         return _changes_in_totals(profile(baseline, Query()), profile(candidate, Query()), limits)
-    old, new = methods_of(baseline), methods_of(candidate)
+    old, new = methods_of(old_build), methods_of(new_build)
     twins = [(old[name], new[name]) for name in new if name in old]
     if len(old) == len(new) == 1:
         twins = [(*old.values(), *new.values())]  # type: ignore[list-item]
@@ -178,6 +227,7 @@ def find_changes(baseline: Recording, candidate: Recording, limits: Limits) -> C
         tables.notes |= {f"{recording.salvage}.": None} if recording.salvage else {}
     for pair in twins:
         tables.add(*pair)
+    tables.add_memory(baseline, candidate)
     return tables.changes()
 
 

@@ -1,6 +1,7 @@
 """One side of a diff, and the parts that it can be lined up by."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -12,6 +13,13 @@ from inspector.ir.recording import CONSTANT, Recording, Run, Timings, by_method
 from inspector.profiling.profile import timed_methods
 
 Level = Literal["node", "module", "instruction"]
+FloatOutputs = Callable[[int], list[Any] | None]  # of a run; None if its float model is not wholly known
+
+
+@dataclass(frozen=True)
+class Build:
+    recording: Recording
+    float_outputs: FloatOutputs
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class MethodRuns:
     recording: Recording
     name: str | None
     runs: list[Run]
+    float_outputs: FloatOutputs
 
     @cached_property
     def graph(self) -> Graph | None:
@@ -74,9 +83,10 @@ class MethodRuns:
         ]
 
 
-def methods_of(recording: Recording) -> dict[str | None, MethodRuns]:
+def methods_of(build: Build) -> dict[str | None, MethodRuns]:
+    methods = by_method(build.recording.runs).items()
     return {
-        name: MethodRuns(recording, name, runs) for name, runs in by_method(recording.runs).items() if name != CONSTANT
+        name: MethodRuns(build.recording, name, runs, build.float_outputs) for name, runs in methods if name != CONSTANT
     }
 
 

@@ -1,15 +1,17 @@
 """Compares what two builds computed, run by run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from inspector.diffing.accuracy import AccuracyComparison
 from inspector.diffing.aligning import ADDED, REMOVED, REWRITTEN, Match
 from inspector.diffing.logged import LoggedTensor, TensorId, logged_tensors
 from inspector.diffing.parts import Level, MethodRuns, Part
-from inspector.ir.graph import layers
+from inspector.diffing.tolerances import QUANTIZED, type_tolerance, value_tolerances
+from inspector.ir.graph import layers, references
 from inspector.ir.recording import Run
 from inspector.ir.trace import loaded
 from inspector.numerics.blocks import as_tensor
@@ -21,19 +23,19 @@ from inspector.progress import progress
 Row = dict[str, Any]
 _WHICH = ("iteration", "output")
 
-# The relative L2 error that sound builds stay under, by the narrowest type in either.
-_ROUNDING = {"float16": 1e-2, "bfloat16": 5e-2}
-_FLOAT32, _QUANTIZED = 1e-4, 5e-2
-
 
 class ValueComparison:
     def __init__(
         self, sides: tuple[MethodRuns, MethodRuns], level: Level, pairs: list[Match], limit: float | None
     ) -> None:
+        old, new = sides
+        self._tolerances = [value_tolerances(side.graph) if side.graph else {} for side in sides]
+        self.accuracy = None
+        if old.graph and new.graph:
+            self.accuracy = AccuracyComparison((old.graph, new.graph), (old.float_outputs, new.float_outputs))
         self._sides, self._level, self._limit = sides, level, limit
         self._by_new = {pair.new.name: pair for pair in pairs if pair.new}
         self._by_old = {pair.old.name: pair for pair in pairs if pair.old}
-        self._quantized = any(node.info.quantizer_role for side in sides if side.graph for node in side.graph.walk())
         self.tensors: list[Row] = []
         self.outputs: list[Row] = []
         self.notes: dict[str, None] = {}
@@ -73,20 +75,33 @@ class ValueComparison:
             [loaded(output) for output in side.recording.trace(run.number, graph=False).outputs]
             for side, run in zip(self._sides, runs, strict=True)
         )
-        dtypes = {held.dtype for held in (*old.values(), *new.values())} | set(map(_dtype, before + after))
-        narrow = [_QUANTIZED if dtype.startswith(("float8", "q")) else _ROUNDING.get(dtype, 0) for dtype in dtypes]
-        limit = max(_QUANTIZED if self._quantized else _FLOAT32, *narrow, 0) if self._limit is None else self._limit
+        if self.accuracy:
+            self.accuracy.add((runs[0].number, runs[1].number), (before, after))
+        # With no graph to say what lies on the way to a tensor, any type in the run may.
+        unplaced = [
+            type_tolerance([*(held.dtype for held in logged.values()), *map(_dtype, outputs)])
+            for logged, outputs in ((old, before), (new, after))
+        ]
+
+        def tolerance(*values: str | None) -> float:
+            return max(
+                known.get(value or "", other)
+                for known, value, other in zip(self._tolerances, values, unplaced, strict=True)
+            )
+
         run = {"run": runs[1].number}
-        self.tensors += [run | row for row in self._tensor_rows(old, new, limit)]
+        self.tensors += [run | row for row in self._tensor_rows(old, new, tolerance)]
         for index in range(max(len(before), len(after))):
             if index < min(len(before), len(after)):
-                row = self._measured(after[index], before[index], limit)
+                row = self._measured(
+                    after[index], before[index], tolerance(*(_result(side, index) for side in self._sides))
+                )
             else:
                 row = {"status": f"only in the {'candidate' if index < len(after) else 'baseline'}", "differs": True}
             self.outputs.append(run | {"output": index} | row)
 
     def _tensor_rows(
-        self, old: dict[TensorId, LoggedTensor], new: dict[TensorId, LoggedTensor], limit: float
+        self, old: dict[TensorId, LoggedTensor], new: dict[TensorId, LoggedTensor], tolerance: Callable[..., float]
     ) -> Iterator[Row]:
         agreeing: set[str] = set()
         for (name, *which), held in new.items():
@@ -100,7 +115,9 @@ class ValueComparison:
                 actual, expected = held.read(), other.read()
                 if pair.presence == REWRITTEN and actual.numel() == expected.numel():
                     expected = expected.reshape(actual.shape)
-                row = self._measured(actual, expected, limit) | ({} if held.is_used else {"differs": False})
+                row = self._measured(actual, expected, tolerance(other.value, held.value)) | (
+                    {} if held.is_used else {"differs": False}
+                )
                 if not row.get("differs"):
                     agreeing.add(held.value or "")
                 elif self.layers is None:
@@ -118,7 +135,7 @@ class ValueComparison:
     def _is_lone(self, node: str | None, pairs: dict[str, Match]) -> bool:
         return self._level == "node" and node in pairs and pairs[node or ""].presence in (ADDED, REMOVED)
 
-    def _measured(self, actual: Any, expected: Any, limit: float) -> Row:
+    def _measured(self, actual: Any, expected: Any, tolerance: float) -> Row:
         if actual is None or expected is None:
             return {"status": "not a tensor or a number"}
         actual, expected = as_tensor(actual), as_tensor(expected)
@@ -126,10 +143,15 @@ class ValueComparison:
         if actual.shape != expected.shape:
             return row | {"status": f"shape differs: the baseline is {list(expected.shape)}", "differs": True}
         scan = Scan(actual, expected, Closeness.default(actual.dtype))
-        is_exact = not (actual.is_floating_point() or actual.is_complex() or (self._quantized and actual.itemsize == 1))
-        metrics, limit = scan.metrics(), 0 if is_exact and self._limit is None else limit
+        is_level = tolerance == QUANTIZED and actual.itemsize <= 2
+        is_exact = not (actual.is_floating_point() or actual.is_complex() or is_level)
+        metrics, limit = scan.metrics(), self._limit if self._limit is not None else 0 if is_exact else tolerance
         differs = bool(scan.nonfinite_mismatches or metrics.rel_l2 > limit)
         return row | {"status": COMPARED, **asdict(metrics), "allowed": limit, "differs": differs}
+
+
+def _result(side: MethodRuns, index: int) -> str | None:
+    return next(references(list(side.graph.results[index : index + 1])), None) if side.graph else None
 
 
 def _same_input(old: Any, new: Any) -> bool:

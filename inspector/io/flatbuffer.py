@@ -131,6 +131,13 @@ class Tables:
         elements += np.arange(0, len(elements) * width, width)
         return lengths, elements
 
+    def extents(self, field: Field) -> list[tuple[int, int]]:
+        """Where each table's vector of bytes starts, and its length; (0, 0) if absent."""
+        present, positions = self._field(field, 4)
+        found = np.zeros((2, len(self)), np.int64)
+        found[:, present] = self._extents(self.file.follow(positions), 1)
+        return list(zip(*found.tolist(), strict=True))
+
     def numbers(self, field: Field, most: int = _MOST_ELEMENTS, what: str = "elements") -> tuple[Ints, NDArray[Any]]:
         """Each table's vector length, and all elements end to end."""
         lengths, elements = self.vector(field, most, what)

@@ -192,6 +192,15 @@ class Graph:
         return frozenset(constants)
 
     @cached_property
+    def foldable(self) -> frozenset[str]:
+        """The constants that are the same in every run, which those that follow from a random draw are not."""
+        drawn: set[str] = set()
+        for node in self.nodes:
+            if node.info.may_draw or not drawn.isdisjoint(node.inputs):
+                drawn.update(node.outputs)
+        return self.constants - drawn
+
+    @cached_property
     def by_name(self) -> dict[str, Node]:
         return {node.name: node for node in self.walk()}
 

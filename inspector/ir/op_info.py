@@ -24,6 +24,7 @@ _DIVIDING_STEPS = ("floor_divide", "remainder", "fmod")
 _LEFT_FACTORS = {"linear": "input", "addmm": "mat1", "baddbmm": "batch1", "mm": "self", "bmm": "self", "matmul": "self"}
 _LEFT_FACTORS |= {"mixed_linear": "input", "mixed_mm": "input"}
 _CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
+_DRAWS = ("rand", "bernoulli", "normal", "uniform", "multinomial", "exponential", "dropout", "native_dropout")
 _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax", "softmax", "log_softmax")
 
 
@@ -38,6 +39,7 @@ class OpInfo:
     is_convolution: bool
     is_softmax: bool
     is_attention: bool
+    may_draw: bool  # random numbers
 
     @property
     def is_product(self) -> bool:
@@ -66,4 +68,5 @@ def op_info(family: str) -> OpInfo:
         is_convolution=family in _CONVOLUTIONS,
         is_softmax=family in _SOFTMAXES,
         is_attention="sdpa" in family or family == "scaled_dot_product_attention",
+        may_draw=family.startswith(_DRAWS),
     )

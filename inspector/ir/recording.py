@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from inspector.exceptions import InspectorError, warn
 from inspector.ir.graph import Graph, Node, Values
+from inspector.ir.memory import MemoryPlan
 from inspector.ir.trace import Trace
 from inspector.ir.units import Clock
 
@@ -122,6 +123,14 @@ class Recording:
 
     def trace(self, run: int, *, graph: bool = True, tensors: bool = True) -> Trace:
         """Raises if a part that is asked for is absent. Leaving one out spares the files that it needs."""
+        self._refuse()
+
+    def sizes(self, run: int) -> dict[str, int]:
+        """What the graph's dynamic sizes were, by their expressions, as far as logged shapes or given inputs show."""
+        return {}
+
+    def memory_plans(self) -> list[MemoryPlan]:
+        """One for each method of the program."""
         self._refuse()
 
     def require_graph(self) -> None:

@@ -1,10 +1,14 @@
 """The names of metrics, outcomes and element types, for code that must not import torch."""
 
+import re
+
 METRICS = ("max_abs", "mean_abs", "max_rel", "mse", "rel_l2", "snr_db", "cosine", "pcc", "mismatches", "nonfinite")
 METRIC_TYPES = {name: "Int64" if name in ("mismatches", "nonfinite") else "float64" for name in METRICS}
 
 # For these, higher is better.
 LIKENESSES = ("snr_db", "cosine", "pcc")
+
+FLOAT16_MAX = 65504.0
 
 COMPARED = "compared"
 UNPAIRED = ONLY_ACTUAL, ONLY_EXPECTED = "only in actual", "only in expected"
@@ -12,3 +16,9 @@ UNPAIRED = ONLY_ACTUAL, ONLY_EXPECTED = "only in actual", "only in expected"
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def element_bytes(dtype: str) -> int:
+    """An element type's name has its bits, but for bool and the packed ones, which take a byte."""
+    bits = re.search(r"\d+", dtype)
+    return max(int(bits[0]) // 8 if bits else 1, 1)

@@ -11,12 +11,14 @@ from inspector.exceptions import InspectorError, warn
 from inspector.ir.graph import enclosing
 from inspector.ir.names import completed
 from inspector.ir.recording import Recording, Run, Timings, by_method
+from inspector.profiling.phases import phases
 
 GROUPINGS = {"op": [], "op_type": ["op"], "module": ["module"], "backend": ["backend"], "shape": ["op", "shape"]}
 FRAMEWORK, UNKNOWN = "(framework)", "(unknown)"
-TIMES = ["p10", "p50", "p90", "mean", "min", "max", "self_time"]
+TIMES = ["p10", "p50", "p90", "mean", "min", "max", "self_time", "self_p50"]
 
 _LABELS = ["instruction", "name", "kind", "op", "module", "source", "backend", "node", "inferred", "clock", "metadata"]
+_LABELS += ["foldable"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,12 @@ def profile(recording: Recording, query: Query) -> pd.DataFrame:
         raise InspectorError(
             "a depth is for the profile by module, and counts from 1; group by module, or leave it out"
         )
-    unit, methods = clock.unit(query.unit), list(timed_methods(recording, runs))
+    unit, phase_of = clock.unit(query.unit), phases(recording)
+    methods = [
+        (phase, *timed)
+        for phase in dict.fromkeys(phase_of.get(run.number) for run in runs)
+        for timed in timed_methods(recording, [run for run in runs if phase_of.get(run.number) == phase])
+    ]
     if not methods:
         raise InspectorError(f"{recording.name}: has no timed run; execute the method before writing the dump")
     if query.module:
@@ -49,7 +56,8 @@ def profile(recording: Recording, query: Query) -> pd.DataFrame:
             query, module=completed(query.module, modules, "no time is tied to a module", "the profile by module")
         )
     frames = [
-        _method_profile(recording, chosen, timings, query).assign(method=name) for name, chosen, timings in methods
+        _method_profile(recording, chosen, timings, query).assign(method=name, phase=phase)
+        for phase, name, chosen, timings in methods
     ]
     table = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
     if table.empty:
@@ -59,7 +67,12 @@ def profile(recording: Recording, query: Query) -> pd.DataFrame:
     divisors = own.map({name: clock.ticks_per(unit, name) for name in set(own)}).astype(float)
     table[TIMES] = table[TIMES].div(divisors.fillna(1), axis=0)
     table = table.assign(unit=own.mask(divisors.notna(), unit), clock=np.where(table["counted"], "host", "backend"))
-    return table[["method", *(GROUPINGS[query.by] or _LABELS), "count", "unit", *TIMES, "share"]]
+    return table[["method", *(GROUPINGS[query.by] or _LABELS), "count", "unit", *TIMES, "share", "phase"]]
+
+
+def costliest_first(profile: pd.DataFrame) -> pd.DataFrame:
+    """By the median self time, which one stall cannot move. A table of totals has only their sums."""
+    return profile.sort_values(["self_p50", "self_time"], ascending=False, kind="stable")
 
 
 def select_runs(recording: Recording, numbers: Sequence[int] | None, warmup: int) -> list[Run]:
@@ -111,9 +124,7 @@ def _method_profile(recording: Recording, runs: list[Run], timings: Timings, que
     if table.empty:
         return table
     table = table.assign(share=table["self_time"] / whole if whole else np.nan)
-    if columns:
-        return table.sort_values("self_time", ascending=False, kind="stable")
-    return table
+    return costliest_first(table) if columns else table
 
 
 def _group_labels(items: pd.DataFrame, depth: int | None) -> pd.DataFrame:
@@ -144,7 +155,13 @@ def _statistics(samples: pd.DataFrame, run_count: int) -> pd.DataFrame:
     table = pd.concat([percentiles, by_item["total"].agg(["mean", "min", "max"])], axis=1)
     whole = by_item[["total", "own"]].count().eq(by_item.size(), axis=0)
     table[~whole["total"]] = np.nan
-    return table.assign(self_time=by_item["own"].sum().where(whole["own"]) / run_count, count=by_item["count"].sum())
+    # The lower median, so that a stall in one of two runs does not count. A branch counts as often as it was taken.
+    median = by_item["own"].quantile(0.5, interpolation="lower") * by_item.size() / run_count
+    return table.assign(
+        self_time=by_item["own"].sum().where(whole["own"]) / run_count,
+        self_p50=median.where(whole["own"]),
+        count=by_item["count"].sum(),
+    )
 
 
 def _profile_of_totals(totals: pd.DataFrame, recording: Recording, query: Query) -> pd.DataFrame:
@@ -160,10 +177,11 @@ def _profile_of_totals(totals: pd.DataFrame, recording: Recording, query: Query)
     table = groups.agg(min=("min", "min"), max=("max", "max"), count=("count", _sum), self_time=("total", _sum))
     table = table.reset_index().astype({"count": "Int64"})
     table = table.assign(mean=table["self_time"] / table["count"].astype(float), p10=np.nan, p50=np.nan, p90=np.nan)
+    table = table.assign(self_p50=np.nan, phase=None)
     table["share"] = table["self_time"] / table.groupby("method", dropna=False)["self_time"].transform(_sum)
     table[TIMES] /= ticks
     table = table.assign(unit=unit).sort_values("self_time", ascending=False, kind="stable", ignore_index=True)
-    return table[["method", *labels, "count", "unit", *TIMES, "share"]]
+    return table[["method", *labels, "count", "unit", *TIMES, "share", "phase"]]
 
 
 def _sum(values: "pd.Series[float]") -> float:

@@ -1,7 +1,7 @@
 """Holds what the questions about one dump's quantization share: float models, their replays, and sensitivities."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -24,8 +24,10 @@ from inspector.ir.trace import Trace, ValueKey
 from inspector.numerics.metrics import digest
 from inspector.quantization.against_float import BORROWED, StoredGraph, against_float, float_outputs, marked
 from inspector.quantization.float_model import FloatModel, nodes_named
+from inspector.quantization.headroom import headroom_table
 from inspector.quantization.qparams import QParams
 from inspector.quantization.quantizers import Quantizer
+from inspector.quantization.recipe import suggest_changes
 from inspector.quantization.sensitivity import Sensitivity
 from inspector.quantization.table import quantizer_table
 
@@ -53,15 +55,28 @@ class QuantizationAnalysis:
         return list(dict.fromkeys([*(note for part in parts for note in part.notes), *self._notes]))
 
     def errors(self, run: int, checks: dict[ValueKey, Check]) -> pd.DataFrame:
+        return error_table(self._recording.trace(run), checks, self.compare(run)[0])
+
+    def compare(self, run: int) -> tuple[dict[int, dict[str, Any]], list[Any]]:
+        """Each observation against the float model, by its position in the trace; and the float model's outputs."""
         trace = self._recording.trace(run)
         model = self._model(trace)
         if not model.quantizers and trace.graph.dtypes.isdisjoint(HALF_TYPES):
             self._notes.append(f"{self._recording.files['record']}: has no quantizers, so its float model is its graph")
-        reference = self._reference(trace, None, self._float_states)
-        comparisons = against_float(trace, model, reference, self._stored(trace))
+        reference, stored = self._reference(trace, None, self._float_states), self._stored(trace)
+        comparisons = against_float(trace, model, reference, stored)
         self._float_states.save(reference.state_after())
         self._note_borrowed(comparisons.values())
-        return error_table(trace, checks, comparisons)
+        return comparisons, float_outputs(reference, stored) if stored else reference.results()
+
+    def true_outputs(self, run: int) -> list[Any] | None:
+        """The float model's, if it is wholly known and owes nothing to the device."""
+        trace = self._results.trace(run)
+        if not all(map(self._model(trace).covers, self._model(trace).quantizers)):
+            return None
+        reference = self._reference(trace, None, self._float_states).finish()
+        self._float_states.save(reference.state_after())
+        return None if reference.lender(references(list(reference.trace.graph.results))) else reference.results()
 
     def output_errors(self, run: int, keep_float: Names) -> pd.DataFrame:
         """Of the device's outputs or, with `keep_float`, of those predicted with some layers in float."""
@@ -88,6 +103,21 @@ class QuantizationAnalysis:
 
     def table(self, by: str, keep_float: Names = None) -> pd.DataFrame:
         return quantizer_table(self.sensitivities(), self._kept(keep_float), by)
+
+    def changes(self) -> pd.DataFrame:
+        tables = []
+        for sensitivity in self.sensitivities():
+            runs = [run for run in self._recording.runs if run.method == sensitivity.method]
+            tables.append(suggest_changes(sensitivity, {backend for run in runs for backend in run.backends.values()}))
+        return pd.concat(tables, ignore_index=True)
+
+    def headroom(self) -> pd.DataFrame:
+        def references() -> Iterator[Reference]:
+            for run in (run for run in self._recording.runs if run.graph):
+                yield (reference := self._reference(self._results.trace(run.number), None, self._float_states))
+                self._float_states.save(reference.state_after())
+
+        return headroom_table(references())
 
     def arrival(self, node: str) -> tuple[Quantizer, torch.Tensor, QParams]:
         """What reaches the quantizer that a node is, or the costliest one of a layer."""
@@ -119,7 +149,7 @@ class QuantizationAnalysis:
             if not self._sensitivities:
                 raise InspectorError(
                     f"{self._recording.files['record']}: has no quantizers in a method that ran; this is a question "
-                    "for a quantized model. To check a float one, use diagnose"
+                    "for a quantized model. To check a float one, use diagnose; for float16's range, headroom"
                 )
         return self._sensitivities
 

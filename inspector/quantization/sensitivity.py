@@ -70,13 +70,30 @@ class Sensitivity:
     def predict(self, kept: frozenset[Node]) -> tuple[float, float]:
         """The outputs' relative L2 error and cosine to the float model's, as means over the inputs."""
         if kept not in self._predictions:
-            outputs = (output for _, output in self._run_all(self.model.keeping(kept)))
-            pairs = [measure(output, wanted) for output, (_, wanted) in zip(outputs, self._float_runs, strict=True)]
-            self._predictions[kept] = (
-                sum(pair.rel_l2 for pair in pairs) / len(pairs),
-                sum(pair.cosine for pair in pairs) / len(pairs),
-            )
+            self._predictions[kept] = self.predict_changed(self.model.keeping(kept), {})
         return self._predictions[kept]
+
+    def predict_changed(self, graph: Graph, weights: Values) -> tuple[float, float]:
+        """The same for any variant of the graph, with these values in place of some dequantized weights."""
+        outputs = (output for _, output in self._run_all(graph, weights))
+        pairs = [measure(output, wanted) for output, (_, wanted) in zip(outputs, self._float_runs, strict=True)]
+        return sum(pair.rel_l2 for pair in pairs) / len(pairs), sum(pair.cosine for pair in pairs) / len(pairs)
+
+    def float_weight(self, quantizer: Quantizer) -> torch.Tensor:
+        weight: torch.Tensor = self._weights[quantizer.source]
+        return weight
+
+    def float_ranges(self, quantizers: Sequence[Quantizer]) -> dict[Quantizer, tuple[float, float]]:
+        """The least and the greatest value that reaches each in the float model, as calibration would see them."""
+        ranges = dict.fromkeys(quantizers, (0.0, 0.0))
+        sources = {quantizer: self.model.float_graph.by_name[quantizer.node.name].inputs[0] for quantizer in quantizers}
+        for given, _ in self._float_runs:
+            values = self._all_values(self.model.float_graph, given)
+            for quantizer, (low, high) in ranges.items():
+                if torch.is_tensor(tensor := values.get(sources[quantizer])) and tensor.numel():
+                    least, greatest = tensor.nan_to_num(0, 0, 0).aminmax()
+                    ranges[quantizer] = min(low, float(least)), max(high, float(greatest))
+        return ranges
 
     def _all_values(self, graph: Graph, given: Values) -> Values:
         """Those of the quantizers too, read or not; in a loop, those of the last pass."""
@@ -88,15 +105,16 @@ class Sensitivity:
 
     @cached_property
     def _float_runs(self) -> list[tuple[Values, torch.Tensor]]:
-        return self._run_all(self.model.float_graph)
+        return self._run_all(self.model.float_graph, {})
 
-    def _run_all(self, graph: Graph) -> list[tuple[Values, torch.Tensor]]:
+    def _run_all(self, graph: Graph, weights: Values) -> list[tuple[Values, torch.Tensor]]:
         """For each input in turn, what the replay starts from and its outputs."""
         runs = []
         state: Values = {}
+        nodes = [node for node in _live(graph) if weights.keys().isdisjoint(node.outputs)]
         for sample in self._samples:
-            given = self._weights | state | sample
-            final = self._replay(graph, given, _live(graph)).finish()
+            given = self._weights | weights | state | sample
+            final = self._replay(graph, given, nodes).finish()
             state = {buffer: final[value] for buffer, value in graph.state.items()}
             runs.append((given, self._outputs(graph, final)))
         return runs

@@ -1,11 +1,13 @@
 """Chooses layers to keep in float. Impacts draw up a short list, and replays of the whole model pick from it."""
 
 import math
+from collections.abc import Callable
 
 import pandas as pd
 
 from inspector.exceptions import InspectorError, warn
 from inspector.ir.graph import Node
+from inspector.profiling.phases import DECODE, PREFILL
 from inspector.progress import progress
 from inspector.quantization.float_model import nodes_named
 from inspector.quantization.quantizers import WEIGHT, layer_name
@@ -20,7 +22,7 @@ def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, pr
     """One row a layer. Each has the error predicted with it and all above it in float."""
     if target is not None and not target >= 0:
         raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
-    search = _Search(sensitivity)
+    search = LayerSearch(sensitivity)
     limit = len(search.layers) if most is None else most
     # Replays see how errors interact, but also chance: any change reshuffles the rounding after it. Try both ways.
     tries = [search.choose(target, limit, short_list) for short_list in (1, _SHORT_LIST)]
@@ -39,7 +41,7 @@ def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, pr
             sensitivity.method,
             layer,
             *sensitivity.predict(search.nodes(chosen[: index + 1])),
-            search.added_bytes(layer),
+            search.added_bytes(search.nodes([layer])),
             *_time(profile, sensitivity, layer),
         )
         for index, layer in enumerate(chosen)
@@ -47,7 +49,7 @@ def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, pr
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-class _Search:
+class LayerSearch:
     def __init__(self, sensitivity: Sensitivity) -> None:
         self._sensitivity, graph = sensitivity, sensitivity.model.graph
         # The squared error that goes once all of some layers are in float. A quantizer's readers share it evenly.
@@ -76,7 +78,7 @@ class _Search:
         chosen: list[str] = []
         for _ in progress(range(limit), "choosing", "layer"):
             now = self.error(chosen)
-            moves = self._moves(chosen, limit - len(chosen))[:short_list]
+            moves = self.moves(chosen, limit - len(chosen), cost=len)[:short_list]
             if not moves or (target is not None and now <= target):
                 break
             chosen += max(moves, key=lambda move: (now**2 - self.error([*chosen, *move]) ** 2) / len(move))
@@ -84,26 +86,25 @@ class _Search:
             chosen.pop()
         return chosen
 
-    def _moves(self, chosen: list[str], room: int) -> list[list[str]]:
-        """Layers to add, the most promising first. Where two layers need one quantizer, they go together."""
-        kept = self._members(chosen)
+    def moves(self, chosen: list[str], room: int, cost: Callable[[list[str]], float]) -> list[list[str]]:
+        """Layers to add, the most promising for their cost first. Where two need one quantizer, they go together."""
+        kept = self.members(chosen)
 
         def promise(move: list[str]) -> float:
-            after = kept | self._members(move)
-            return sum(gain for layers, gain in self._gains.items() if layers <= after and not layers <= kept) / len(
-                move
-            )
+            after = kept | self.members(move)
+            gains = (gain for layers, gain in self._gains.items() if layers <= after and not layers <= kept)
+            return sum(gains) / cost(move)
 
         moves = dict.fromkeys(tuple(sorted(layers - kept)) for layers in self._gains)
         moves |= {(name,): None for name, members in self._fused.items() if members.isdisjoint(kept)}
         return sorted((list(move) for move in moves if 0 < len(move) <= room), key=promise, reverse=True)
 
-    def _members(self, names: list[str]) -> frozenset[str]:
+    def members(self, names: list[str]) -> frozenset[str]:
         return frozenset(member for name in names for member in self._fused.get(name, (name,)))
 
-    def added_bytes(self, layer: str) -> int:
+    def added_bytes(self, nodes: frozenset[Node]) -> int:
         """Float32 weights, less the packed integers. Scales are not counted."""
-        nodes, graph = self.nodes([layer]), self._sensitivity.model.graph
+        graph = self._sensitivity.model.graph
         added = {}  # by weight, since a layer that is called twice may dequantize it twice
         for quantizer in self._sensitivity.model.quantizers:
             measurements = self._sensitivity.measurements[quantizer]
@@ -114,7 +115,8 @@ class _Search:
 
 
 def _time(profile: pd.DataFrame, sensitivity: Sensitivity, layer: str) -> tuple[float, str]:
-    """What the layer takes now, quantized. NaN if no event is tied to it."""
+    """What the layer takes now, quantized. NaN if no event is tied to it; of a language model, a decode step's."""
     inside = (profile["module"].fillna("") + ".").str.startswith(f"{layer}.")
     rows = profile[(profile["method"] == sensitivity.method) & (inside | (profile["node"] == layer))]
+    rows = rows[rows["phase"] != PREFILL] if (rows["phase"] == DECODE).any() else rows
     return rows["self_time"].sum(min_count=1), next(iter(rows["unit"]), profile["unit"].iloc[-1])

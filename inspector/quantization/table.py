@@ -7,11 +7,15 @@ import pandas as pd
 
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Node
+from inspector.quantization.qparams import NARROW, OUTLIERS, Fit
 from inspector.quantization.quantizers import WEIGHT, Quantizer
 from inspector.quantization.sensitivity import Measurement, Sensitivity
 
 GROUPINGS = ("quantizer", "layer", "module")
 MEASURED, KEPT, NO_ORIGINAL, NOT_REPLAYED = "measured", "kept in float", "no float weight", "not replayed"
+
+_CLEAN_DB = 40  # about what 8 bits give normally distributed values at best
+_FEW = 0.001  # of the values; if no more are clipped, it is they that are unusual, and not the range
 
 _COLUMNS = (
     *("method", "node", "layer", "module", "source", "kind", "granularity", "bits", "scale", "zero_point", "status"),
@@ -81,4 +85,14 @@ def _row(quantizer: Quantizer, measurements: list[Measurement], kept: frozenset[
         "clipped": sum(fit.clipped for fit in fits) / count if count else math.nan,
         "impact": 0.0 if is_kept else sum(measurement.impact for measurement in measurements) / len(measurements),
     }
-    return {**row, **described, **measured, "trouble": worst.trouble, "evidence": worst.evidence}
+    return {**row, **described, **measured, **({} if is_kept else _trouble(worst, measured))}
+
+
+def _trouble(worst: Fit, figures: dict[str, Any]) -> dict[str, str | None]:
+    """That of the worst input, unless the row's own figures, which are of all inputs, speak against it."""
+    if figures["sqnr_db"] >= _CLEAN_DB:
+        return {}
+    if worst.trouble == NARROW and figures["clipped"] < _FEW:
+        few = f"clipping {worst.clipped:,} of {worst.count:,} values makes most of its error"
+        return {"trouble": OUTLIERS, "evidence": f"{few}: {worst.evidence}"}
+    return {"trouble": worst.trouble, "evidence": worst.evidence}

@@ -8,9 +8,24 @@ import pandas as pd
 from inspector.diffing.aligning import ADDED, REMOVED, REWRITTEN
 from inspector.diffing.changes import Changes
 from inspector.diffing.latency import CONFIDENCE, ENOUGH_RUNS, FASTER, FEWEST_RUNS, JUDGED, SLOWER, TOO_FEW, UNCLEAR
+from inspector.diffing.tolerances import AS_CLOSE, CLOSER, FURTHER
+from inspector.exceptions import InspectorError
+from inspector.ir.memory import ARENA, WEIGHTS
 from inspector.numerics.names import COMPARED
 from inspector.render.checks import GateCheck
-from inspector.render.text import Card, Entry, counted, layer_list, module_name, number, paragraph, short_op, top_rows
+from inspector.render.text import (
+    Card,
+    Entry,
+    byte_size,
+    counted,
+    digits,
+    layer_list,
+    module_name,
+    number,
+    paragraph,
+    short_op,
+    top_rows,
+)
 
 
 def diff_checks(changes: Changes) -> list[GateCheck]:
@@ -19,6 +34,7 @@ def diff_checks(changes: Changes) -> list[GateCheck]:
         *(GateCheck(_time_name(row, changes), result, _latency(row, changes)) for row, result in times),
         GateCheck("values", changes.values_result, _values(changes)),
         GateCheck("operators", changes.operators_result, _structure(changes)),
+        *([GateCheck("memory", changes.memory_result, memory)] if (memory := _memory(changes)) else []),
     ]
 
 
@@ -40,6 +56,27 @@ def diff_text(changes: Changes, top: int = 8) -> str:
     return "\n\n".join(filter(None, ["\n".join(lines), *tables, notes]))
 
 
+def compared_figures(latency: pd.DataFrame, accuracy: pd.DataFrame, memory: pd.DataFrame) -> pd.DataFrame:
+    """What is known of both builds: each figure's `name`, and each side's value as a number and as text."""
+    rows: list[tuple[Any, str, Any]] = [
+        (row, f"median time, {row['unit']}", number) for row in latency.to_dict("records")
+    ]
+    rows += [(row, "error against float", number) for row in accuracy.to_dict("records")]
+    rows += [(row, row["kind"], byte_size) for row in memory.to_dict("records") if row["kind"] in (WEIGHTS, ARENA)]
+    several = len({row["method"] for row, *_ in rows}) > 1
+    found = [
+        {"name": f"{row['method']}: {name}" if several else name}
+        | {side: float(row[side]) for side in _SIDES}
+        | {f"{side}_text": form(row[side]) for side in _SIDES}
+        for row, name, form in rows
+        if not any(pd.isna(row[side]) for side in _SIDES)
+    ]
+    if not found:
+        raise InspectorError("the diff has no times, errors against float or memory to draw; its notes say why")
+    return pd.DataFrame(found)
+
+
+_SIDES = ("baseline", "candidate")
 _RIGHT = ("change", "interval")
 
 
@@ -101,9 +138,15 @@ def _values(changes: Changes) -> str:
     outputs, errors, first = changes.outputs, changes.errors, changes.first_difference
     if outputs["differs"].isna().all() and errors["differs"].isna().all():
         return "the runs had other inputs" if len(outputs) else "both dumps need tensors, and their debug buffers"
+    parts = [_accuracy(row, changes) for row in changes.accuracy.to_dict("records")]
+    if changes.accuracy["decides"].any() and changes.accuracy["decides"].sum() == outputs["method"].nunique():
+        return ". ".join(parts)  # how far apart the two are says nothing then
     differing = outputs[outputs["differs"].fillna(False)]
     worst = (differing if len(differing) else outputs).sort_values("rel_l2", ascending=False)
-    parts = [f"output {row['output']} {_distance(row)}" for row in worst.head(1).to_dict("records")]
+    if len(differing) or first is None:
+        parts[:0] = [f"output {row['output']} {_distance(row)}" for row in worst.head(1).to_dict("records")]
+    else:
+        parts[:0] = ["the outputs agree, but a tensor on the way does not" if len(outputs) else "a tensor differs"]
     if first is not None:
         parts.append(f"They first part at {_place(first, changes.level)}, which {_distance(first.to_dict())}")
         if len(changes.layers) > 1:
@@ -122,7 +165,28 @@ def _distance(row: dict[Any, Any]) -> str:
         return "has NaN or Inf on one side only"
     if pd.isna(row["rel_l2"]):
         return "is the same NaN or Inf in both" if row["nonfinite"] else "has no elements"
-    return f"is off by {number(row['rel_l2'])} (relative L2), where {number(row['allowed'])} is allowed"
+    is_near = row["differs"] and number(row["rel_l2"]) == number(row["allowed"])
+    error = digits(row["rel_l2"]) if is_near else number(row["rel_l2"])
+    return f"is off by {error} (relative L2), where {number(row['allowed'])} is allowed"
+
+
+def _accuracy(row: dict[Any, Any], changes: Changes) -> str:
+    which = f"The candidate's {row['method']}" if len(changes.latency) > 1 else "The candidate"
+    relation = {CLOSER: "closer to", FURTHER: "further from", AS_CLOSE: "about as close to"}[row["status"]]
+    errors = f"off by {number(row['candidate'])} (relative L2), where the baseline is off by {number(row['baseline'])}"
+    return f"{which} is {relation} the float model: it is {errors}"
+
+
+def _memory(changes: Changes) -> str | None:
+    limit, rows = changes.limits.max_memory_growth, changes.gated_memory
+    if rows.empty:
+        return None if limit is None else "both need their programs; put each .pte file beside its dump"
+    parts = []
+    for row in rows.to_dict("records"):
+        name = f"{row['kind']} of {row['method']}" if rows["method"].nunique() > 1 else row["kind"]
+        change = f"to {byte_size(row['candidate'])} ({_signed(row['change'])})" if row["change"] else "in both"
+        parts.append(f"{name} {byte_size(row['baseline'])} {change}")
+    return ", ".join(parts) + ("" if limit is None else f", where {_signed(limit)} is allowed")
 
 
 def _place(row: "pd.Series[Any]", level: str) -> str:

@@ -10,3 +10,4 @@ KINDS = {
     "framework": ("framework", GREY),
 }
 QUANTIZED = {"weights": ("weights", BLUE), "activations": ("activations", ORANGE)}
+MEMORY = {"activations": ("activations", SKY), "peak": ("live at the peak", ORANGE), "state": ("state", BLUE)}

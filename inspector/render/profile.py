@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from inspector.profiling.profile import costliest_first
 from inspector.render.text import (
     Card,
     Entry,
@@ -18,24 +19,29 @@ from inspector.render.text import (
 
 OVER_ALL = "over all that was profiled"
 
-_MOST_FALLBACKS = 3
+_GROUP = ["method", "phase"]
+_MOST_NAMED = 3
+_STALL = 0.1  # of the mean run; an operator's rare slow runs are worth a word if they add so much
 
 
 def profile_card(by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool) -> Card:
-    """An entry for each method. `runs` are those profiled, and `assumed` says that nobody named the ticks."""
+    """An entry for each method and phase. `runs` are those profiled, and `assumed` says that nobody named the ticks."""
     entries = []
-    for method, rows in by_op.groupby("method", dropna=False, sort=False):
-        own = runs[runs["method"].isna() if pd.isna(method) else runs["method"] == method]
-        entries.append(Entry((f"{method}: " if isinstance(method, str) else "") + _run_times(own), _delegation(rows)))
+    for (method, phase), rows in by_op.groupby(_GROUP, dropna=False, sort=False):
+        own = runs[runs["method"] == method if isinstance(method, str) else runs["method"].isna()]
+        own = own[own["phase"] == phase] if isinstance(phase, str) else own
+        name = ", ".join(dict.fromkeys(part for part in (method, phase) if isinstance(part, str)))
+        facts = [*_delegation(rows), *_foldable(rows), *_stall(rows)]
+        entries.append(Entry((f"{name}: " if name else "") + _run_times(own), facts))
     return Card(None, "", entries, notes=_cautions(runs, assumed))
 
 
 def profile_text(shown: pd.DataFrame, by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool, top: int) -> str:
     """`by_op` is the whole profile of the runs, of which `shown` may be a part or a grouping."""
-    card, sections = profile_card(by_op[by_op["method"].isin(shown["method"].unique())], runs, assumed), []
-    for entry, (_, rows) in zip(card.entries, shown.groupby("method", dropna=False, sort=False), strict=True):
+    card, sections = profile_card(by_op.merge(shown[_GROUP].drop_duplicates()), runs, assumed), []
+    for entry, (_, rows) in zip(card.entries, shown.groupby(_GROUP, dropna=False, sort=False), strict=True):
         facts = (paragraph(text, f"   {label}: " if label else "") for label, text in entry.facts)
-        rows = profile_columns(rows.sort_values("self_time", ascending=False, kind="stable"))
+        rows = profile_columns(costliest_first(rows))
         sections.append("\n".join([paragraph(entry.title), *facts]))
         sections.append(f"Times in {runs['unit'].iloc[0]}:\n{top_rows(rows, top)}")
     cautions = [paragraph(text, "Note: ") for text in card.notes]
@@ -77,14 +83,45 @@ def _delegation(rows: pd.DataFrame) -> list[tuple[str, str]]:
     delegated, on_cpu = shares["delegate"] + shares.get("backend", 0), shares.get("kernel", 0)
     calls = counted(int((rows["kind"] == "delegate").sum()), "delegate")
     facts = [("", f"{percent(delegated)} of the time is in {calls}, and {percent(on_cpu)} in CPU kernels.")]
-    kernels = rows[rows["kind"] == "kernel"].groupby(["op", "source"], dropna=False)
-    costliest = kernels.agg(share=("share", "sum"), count=("share", "size"), module=("module", "first"))
-    for row in costliest.nlargest(_MOST_FALLBACKS, "share").reset_index().to_dict("records"):
+    return facts + [("falls back", text) for text in _costliest(rows[rows["kind"] == "kernel"])]
+
+
+def _foldable(rows: pd.DataFrame) -> list[tuple[str, str]]:
+    constant = rows[rows["foldable"].astype(bool)]
+    if constant.empty:
+        return []
+    text = (
+        f"{counted(len(constant), 'instruction')} with only constant inputs took {percent(constant['share'].sum())} of "
+        "the time. ExecuTorch's constant_prop_pass can compute them at export"
+    )
+    if constant["op"].str.contains("dequantize").any():
+        text += ", though dequantized weights would then be stored as floats"
+    return [("", f"{text}."), *(("foldable", place) for place in _costliest(constant))]
+
+
+def _stall(rows: pd.DataFrame) -> list[tuple[str, str]]:
+    excess = (rows["self_time"] - rows["self_p50"]) / rows["self_time"].sum()
+    if not excess.max() > _STALL:
+        return []
+    row = rows.loc[[excess.idxmax()]].iloc[0]
+    name = short_op(row["op"]) if isinstance(row["op"], str) else row["name"]
+    name += f" in {module_name(row['module'])}" if isinstance(row["module"], str) else ""
+    times = f"took up to {number(row['max'])} {row['unit']}, where its median is {number(row['p50'])}"
+    return [("stall", f"{name} {times}. That raises its share, but rows are ranked by their median self time.")]
+
+
+def _costliest(rows: pd.DataFrame) -> list[str]:
+    """Each operator and source line with its share."""
+    places = rows.groupby(["op", "source"], dropna=False).agg(
+        median=("self_p50", "sum"), share=("share", "sum"), count=("share", "size"), module=("module", "first")
+    )
+    texts = []
+    for row in places.nlargest(_MOST_NAMED, "median").reset_index().to_dict("records"):
         where = f" in {module_name(row['module'])}" if row["count"] == 1 and isinstance(row["module"], str) else ""
         where += f" ({row['count']} places)" if row["count"] > 1 else ""
         where += f", from {short_source(row['source'])}" if isinstance(row["source"], str) else ""
-        facts.append(("falls back", f"{percent(row['share'])}  {short_op(row['op'])}{where}"))
-    return facts
+        texts.append(f"{percent(row['share'])}  {short_op(row['op'])}{where}")
+    return texts
 
 
 def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:

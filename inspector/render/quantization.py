@@ -2,7 +2,22 @@
 
 import pandas as pd
 
-from inspector.render.text import Card, Entry, cell, counted, module_name, number, paragraph, percent, table, top_rows
+from inspector.render.text import (
+    SNIPPET,
+    Card,
+    Entry,
+    byte_size,
+    cell,
+    counted,
+    layer_list,
+    module_name,
+    number,
+    paragraph,
+    percent,
+    short_op,
+    table,
+    top_rows,
+)
 
 _MOST_TROUBLES = 5
 
@@ -36,6 +51,47 @@ def quantization_text(frame: pd.DataFrame, suggestion: pd.DataFrame | None, kept
             sections.append("\n".join([entry.title, *(paragraph(text, "   - ") for _, text in entry.facts)]))
         sections += [*(f"{title}:\n{table(rows, right=['added bytes'])}" for title, rows in suggested), *card.notes]
     return "\n\n".join(sections)
+
+
+def changes_card(changes: pd.DataFrame, most_code: int | None = None) -> Card:
+    """From `suggest_quantization`. Only the first `most_code` rows get their code."""
+    if changes.empty:
+        return Card(None, "No change to the recipe that we can simulate lowers the error by 5% or more.")
+    entries = []
+    for rank, row in enumerate(changes.to_dict("records"), 1):
+        method = f" in {row['method']}" if changes["method"].nunique() > 1 else ""
+        cost = f"{byte_size(row['added_bytes'])} more" if row["added_bytes"] else "no more bytes"
+        errors = f"from {number(row['error_now'])} to {number(row['output_error'])}"
+        title = f"{rank}. {row['change']}{method}: {errors}, for {cost}"
+        has_code = most_code is None or rank <= most_code
+        facts = [(SNIPPET, row["code"])] if has_code else [("layers", layer_list(row["layers"]))]
+        entries.append(Entry(title, facts))
+    return Card(
+        None,
+        "What to change, best first. Each is predicted on its own, and its code goes before prepare_pt2e.",
+        entries,
+    )
+
+
+def headroom_card(headroom: pd.DataFrame) -> Card:
+    least = headroom.iloc[0]
+    place = f"{short_op(least['op'])} in {module_name(least['module'])} reaches {number(least['largest'])}"
+    over = int((headroom["headroom"] < 1).sum())
+    if over:
+        headline = f"{counted(over, 'layer')} would overflow float16, whose largest value is 65,504: {place}."
+    else:
+        factor = number(least["headroom"])
+        headline = f"No layer overflows float16 on these inputs. The least headroom is a factor of {factor}: {place}."
+    columns = ["method"] if headroom["method"].nunique() > 1 else []
+    notes = (
+        [f"{counted(unknown, 'layer')} could not be replayed."]
+        if (unknown := int(headroom["largest"].isna().sum()))
+        else []
+    )
+    table = headroom[[*columns, "module", "op", "source", "largest", "headroom"]]
+    return Card(
+        None, headline, tables=[("Each layer's largest value, and the factor by which it may grow", table)], notes=notes
+    )
 
 
 def _columns(rows: pd.DataFrame) -> pd.DataFrame:

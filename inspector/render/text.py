@@ -46,7 +46,15 @@ def digits(value: object) -> str:
 
 
 def percent(share: float) -> str:
-    return "-" if math.isnan(share) else f"{share:.1%}"
+    return "-" if math.isnan(share) else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def byte_size(count: Any) -> str:
+    """In decimal units."""
+    if pd.isna(count):
+        return "unknown"
+    power = min((len(str(abs(int(count)))) - 1) // 3, 3)
+    return f"{number(count / 1000**power)} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -123,6 +131,7 @@ def top_rows(frame: pd.DataFrame, top: int, right: tuple[str, ...] = ("share",))
 
 
 CODE = "code"  # the label of a fact that is a line of the model's source
+SNIPPET = "snippet"  # and of one that is lines to paste
 
 
 @dataclass(frozen=True)
@@ -141,3 +150,20 @@ class Card:
     tables: list[tuple[str, pd.DataFrame]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+
+
+def card_text(card: Card, top: int, right: tuple[str, ...] = ()) -> str:
+    """A card with no verdict. Code is printed as it is, to be pasted."""
+    sections = [paragraph(card.headline)] if card.headline else []
+    for entry in card.entries:
+        lines = [paragraph(entry.title)] if entry.title else []
+        for label, text in entry.facts:
+            is_code = label == SNIPPET
+            lines += (
+                ["", *map(printable, text.split("\n"))]
+                if is_code
+                else [paragraph(text, f"   {label}: " if label else "   ")]
+            )
+        sections.append("\n".join(lines))
+    sections += [f"{paragraph(title)}:\n{top_rows(rows, top, right)}" for title, rows in card.tables]
+    return "\n\n".join(filter(None, [*sections, "\n".join(paragraph(note, "Note: ") for note in card.notes)]))

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from inspector.exceptions import InspectorError
+from inspector.profiling.profile import costliest_first
 from inspector.profiling.timeline import HOST, NO_TIME, Slices
 from inspector.render.text import counted, module_name, short_op
 
@@ -53,13 +54,24 @@ def operator_times(profile: pd.DataFrame, top: int) -> pd.DataFrame:
     return _times(profile, profile["op"].astype(object).fillna(profile["name"]).map(short_op), top)
 
 
+def run_kinds(profile: pd.DataFrame) -> "pd.Series[str]":
+    """Each row's method, with its phase where the method has two."""
+    has_two = profile.groupby("method", dropna=False)["phase"].transform("nunique") > 1
+    return (
+        profile["method"]
+        .astype(object)
+        .mask(has_two, profile["method"].astype(str) + ", " + profile["phase"].astype(str))
+    )
+
+
 def _times(profile: pd.DataFrame, names: "pd.Series[str]", top: int) -> pd.DataFrame:
+    profile = profile.assign(phase=profile.get("phase"), self_p50=profile.get("self_p50", profile["self_time"]))
     names = names.mask(profile["kind"] == "framework", "(framework)")
-    if profile["method"].nunique() > 1:
-        names = profile["method"] + ": " + names
+    if (groups := run_kinds(profile)).nunique() > 1:
+        names = groups + ": " + names
     rows = profile.assign(name=names)[profile["self_time"].notna()]
     times = rows.pivot_table("self_time", "name", "kind", "sum", fill_value=0)
-    times = times.loc[times.sum(axis=1).sort_values(ascending=False).index]
+    times = times.loc[costliest_first(rows.groupby("name")[["self_p50", "self_time"]].sum()).index]
     if len(times) > top:
         times = pd.concat([times[:top], times[top:].sum().to_frame(f"({counted(len(times) - top, 'other')})").T])
     return times

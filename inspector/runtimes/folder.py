@@ -11,7 +11,7 @@ from inspector.io.source import Source
 from inspector.io.tensor_files import SUFFIXES
 from inspector.runtimes.executorch.etdump.reader import is_dump
 from inspector.runtimes.executorch.etrecord.record import MARKER, is_record
-from inspector.runtimes.executorch.program.reader import is_program
+from inspector.runtimes.executorch.program.reader import is_data_file, is_program
 
 
 class Folder:
@@ -77,7 +77,7 @@ class Folder:
         return next(iter(files.values())).unpacked() if files else None
 
     def all(self, role: str) -> list[Source]:
-        """Every file that could be the "dump", "record", "program", "buffer" or "inputs", still packed."""
+        """Every file that could be the "dump", "record", "program", "data", "buffer" or "inputs", still packed."""
         return list(self._found.get(role, {}).values())
 
     def others(self) -> Iterator[Source]:
@@ -96,6 +96,8 @@ def _role(path: PurePath, source: Source) -> str | None:
         return "record"
     if is_program(head) or path.suffix == ".pte":
         return "program"
+    if is_data_file(head):
+        return "data"
     # Names still count, so that an empty or cut file is reported as that and not as missing.
     if path.suffix in (".etdp", ".etdump"):
         return "dump"

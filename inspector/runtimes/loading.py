@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from inspector.runtimes.executorch.etdump.console_log import Log, has_snippet, r
 from inspector.runtimes.executorch.etdump.reader import is_dump, read_dump, read_dumps
 from inspector.runtimes.executorch.etdump.runs import is_of_modules
 from inspector.runtimes.executorch.etrecord.record import Record, is_record
-from inspector.runtimes.executorch.program.reader import Program
-from inspector.runtimes.executorch.recording import Companions, ETDumpRecording
+from inspector.runtimes.executorch.program.reader import Program, is_program
+from inspector.runtimes.executorch.recording import Companions, ETDumpRecording, ProgramAlone
 from inspector.runtimes.folder import Folder
 
 
@@ -69,10 +70,29 @@ def _companions(files: dict[str, Any], folder: Folder | None) -> tuple[Companion
     except InspectorError as error:
         problems["program"] = str(error)
     inputs = Source.at(inputs, "inputs") if isinstance(inputs, str | os.PathLike) else inputs
-    companions = Companions(
-        record, program, None if buffer is None else _buffer(buffer), inputs, problems.get("record")
-    )
+    data = partial(_data_files, files.get("program"), folder)
+    buffer = None if buffer is None else _buffer(buffer)
+    companions = Companions(record, program, buffer, inputs, problems.get("record"), data)
     return companions, [f"{problem}. The dump is read without it" for problem in problems.values()]
+
+
+def open_program(path: Location) -> Recording | None:
+    """None unless the path is a program's, or that of a folder with a program and no dump."""
+    folder, source = _container(path)
+    if folder is None:
+        assert source is not None
+        return ProgramAlone(Program(source), _data_files(path, None)) if is_program(source.head(8)) else None
+    program = (
+        None if folder.all("dump") or any(map(has_snippet, folder.others())) else _only_program(folder.all("program"))
+    )
+    return ProgramAlone(program, _data_files(None, folder)) if program else None
+
+
+def _data_files(program: Location | None, folder: Folder | None) -> list[Source]:
+    """Those beside a program that was named, or else in the folder."""
+    if isinstance(program, str | os.PathLike):
+        folder = Folder.at(Path(program).expanduser().parent, depth=1)
+    return [source.unpacked() for source in folder.all("data")] if folder else []
 
 
 def _only_program(sources: list[Source]) -> Program | None:

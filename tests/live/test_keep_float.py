@@ -15,6 +15,24 @@ def test_a_prediction_holds_when_the_model_is_exported_again(kept, tmp_path):
     assert predicted == pytest.approx(actual, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"calibration_scale": 0.2}, {"xnnpack": False}],
+    ids=["xnnpack", "badly calibrated", "cpu"],
+)
+def test_each_change_does_what_it_predicts_when_its_code_is_pasted(options, tmp_path):
+    quantized.troubled(tmp_path / "before", **options)
+    changes = inspector.load(tmp_path / "before").suggest_quantization().drop_duplicates("change")
+    assert ("recalibrate" in set(changes["change"])) == ("calibration_scale" in options)
+    for row in changes.itertuples():
+        if "XNNPACK has no 16-bit" not in row.code:
+            again = options | ({"calibration_scale": 1} if row.change == "recalibrate" else {})
+            quantized.troubled(tmp_path / row.change, advice=row.code, **again)
+            dump = inspector.load(tmp_path / row.change)
+            actual = sum(dump.output_errors(run, reference="float")["rel_l2"][0] for run in (0, 1)) / 2
+            assert actual == pytest.approx(row.output_error, rel=0.2, abs=1e-4), row.change
+
+
 @pytest.mark.parametrize("name", notebooks(with_executorch=True))
 def test_notebook_runs_and_draws(name):
     assert {"text/html", "image/png"} <= kinds_of_output(name)

@@ -9,7 +9,8 @@ import torch
 
 from inspector.accuracy.judging.masks import masked_values, without_mask
 from inspector.accuracy.stages.finding import PRECISION, Finding, Place
-from inspector.ir.graph import Node, Values, outside_inputs
+from inspector.accuracy.tables import error_growth
+from inspector.ir.graph import Node, Values
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.metrics import relative_error
 from inspector.replay.interpreter import Replay, evaluator, in_float32, resolve
@@ -59,18 +60,11 @@ def rounding_finding(
     off. The place is where the accumulated error grows most."""
     if (error := max((row.get("rel_l2", 0.0) for row in outputs), default=0.0)) <= _SPOILT or math.isnan(error):
         return None
-    errors = {
-        trace.observations[at].key[0]: row["rel_l2"] for at, row in accumulated.items() if row.get("rel_l2", -1) >= 0
-    }
-    growth = {}
-    for one in (one for one in trace.observations if one.key[0] in errors):
-        before = max((errors.get(name, 0.0) for name in outside_inputs(one.nodes)), default=0.0)
-        growth[one] = errors[one.key[0]] - before, before
-    if not growth:
+    if not (growth := error_growth(trace, accumulated)):
         return None
-    worst = max(growth, key=growth.__getitem__)
+    worst = max(growth, key=lambda one: growth[one][1] - growth[one][0])
     evidence = (
-        f"the error grows most here, from {growth[worst][1]:.3g} to {errors[worst.key[0]]:.3g}, and an output is "
+        f"the error grows most here, from {growth[worst][0]:.3g} to {growth[worst][1]:.3g}, and an output is "
         f"off by {error:.3g}. No operator is faulty for a type as narrow as that of {worst.backend}"
     )
     remedy = "compute this part, and what it reads, in float32"

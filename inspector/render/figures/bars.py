@@ -33,7 +33,7 @@ def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool 
     values = numeric_column(frame, metric)
     if frame.empty:
         raise InspectorError("the table has no rows to plot")
-    several = {key for key in ("method", "run", "iteration") if key in frame and frame[key].nunique() > 1}
+    several = {key for key in ("method", "phase", "run", "iteration") if key in frame and frame[key].nunique() > 1}
     names = [_name(row, several) for row in frame.to_dict("records")]
     flagged = _flagged(frame)
     named = len(values) <= _MOST_NAMED
@@ -79,7 +79,9 @@ def _name(row: dict[Any, Any], several: set[str]) -> str:
     name = "  ".join(part for part in parts if part)
     place = next((f"{row[key]}" for key in ("instruction", "output") if not pd.isna(row.get(key))), "")
     which = [
-        f"{word}{row[key]}" for key, word in (("method", ""), ("run", "run "), ("iteration", "pass ")) if key in several
+        f"{word}{row[key]}"
+        for key, word in (("method", ""), ("phase", ""), ("run", "run "), ("iteration", "pass "))
+        if key in several
     ]
     return style.label("  ".join(filter(None, [name, place and f"#{place}", *which])), 56)
 

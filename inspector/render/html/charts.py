@@ -1,15 +1,19 @@
-"""The report's pictures of time and of quantization, as data."""
+"""The report's pictures of time, quantization, tokens and memory, as data."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from inspector.profiling.memory import Memory
 from inspector.profiling.timeline import Slices
 from inspector.render import palette
 from inspector.render.html.tables import plotted
-from inspector.render.text import cell, module_name
+from inspector.render.memory import arena_rectangles
+from inspector.render.text import byte_size, cell, module_name
 from inspector.render.time_rows import module_times, operator_times, timeline_rows
+from inspector.render.tokens import colour_range, error_grid
+from inspector.tokens.generation import Generation
 
 _MOST_BARS, _DEEPEST = 15, 8
 
@@ -70,3 +74,35 @@ def timeline(run: Slices, unit: str, ticks_per_unit: float) -> dict[str, Any]:
         if len(own := rows[rows["kind"] == kind])
     ]
     return {"unit": unit, "lanes": lanes, "series": series}
+
+
+def token_grid(found: Generation) -> dict[str, Any] | None:
+    grid = error_grid(found)
+    if grid.isna().all(axis=None):
+        return None
+    return {
+        "layers": [cell(name) for name in grid.index],
+        "runs": found.runs["run"].tolist(),
+        "errors": [plotted(row, digits=3) for _, row in grid.iterrows()],
+        "range": colour_range(grid),
+        "differing": found.runs["run"][~found.runs["top1_agrees"].fillna(True)].tolist(),
+    }
+
+
+def arena(found: Memory, method: str) -> dict[str, Any]:
+    rows, height = arena_rectangles(found, method)
+    series = [
+        {
+            "name": name,
+            "colour": colour,
+            **{
+                key: own[key].astype(float).tolist()
+                for key in ("first_instruction", "last_instruction", "bottom", "bytes")
+            },
+            "label": [cell(label) for label in own["label"]],
+            "size": [byte_size(size) for size in own["bytes"]],
+        }
+        for look, (name, colour) in palette.MEMORY.items()
+        if len(own := rows[rows["look"] == look])
+    ]
+    return {"height": height, "series": series}

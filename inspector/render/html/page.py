@@ -11,7 +11,7 @@ import pandas as pd
 
 from inspector.render import palette
 from inspector.render.html.tables import table_columns
-from inspector.render.text import CODE, Card, printable
+from inspector.render.text import CODE, SNIPPET, Card, printable
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -33,6 +33,18 @@ class Quantization:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    card: Card
+    grid: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class MemoryPart:
+    cards: list[Card]  # each of these has one for each method
+    arenas: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class Page:
     """A part that could not be made is None, and `unchecked` says why."""
 
@@ -45,6 +57,9 @@ class Page:
     outputs: tuple[str, pd.DataFrame] | None = None  # under its title
     times: Times | None = None
     quantization: Quantization | None = None
+    headroom: Card | None = None
+    tokens: Tokens | None = None
+    memory: MemoryPart | None = None
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
@@ -87,7 +102,7 @@ def _templates() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(CODE=CODE, palette=palette)
+    environment.globals.update(CODE=CODE, SNIPPET=SNIPPET, palette=palette)
     environment.filters.update(columns=table_columns, printable=printable)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment

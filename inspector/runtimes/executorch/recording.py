@@ -5,7 +5,8 @@ Timings need no torch, so all that does is imported only when a tensor is asked 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ import pandas as pd
 from inspector.exceptions import InspectorError
 from inspector.io.source import Source
 from inspector.ir.graph import Graph, Values
+from inspector.ir.memory import MemoryPlan
 from inspector.ir.recording import Recording, Run, StoredModel, Timings
 from inspector.ir.trace import Trace
 from inspector.ir.units import Clock
@@ -33,8 +35,10 @@ from inspector.runtimes.executorch.etdump.runs import (
 )
 from inspector.runtimes.executorch.etrecord.record import Record
 from inspector.runtimes.executorch.listings import list_allocations, list_events, list_nodes
+from inspector.runtimes.executorch.memory_plan import Usage, memory_plans
 from inspector.runtimes.executorch.pairing.links import InstructionMap
 from inspector.runtimes.executorch.pairing.methods import MethodMatch, MethodMatcher
+from inspector.runtimes.executorch.pairing.slots import logged_inputs, output_slots
 from inspector.runtimes.executorch.program.reader import Program
 from inspector.runtimes.executorch.salvage.restoring import restore
 from inspector.runtimes.executorch.timings import time_runs
@@ -54,6 +58,7 @@ class Companions:
     buffer: Source | None = None
     inputs: Any = None  # a file, or the inputs themselves
     record_problem: str | None = None  # why a record that was given cannot be used
+    data: Callable[[], list[Source]] = list  # finds the .ptd files, which hold weights that the program lacks
 
 
 class ETDumpRecording(Recording):
@@ -124,6 +129,41 @@ class ETDumpRecording(Recording):
         trace = self._latest_traces(rows.number, graph, tensors)
         self.doubt(*trace.notes)
         return trace
+
+    def sizes(self, run: int) -> dict[str, int]:
+        pairing, rows, shapes = self.matches[run].pairing, self.rows[run], dict[str | None, Any]()
+        if pairing and self.runs[run].has_values:
+            steps = [step for step in run_steps(self.dump, rows) if not step.failed]
+            shapes |= {slot.value: slot.tensor for slot in output_slots(pairing, steps)}
+            shapes |= {name: argument.tensor for name, argument in logged_inputs(pairing, steps).items()}
+        elif pairing and self._files.inputs is not None:
+            with suppress(InspectorError):  # inputs that do not fit must not stop a profile
+                shapes.update(self.inputs.bind(pairing.graph, run) if self.inputs else {})
+        specs = pairing.graph.specs if pairing else {}
+        return {
+            text: size
+            for name, tensor in shapes.items()
+            if name in specs and tensor is not None and pairing and pairing.graph.is_used(name)
+            for text, size in zip(specs[name].shape, tensor.shape, strict=False)
+            if isinstance(text, str)
+        }
+
+    def memory_plans(self) -> list[MemoryPlan]:
+        if self._files.program is None:
+            raise InspectorError(
+                f"{self.name}: this needs the program; put its .pte file in the folder, "
+                "or give it with program= or --program"
+            )
+        usage: dict[str, Usage] = {}
+        # Without tensors, runs of other sizes look alike.
+        distinct = {
+            (match, run.has_values or run.number): run for run, match in zip(self.runs, self.matches, strict=True)
+        }
+        for (match, _), run in distinct.items():
+            if match.compiled:
+                steps = run_steps(self.dump, self.rows[run.number]) if run.has_values else []
+                usage.setdefault(match.compiled.name, Usage()).add(match.pairing, steps, self.sizes(run.number))
+        return memory_plans(self._files.program, self._files.data(), usage)
 
     def require_graph(self) -> None:
         if self._files.record_problem:
@@ -251,3 +291,16 @@ class ETDumpRecording(Recording):
             {record.graph(method): method for method in record.methods.values() if method.program} if record else {}
         )
         return {graph: record.recorded_inputs(method, graph) or {} for graph, method in graphs.items() if record}
+
+
+class ProgramAlone(Recording):
+    """A program with no dump."""
+
+    lacking = "a program alone says only how much memory it needs; give a dump of its runs"
+
+    def __init__(self, program: Program, data: list[Source]) -> None:
+        super().__init__({"dump": program.name, "program": program.name}, Clock("ns"))
+        self._program, self._data = program, data
+
+    def memory_plans(self) -> list[MemoryPlan]:
+        return memory_plans(self._program, self._data, {})

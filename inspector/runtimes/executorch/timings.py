@@ -47,6 +47,11 @@ def time_runs(events: Events, runs: list[RunRows], matches: list[MethodMatch]) -
     name = spans.name.copy()
     outermost = in_kernel & (inner + 1 == parent) & (name[inner] != MISSING)
     name[parent[outermost]] = name[inner[outermost]]
+    # What the call adds around its kernel is the framework's time.
+    is_wrapped = outermost & events.named(spans.name[parent], KERNEL_CALL)
+    wrappers, kernels = parent[is_wrapped], inner[is_wrapped]
+    start, total = spans.start.copy(), elapsed(spans.start, spans.end)
+    start[wrappers], total[wrappers] = start[kernels], total[kernels]
     inner, parent = inner[~in_kernel], parent[~in_kernel]
     stray = (parent == MISSING) & (spans.instruction[inner] != MISSING)
     parent[stray] = _next_among(np.flatnonzero(is_frame), inner[stray], run_of)
@@ -66,7 +71,6 @@ def time_runs(events: Events, runs: list[RunRows], matches: list[MethodMatch]) -
     }
     items = label_items(pd.DataFrame(found), matches)
 
-    total = elapsed(spans.start, spans.end)
     for index, (label_name, unit, convert) in enumerate(items[["name", "own_unit", "convert"]].to_numpy().tolist()):
         if callable(convert) and unit == "ns":
             total[item == index] = convert(label_name, total[item == index])
@@ -96,7 +100,7 @@ def time_runs(events: Events, runs: list[RunRows], matches: list[MethodMatch]) -
         # The run begins with its frame or, if it has none, with its first instruction.
         firsts = np.concatenate([np.flatnonzero(is_frame[run.spans]) + run.spans.start, own[is_call[own]], own])
         began = np.full(len(own), spans.start[firsts[0]] if len(firsts) else 0, np.uint64)
-        return Spans(item[own], spans.start[own], elapsed(began, spans.start[own]), total[own], is_call[own])
+        return Spans(item[own], start[own], elapsed(began, start[own]), total[own], is_call[own])
 
     return Timings(items, samples, spans_of)
 
@@ -161,7 +165,8 @@ def _with_overhead(
     rest[rest < 0] = np.nan  # the counter wrapped more than once
     name = "framework overhead" if items["kind"].isin(["kernel", "delegate"]).any() else "untimed instructions"
     overhead = pd.DataFrame(
-        {"instruction": [MISSING], "name": name, "kind": "framework", "counted": True, "inferred": False}
+        {"instruction": [MISSING], "name": name, "kind": "framework", "counted": True}
+        | {"inferred": False, "foldable": False}
     )
     rests = pd.DataFrame({"item": len(items), "run": numbers, "count": 1, "total": rest, "own": rest})
     if items.empty:
@@ -193,6 +198,7 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
     rows = []
     for kind, name, instruction, metadata in items[["kind", "name", "instruction", "metadata"]].to_numpy().tolist():
         link, row = links.get(instruction), {"name": name, "inferred": False, "metadata": None}
+        row["foldable"] = bool(graph and link and kind != "backend" and _is_foldable(graph, link))
         if kind == "kernel":
             kernel = listed.get(instruction) if name == KERNEL_CALL else name
             op = link.nodes[0].op if link and not link.main else kernel_op(kernel or "(primitive)")
@@ -212,10 +218,14 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
             # An untied event is known to be inside its delegate, but not which of the layers there it belongs to.
             row["within"] = row["within"] if name in nodes else (link.origin if link else Origin()).module
         rows.append(row)
-    columns = ["name", "op", "module", "source", "backend", "node", "shape", "inferred", "metadata"]
+    columns = ["name", "op", "module", "source", "backend", "node", "shape", "inferred", "metadata", "foldable"]
     labels = pd.DataFrame(rows, columns=[*columns, "within", "own_unit", "convert"])
     items = items.assign(kind=items["kind"].replace("module", "kernel"))
     return pd.concat([items.drop(columns=["name", "metadata"]), labels], axis=1)
+
+
+def _is_foldable(graph: Graph, link: Link) -> bool:
+    return bool(link.nodes) and all(node.outputs and node.outputs[0] in graph.foldable for node in link.nodes)
 
 
 def _of_module(name: str, metadata: bytes | None) -> dict[str, Any]:

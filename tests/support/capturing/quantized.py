@@ -33,13 +33,16 @@ class LayerQuantizer(xq.XNNPACKQuantizer):
         return model
 
 
-def quantize(model, calibration, *, dynamic, per_channel=True, keep_float: Collection[str] = (), **weights):
+def quantize(model, calibration, *, dynamic, per_channel=True, keep_float: Collection[str] = (), advice="", **weights):
+    """`advice` is code from suggest_quantization(), which is run where a user would paste it."""
+
     def is_wanted(node):
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         return not any(path in keep_float for path in paths)
 
     config = xq.get_symmetric_quantization_config(is_per_channel=per_channel, is_dynamic=dynamic, **weights)
     quantizer = LayerQuantizer().set_global(config).set_filter_function(is_wanted)
+    exec(advice, {"quantizer": quantizer})
     observed = prepare_pt2e(torch.export.export(model, calibration[0]).module(), quantizer)
     for inputs in calibration:
         observed(*inputs)
@@ -102,10 +105,12 @@ class Troubled(nn.Module):
         return self.head(self.spiky(hidden).relu().permute(0, 2, 3, 1))
 
 
-def troubled(folder: Path, keep_float: Collection[str] = (), **options) -> None:
+def troubled(folder: Path, keep_float: Collection[str] = (), advice="", calibration_scale=1.0, **options) -> None:
     torch.manual_seed(0)
     model, runs = Troubled().eval(), [(torch.randn(1, 3, 8, 8),) for _ in range(2)]
-    run(model, quantize(model, runs, dynamic=False, per_channel=False, keep_float=keep_float), runs, folder, **options)
+    calibration = [(x * calibration_scale,) for (x,) in runs]
+    converted = quantize(model, calibration, dynamic=False, per_channel=False, keep_float=keep_float, advice=advice)
+    run(model, converted, runs, folder, **options)
 
 
 def perceptron():
@@ -130,6 +135,8 @@ CASES = {
     "minilm": minilm,
     "troubled": lambda folder: troubled(folder, xnnpack=False, float_graph=True),
     "troubled_xnnpack": troubled,
+    "troubled_kept": lambda folder: troubled(folder, keep_float=["wide", "spiky"]),
+    "badly_calibrated": lambda folder: troubled(folder, calibration_scale=0.2),
     "int4_by_channel": int4_by_channel,
     "int4_by_group": lambda folder: int4_by_group(folder, float_graph=True),
 }

@@ -82,13 +82,13 @@ def export(folder: Path) -> None:
     shorten_source_paths(folder / "model.etrecord")
 
 
-def generate(folder: Path) -> str:
+def generate(folder: Path, steps: int = DECODE_STEPS) -> str:
     """Runs the folder's program, writes its dump, and returns the prompt with its continuation."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     program = Runtime.get().load_program(folder / "model.pte", enable_etdump=True, debug_buffer_size=BUFFER_BYTES)
     forward = program.load_method("forward")
     tokens, position, runs = tokenizer.encode(PROMPT), 0, []
-    for _ in range(1 + DECODE_STEPS):
+    for _ in range(1 + steps):
         runs.append((torch.tensor([tokens[position:]]), torch.tensor([position])))
         (logits,) = forward.execute(runs[-1])
         position = len(tokens)

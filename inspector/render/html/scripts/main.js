@@ -1,11 +1,13 @@
 // Draws each part of the page from the JSON that it holds.
+import { arena } from "arena";
 import { bars } from "bars";
 import { dark, pause } from "look";
 import { operators } from "operators";
 import { table } from "table";
 import { timeline } from "timeline";
+import { tokens } from "tokens";
 
-const PARTS = { bars, operators, table, timeline };
+const PARTS = { arena, bars, operators, table, timeline, tokens };
 
 document.documentElement.classList.toggle("dark", dark.matches); // for DataTables
 dark.addEventListener("change", () => location.reload());

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inspector.numerics.names import element_bytes
 from inspector.runtimes.executorch.etdump.schema import ScalarType, ValueType
 
 MISSING = -1
@@ -37,9 +38,7 @@ class TensorRef:
 
     @cached_property
     def nbytes(self) -> int:
-        """An element type's name has its bits, but for bool and the packed ones, which take a byte."""
-        bits = re.search(r"\d+", self.dtype)
-        return self.numel * max(int(bits[0]) // 8 if bits else 1, 1)
+        return self.numel * element_bytes(self.dtype)
 
 
 Logged = TensorRef | list[TensorRef] | int | float | bool | None

@@ -18,6 +18,11 @@ from inspector.runtimes.executorch.program import schema as wire
 
 _EXTENDED_HEADER, _HEADER_AT, _SEGMENT_BASE_AT = b"eh00", 8, 24
 
+_DATA_IDENTIFIER, _EXTERNAL = b"FT01", 1
+
+Extents = list[tuple[int, int]]  # where some bytes start in the file, and how many they are
+NamedData = dict[str, tuple[int, int]]  # by key: the number of its segment, which keys may share, and its bytes
+
 _CALLS = {
     wire.InstructionArguments.KernelCall: KERNEL_CALL,
     wire.InstructionArguments.DelegateCall: DELEGATE_CALL,
@@ -36,6 +41,9 @@ class PlannedTensor:
     is_constant: bool
     dim_order: tuple[int, ...] = ()
     position: int | None = None  # of a constant's bytes in the file
+    buffer: int = 0  # over 0 if the file has its bytes, or its initial ones; tensors with equal bytes share it
+    key: str | None = None  # its name in the model's state dict, if the file has that
+    is_external: bool = False  # its bytes are in a .ptd file, under its key
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Instruction:
     call: str  # as a dump names it
     name: str | None = None  # a kernel's operator, such as "aten::add.out", or a delegate's backend
     arguments: tuple[int, ...] = ()  # positions among the method's values
+    blob: tuple[int, int] | None = None  # where a delegate's own data starts in the file, and its length
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +61,7 @@ class CompiledMethod:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     instructions: list[Instruction]
+    arenas: tuple[int, ...] = ()  # the bytes of each, by its number
 
     def flattened(self, positions: Iterable[int]) -> list[int]:
         """With each list replaced by its items."""
@@ -65,7 +75,9 @@ class Program:
         if not is_program(source.head(8)):
             raise InspectorError(f"{self.name}: not an ExecuTorch program; give the .pte file that the device loaded")
         try:
-            self.methods = {method.name: method for method in _read_methods(Bytes(source.map()))}
+            root = _root(source)
+            self.methods = {method.name: method for method in _read_methods(root)}
+            self.named_data = _named_data(root, wire.Program)
         except MalformedError as error:
             raise InspectorError(f"{self.name}: damaged or cut short ({error}); copy it again") from None
 
@@ -74,36 +86,70 @@ def is_program(head: bytes) -> bool:
     return head[4:8] == wire.IDENTIFIER
 
 
-def _read_methods(file: Bytes) -> list[CompiledMethod]:
-    root = Tables(file, file.follow(np.array([0])))
+def is_data_file(head: bytes) -> bool:
+    return head[4:8] == _DATA_IDENTIFIER
+
+
+def read_data_file(source: Source) -> NamedData:
+    """What a .ptd file holds."""
+    try:
+        return _named_data(_root(source), wire.FlatTensor)
+    except MalformedError as error:
+        raise InspectorError(f"{source.name}: damaged or cut short ({error}); copy it again") from None
+
+
+def _root(source: Source) -> Tables:
+    file = Bytes(source.map())
+    return Tables(file, file.follow(np.array([0])))
+
+
+def _named_data(root: Tables, fields: type[wire.Program] | type[wire.FlatTensor]) -> NamedData:
+    sizes = _scalars(root.tables(fields.segments, limits.VALUES, "segments")[1], wire.DataSegment.size)
+    _, entries = root.tables(fields.named_data, limits.VALUES, "named weights")
+    segments = _looked_up(list(enumerate(sizes)), entries, wire.NamedData.segment_index)
+    return dict(zip(_texts(entries, wire.NamedData.key), segments, strict=True))
+
+
+def _read_methods(root: Tables) -> list[CompiledMethod]:
     _, plans = root.tables(wire.Program.execution_plan, limits.FILES, "methods")
     plans.vector(wire.ExecutionPlan.values, limits.VALUES, "values")  # the limit is on all methods together
-    constants = _constant_positions(file, root)
-    return [_method(Tables(file, plans.positions[index : index + 1]), constants) for index in range(len(plans))]
+    segments = _segments(root)
+    _, inline = root.tables(wire.Program.backend_delegate_data, limits.NODES, "delegates")
+    blobs = inline.extents(wire.BackendDelegateInlineData.data), segments
+    constants = _constant_positions(root, segments)
+    return [_method(Tables(root.file, plans.positions[at : at + 1]), constants, blobs) for at in range(len(plans))]
 
 
-def _constant_positions(file: Bytes, root: Tables) -> dict[int, int]:
+def _segments(root: Tables) -> Extents:
+    _, segments = root.tables(wire.Program.segments, limits.VALUES, "segments")
+    if not len(segments) or root.file.gather(np.array([_HEADER_AT]), "S4")[0] != _EXTENDED_HEADER:
+        return []
+    base = int(root.file.gather(np.array([_SEGMENT_BASE_AT]), "<u8")[0])
+    starts = (base + offset for offset in _scalars(segments, wire.DataSegment.offset))
+    return list(zip(starts, _scalars(segments, wire.DataSegment.size), strict=True))
+
+
+def _constant_positions(root: Tables, segments: Extents) -> dict[int, int]:
     """By buffer index. Constants that are kept in another file, or inside the FlatBuffer, have none."""
     _, constants = root.table(wire.Program.constant_segment)
-    starts = _scalars(root.tables(wire.Program.segments, limits.VALUES, "segments")[1], wire.DataSegment.offset)
-    if not len(constants) or not starts or file.gather(np.array([_HEADER_AT]), "S4")[0] != _EXTENDED_HEADER:
+    if not len(constants) or not segments:
         return {}
-    (start,) = _looked_up(starts, constants, wire.SubsegmentOffsets.segment_index)
-    start += int(file.gather(np.array([_SEGMENT_BASE_AT]), "<u8")[0])
+    ((start, _),) = _looked_up(segments, constants, wire.SubsegmentOffsets.segment_index)
     return {index: start + offset for index, offset in enumerate(_tuples(constants, wire.SubsegmentOffsets.offsets)[0])}
 
 
-def _method(plan: Tables, constants: dict[int, int]) -> CompiledMethod:
+def _method(plan: Tables, constants: dict[int, int], blobs: tuple[Extents, Extents]) -> CompiledMethod:
     values = _values(plan.tables(wire.ExecutionPlan.values, limits.VALUES, "values")[1], constants)
     (inputs,), (outputs,) = _tuples(plan, wire.ExecutionPlan.inputs), _tuples(plan, wire.ExecutionPlan.outputs)
-    instructions = _instructions(plan)
+    instructions = _instructions(plan, blobs)
     named = [*inputs, *outputs, *(at for instruction in instructions for at in instruction.arguments)]
     lists = [value for value in values if isinstance(value, tuple)]
     if any(not 0 <= at < len(values) for positions in (named, *lists) for at in positions):
         raise MalformedError("it names a value that it does not have")
     if sum(len(value) for at in named if isinstance(value := values[at], tuple)) > limits.VALUES:
         raise MalformedError(f"its instructions name over the limit of {limits.VALUES:,} values")
-    return CompiledMethod(_texts(plan, wire.ExecutionPlan.name)[0], values, inputs, outputs, instructions)
+    (name,), (arenas,) = _texts(plan, wire.ExecutionPlan.name), _tuples(plan, wire.ExecutionPlan.non_const_buffer_sizes)
+    return CompiledMethod(name, values, inputs, outputs, instructions, arenas)
 
 
 def _values(tables: Tables, constants: dict[int, int]) -> list[Any]:
@@ -135,13 +181,20 @@ def _tensors(tables: Tables, constants: dict[int, int]) -> Iterator[PlannedTenso
         _scalars(places, wire.AllocationDetails.memory_offset_low),
         strict=True,
     )
-    for code, shape, order, dynamism, planned, buffer in zip(
+    has_extra, extra = tables.table(wire.Tensor.extra_tensor_info)
+    extras = zip(
+        _texts(extra, wire.ExtraTensorInfo.fully_qualified_name),
+        _scalars(extra, wire.ExtraTensorInfo.location),
+        strict=True,
+    )
+    for code, shape, order, dynamism, planned, buffer, is_named in zip(
         _scalars(tables, wire.Tensor.scalar_type),
         _split(rank, sizes),
         _tuples(tables, wire.Tensor.dim_order),
         _scalars(tables, wire.Tensor.shape_dynamism),
         is_planned,
         _scalars(tables, wire.Tensor.data_buffer_idx),
+        has_extra,
         strict=True,
     ):
         address = None
@@ -150,33 +203,42 @@ def _tensors(tables: Tables, constants: dict[int, int]) -> Iterator[PlannedTenso
             address = arena, high << 32 | low
         is_constant = buffer > 0 and not planned
         position = constants.get(buffer) if is_constant else None
-        yield PlannedTensor(
-            DTYPES.get(code, f"type {code}"), shape, dynamism != 0, address, is_constant, order, position
-        )
+        key, location = next(extras) if is_named else ("", 0)
+        described = DTYPES.get(code, f"type {code}"), shape, dynamism != 0, address, is_constant, order
+        yield PlannedTensor(*described, position, buffer, key or None, location == _EXTERNAL)
 
 
-def _instructions(plan: Tables) -> list[Instruction]:
+def _instructions(plan: Tables, blobs: tuple[Extents, Extents]) -> list[Instruction]:
     _, chains = plan.tables(wire.ExecutionPlan.chains, 1, "chains in a method")
     _, tables = chains.tables(wire.Chain.instructions, limits.NODES, "instructions")
     _, operators = plan.tables(wire.ExecutionPlan.operators, limits.NODES, "operators")
     _, delegates = plan.tables(wire.ExecutionPlan.delegates, limits.NODES, "delegates")
     overloads = zip(_texts(operators, wire.Operator.name), _texts(operators, wire.Operator.overload), strict=True)
-    operator_names = [f"{name}.{overload}".removesuffix(".") for name, overload in overloads]
-    backends = _texts(delegates, wire.BackendDelegate.id)
+    kernels = [(f"{name}.{overload}".removesuffix("."), None) for name, overload in overloads]
+    backends = list(zip(_texts(delegates, wire.BackendDelegate.id), _blobs(delegates, *blobs), strict=True))
 
     kinds = tables.scalar(wire.Instruction.instr_args_type)
     instructions = [Instruction(_CALLS.get(kind, f"call of kind {kind}")) for kind in kinds.tolist()]
     for kind, names, index, arguments in (
-        (wire.InstructionArguments.KernelCall, operator_names, wire.KernelCall.op_index, wire.KernelCall.args),
+        (wire.InstructionArguments.KernelCall, kernels, wire.KernelCall.op_index, wire.KernelCall.args),
         (wire.InstructionArguments.DelegateCall, backends, wire.DelegateCall.delegate_index, wire.DelegateCall.args),
     ):
         calls = tables.where(kinds == kind).required(wire.Instruction.instr_args, "an instruction has no arguments")
         found = zip(
             np.flatnonzero(kinds == kind), _looked_up(names, calls, index), _tuples(calls, arguments), strict=True
         )
-        for at, name, positions in found:
-            instructions[at] = Instruction(_CALLS[kind], name, positions)
+        for at, (name, blob), positions in found:
+            instructions[at] = Instruction(_CALLS[kind], name, positions, blob)
     return instructions
+
+
+def _blobs(delegates: Tables, inline: Extents, segments: Extents) -> Iterator[tuple[int, int] | None]:
+    present, places = delegates.table(wire.BackendDelegate.processed)
+    reference = wire.BackendDelegateDataReference
+    found = zip(_scalars(places, reference.location), _scalars(places, reference.index), strict=True)
+    for has_blob in present:
+        is_segment, index = next(found) if has_blob else (False, len(inline))
+        yield next(iter((segments if is_segment else inline)[index : index + 1]), None)
 
 
 def _looked_up(items: list[Any], tables: Tables, index: Field) -> list[Any]:

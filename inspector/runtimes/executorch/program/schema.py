@@ -42,6 +42,12 @@ class AllocationDetails:
     memory_offset_high = Field(2, "<u4")
 
 
+class ExtraTensorInfo:
+    mutable_data_segments_idx = Field(0, "<u8")
+    fully_qualified_name = Field(1, "<u1")
+    location = Field(2, "<i1")
+
+
 class Tensor:
     scalar_type = Field(0, "<i1")
     storage_offset = Field(1, "<i4")
@@ -52,6 +58,7 @@ class Tensor:
     allocation_info = Field(6, "<u4")
     layout = Field(7, "<i1")
     shape_dynamism = Field(8, "<i1")
+    extra_tensor_info = Field(9, "<u4")
 
 
 class Int:
@@ -143,8 +150,18 @@ class Chain:
     instructions = Field(2, "<u4")
 
 
+class BackendDelegateDataReference:
+    location = Field(0, "<i1")
+    index = Field(1, "<u4")
+
+
 class BackendDelegate:
     id = Field(0, "<u1")
+    processed = Field(1, "<u4")
+
+
+class BackendDelegateInlineData:
+    data = Field(0, "<u1")
 
 
 class ExecutionPlan:
@@ -156,6 +173,7 @@ class ExecutionPlan:
     chains = Field(5, "<u4")
     operators = Field(6, "<u4")
     delegates = Field(7, "<u4")
+    non_const_buffer_sizes = Field(8, "<i8")
 
 
 class DataSegment:
@@ -168,6 +186,11 @@ class SubsegmentOffsets:
     offsets = Field(1, "<u8")
 
 
+class NamedData:
+    key = Field(0, "<u1")
+    segment_index = Field(1, "<u4")
+
+
 class Program:
     version = Field(0, "<u4")
     execution_plan = Field(1, "<u4")
@@ -175,3 +198,11 @@ class Program:
     backend_delegate_data = Field(3, "<u4")
     segments = Field(4, "<u4")
     constant_segment = Field(5, "<u4")
+    mutable_data_segments = Field(6, "<u4")
+    named_data = Field(7, "<u4")
+
+
+class FlatTensor:
+    version = Field(0, "<u4")
+    segments = Field(1, "<u4")
+    named_data = Field(2, "<u4")

@@ -1,0 +1,78 @@
+"""Which of two builds is closer to the float model that both were made from."""
+
+import math
+from typing import Any
+
+import torch
+
+from inspector.diffing.parts import FloatOutputs
+from inspector.diffing.tolerances import AS_CLOSE, CLOSER, FLOAT32, FURTHER, QUANTIZED, graph_tolerance
+from inspector.ir.graph import Graph
+from inspector.numerics.magnitudes import finite_norm
+from inspector.numerics.metrics import measure
+
+_SAME_MODEL = 1e-3  # two float models agree within this, also with batch norms folded; half-rounded weights do not
+_MARGIN = 0.1  # by which one error must exceed the other, beyond what chance gives
+
+
+class AccuracyComparison:
+    """Takes the runs in pairs. `problem` says why there is no answer."""
+
+    def __init__(self, graphs: tuple[Graph, Graph], floats: tuple[FloatOutputs, FloatOutputs]) -> None:
+        self._graphs, self._floats = graphs, floats
+        self._tolerances = [graph_tolerance(graph) for graph in graphs]
+        self._squares, self._signal, self._count = [0.0, 0.0], 0.0, 0
+        self._wrong_integers = [0, 0]
+        self.problem: str | None = None
+
+    def add(self, runs: tuple[int, int], outputs: tuple[list[Any], list[Any]]) -> None:
+        if self.problem or max(self._tolerances) == FLOAT32:
+            return
+        floats = [float_outputs(run) for float_outputs, run in zip(self._floats, runs, strict=True)]
+        if floats[0] is None or floats[1] is None:
+            self.problem = "a float model is not wholly known; give its state dict with float_model= or --float-model"
+            return
+        sides = [[one for one in side if torch.is_tensor(one)] for side in (*outputs, floats[0], floats[1])]
+        if len({tuple((one.shape, one.is_floating_point()) for one in side) for side in sides}) > 1 or not sides[0]:
+            self.problem = "their outputs cannot be lined up with the float model's, or its inputs are not known"
+            return
+        same = max([_SAME_MODEL, *(tolerance for tolerance in self._tolerances if tolerance < QUANTIZED)])
+        for old, new, exact, also_exact in zip(*sides, strict=True):
+            if measure(also_exact, exact).rel_l2 > same:
+                self.problem = "they were not made from the same float model"
+            elif exact.is_floating_point():
+                self._signal, self._count = self._signal + finite_norm(exact) ** 2, self._count + exact.numel()
+                self._squares = [
+                    total + _squared_error(one, exact) for total, one in zip(self._squares, (old, new), strict=True)
+                ]
+            else:
+                wrong = (int((one != exact).sum()) for one in (old, new))
+                self._wrong_integers = [sum(pair) for pair in zip(self._wrong_integers, wrong, strict=True)]
+
+    def row(self) -> dict[str, Any] | None:
+        """`decides` if the gate should go by this, and not by the distance between the two builds."""
+        if self.problem or not self._signal:
+            return None
+        old, new = (math.sqrt(squares / self._signal) for squares in self._squares)
+        # The norm of n independent errors varies by about 1 / sqrt(2 n), and the ratio of two by 1 / sqrt(n).
+        factor = 1 + _MARGIN + 2 / math.sqrt(self._count)
+        is_further = new > factor * old or self._wrong_integers[1] > self._wrong_integers[0]
+        status = FURTHER if is_further else CLOSER if old > factor * new else AS_CLOSE
+        # A candidate in a narrower type is meant to be further. With one recipe, a distance is the device's doing.
+        is_new_recipe = self._tolerances[0] == QUANTIZED and _recipe(self._graphs[0]) != _recipe(self._graphs[1])
+        return {"baseline": old, "candidate": new, "status": status, "decides": is_new_recipe or status == CLOSER}
+
+
+def _squared_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    if (actual.isfinite() != expected.isfinite()).any():
+        return math.inf
+    return finite_norm(actual.double() - expected.double()) ** 2
+
+
+def _recipe(graph: Graph) -> set[tuple[object, ...]]:
+    """Each quantizer's kind and numbers, whatever its node is called in this lowering."""
+    return {
+        (node.op, node.origin.module, *(value for _, value in node.arguments if isinstance(value, int | float)))
+        for node in graph.walk()
+        if node.info.quantizer_role
+    }

@@ -1,0 +1,1 @@
+"""How a language model generates: each run's speed, and how far its next token is from the reference's."""
