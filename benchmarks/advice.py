@@ -54,10 +54,8 @@ def trial(name: str, scratch: Path) -> list[object]:
     )
     start = time.perf_counter()
     changes = inspector.load(scratch / "before").suggest_quantization()
-    print(
-        f"{name}, in {time.perf_counter() - start:.0f} s:\n{changes.drop(columns=['layers', 'code'])}\n{changes['code'][0]}",
-        flush=True,
-    )
+    print(f"{name}, in {time.perf_counter() - start:.0f} s:")
+    print(changes.drop(columns=["layers", "code"]), changes["code"][0], sep="\n", flush=True)
     first = changes.iloc[0]
     changed = quantized.quantize(model, calibration, **options, advice=first["code"])
     quantized.run(model, changed, runs, scratch / "after", buffer_bytes=200 << 20)

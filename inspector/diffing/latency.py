@@ -23,6 +23,8 @@ FEWEST_RUNS = 5  # with fewer on each side, even times that never overlap come b
 _MOST_STRETCHES = 8
 # A short capture can fall wholly within a slow spell of its device, which no interval shows.
 ENOUGH_RUNS, _GROSS = 10, 0.5
+_LEAST_SHARE = 0.02  # of the run, by which a part must change it
+_MANY_PARTS = 5  # for their median change to be the device's, and not one part's
 
 
 def statuses(low: Times, high: Times, runs: int, allowed: float) -> NDArray[np.str_]:
@@ -58,12 +60,27 @@ class TimeComparison:
         """Self times, indexed by module."""
         found = (side.timings.items["within"].dropna() for side in self._sides if side.timings)
         modules = list(dict.fromkeys(module for column in found for module in column))
-        return self._table(*(self._times(side, "within", modules) for side in (0, 1))).set_axis(modules)
+        return self._of_parts(*(self._times(side, "within", modules) for side in (0, 1))).set_axis(modules)
 
     def parts(self, level: Level, names: Sequence[Sequence[str | None]]) -> pd.DataFrame:
         """`names` are each side's for the same parts."""
         label = "within" if level == "module" else level
-        return self._table(*(self._times(side, label, names[side]) for side in (0, 1)))
+        return self._of_parts(*(self._times(side, label, names[side]) for side in (0, 1)))
+
+    def _of_parts(self, baseline: Times, candidate: Times) -> pd.DataFrame:
+        """One process finds its memory and caches laid out otherwise than the next. So a part can be steadily faster in
+        one, which its interval cannot show, and more is asked of a part than of the whole run."""
+        table, (whole,) = self._table(baseline, candidate), self.whole().to_dict("records")
+        has_changed = table["status"] == whole["status"]
+        # Unless the whole run changed in the same direction, what all parts share is the device's drift.
+        drift = 1 + table["change"].median() if table["change"].count() >= _MANY_PARTS else 1
+        low, high = ((1 + table[end].to_numpy()) / drift - 1 for end in ("low", "high"))
+        is_gross = statuses(low, high, 0, self._max_slowdown) == table["status"]
+        matters = (table["candidate"] - table["baseline"]).abs() >= _LEAST_SHARE * min(
+            whole["baseline"], whole["candidate"]
+        )
+        is_noise = table["status"].isin([SLOWER, FASTER]) & ~(matters & (has_changed | is_gross))
+        return table.assign(status=table["status"].mask(is_noise, UNCLEAR))
 
     def _times(self, side: int, label: str, names: Sequence[str | None]) -> Times:
         """NaN for what has no time of its own on this side."""

@@ -72,7 +72,7 @@ class QuantizationAnalysis:
     def true_outputs(self, run: int) -> list[Any] | None:
         """The float model's, if it is wholly known and owes nothing to the device."""
         trace = self._results.trace(run)
-        if not all(map(self._model(trace).covers, self._model(trace).quantizers)):
+        if self._model(trace).notes:
             return None
         reference = self._reference(trace, None, self._float_states).finish()
         self._float_states.save(reference.state_after())
@@ -138,8 +138,9 @@ class QuantizationAnalysis:
         return quantizer, *arrival
 
     def _kept(self, names: Names) -> frozenset[Node]:
-        graphs = {run.graph for run in self._recording.runs if run.graph}
-        return nodes_named(list(graphs), [names] if isinstance(names, str) else list(names or ()))
+        firsts = [runs[0].number for runs in by_method([run for run in self._recording.runs if run.graph]).values()]
+        graphs = [self._model(self._recording.trace(run, tensors=False)).graph for run in firsts]
+        return nodes_named(graphs, [names] if isinstance(names, str) else list(names or ()))
 
     def sensitivities(self) -> list[Sensitivity]:
         """One for each quantized method that ran."""

@@ -12,6 +12,7 @@ from inspector.ir.graph import HALF_TYPES, Graph, Node, Ref, Values
 from inspector.ir.names import completed
 from inspector.ir.recording import Recording
 from inspector.ir.trace import Trace
+from inspector.quantization.embeddings import with_plain_embeddings
 from inspector.quantization.originals import find_originals
 from inspector.quantization.quantizers import Quantizer, find_quantizers
 
@@ -21,15 +22,16 @@ Choice = Callable[[Quantizer, Node | None], bool]
 class FloatModel:
     def __init__(self, recording: Recording, trace: Trace, offered: Mapping[str, Any] | None) -> None:
         """`offered` is the user's state dict. Without one, the models that the files hold are searched."""
-        self.graph, self.notes = trace.graph, list[str]()
+        self.graph, self._unpacked = with_plain_embeddings(trace.graph, trace.given)
+        self.notes, given = list[str](), trace.given | self._unpacked
         self.quantizers = find_quantizers(self.graph)
         self.originals: dict[str, Any] = {}
         if offered is not None:
-            self.originals = find_originals(self.quantizers, trace.given, offered)
+            self.originals = find_originals(self.quantizers, given, offered)
         for stored_model in recording.stored_models().values() if offered is None else ():
             if lacking := [quantizer for quantizer in self.quantizers if not self.covers(quantizer)]:
                 with suppress(InspectorError):  # torchao's tensor classes, for one, cannot be opened safely
-                    self.originals |= find_originals(lacking, trace.given, stored_model.state_dict())
+                    self.originals |= find_originals(lacking, given, stored_model.state_dict())
         stored = [quantizer for quantizer in self.quantizers if quantizer.is_stored]
         if lacking := [quantizer for quantizer in stored if not self.covers(quantizer)]:
             where = f"{recording.files['record']}: has" if offered is None else "the float model has"
@@ -38,8 +40,18 @@ class FloatModel:
                 f"{where} no float original of {len(lacking)} of the {len(stored)} quantized weights (first "
                 f"{lacking[0].layer}), so {effect}; give its state dict with float_model= or --float-model"
             )
+        if packed := _packed_weights(self.graph, stored):
+            self.notes.append(
+                f"{recording.files['record']}: keeps {packed[0]} and {len(packed) - 1} more as integers in a form that "
+                "we cannot undo, so they stay quantized in the float model"
+            )
         self._unrounded = _unrounded_weights(trace, offered or {})
         self.float_graph = self.variant(lambda *_: True)
+
+    @property
+    def weights(self) -> Values:
+        """Those that its graphs read and the trace lacks."""
+        return self._unpacked | self.originals
 
     def covers(self, quantizer: Quantizer) -> bool:
         return not quantizer.is_stored or quantizer.source in self.originals
@@ -53,8 +65,17 @@ class FloatModel:
 
     def in_float(self, trace: Trace, graph: Graph | None = None) -> Trace:
         """The trace with the float model, or another variant, as its graph."""
-        given = trace.given | self.originals | ({} if graph else self._unrounded)
+        given = trace.given | self.weights | ({} if graph else self._unrounded)
         return replace(trace, graph=graph or self.float_graph, given=given)
+
+
+def _packed_weights(graph: Graph, stored: list[Quantizer]) -> list[str]:
+    """Weights and caches of bytes that operators read with no dequantize node between."""
+    known = {name for quantizer in stored for name in quantizer.node.inputs}
+    specs = {
+        name: graph.specs[name] for name in sorted(graph.weights - known) if name in graph.specs and graph.is_used(name)
+    }
+    return [name for name, spec in specs.items() if spec.dtype in ("int8", "uint8") and len(spec.shape) > 1]
 
 
 def _unrounded_weights(trace: Trace, offered: Mapping[str, Any]) -> Values:

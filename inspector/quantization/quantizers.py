@@ -73,7 +73,7 @@ def _readers(graph: Graph, first: Node) -> list[Node]:
     """The nodes that compute with a value, past those that only move it."""
     found, pending, seen = [], [first], {first}
     while pending:
-        if not _passes_on(node := pending.pop()):
+        if not _passes_on(node := pending.pop()) or node.family == "embedding":
             found.append(node)
             continue
         pending += (user for user in dict.fromkeys(graph.users(node)) if user not in seen)

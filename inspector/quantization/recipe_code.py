@@ -47,44 +47,40 @@ class _XnnpackQuantizer(Recipe):
                 "    return modules[-1] not in keep_float and (earlier is None or earlier(node))\n"
                 "quantizer.set_filter_function(is_quantized)"
             )
-        options = [f"is_per_channel={self.is_per_channel or change == PER_CHANNEL}"]
-        options += ["is_dynamic=True"] if self.is_dynamic else []
-        options += (
-            ["weight_qmin={}, weight_qmax={}".format(*self.weight_range)] if self.weight_range != (-127, 127) else []
-        )
+        options = f"is_per_channel={self.is_per_channel or change == PER_CHANNEL}"
+        if self.is_dynamic:
+            options += ", is_dynamic=True"
+        if self.weight_range != (-127, 127):
+            options += ", weight_qmin={}, weight_qmax={}".format(*self.weight_range)
         lines = [
+            "import torch",
             "from executorch.backends.xnnpack.quantizer import xnnpack_quantizer",
-            f"config = xnnpack_quantizer.get_symmetric_quantization_config({', '.join(options)})",
+            f"config = xnnpack_quantizer.get_symmetric_quantization_config({options})",
         ]
         if change != PER_CHANNEL:
-            lines = ["from dataclasses import replace", "from torchao.quantization.pt2e import MinMaxObserver", *lines]
-            lines.append(f"observer = MinMaxObserver.with_args(eps=2**-{20 if change == SIXTEEN_BITS else 12})")
-            lines.append("spec = replace(config.input_activation, observer_or_fake_quant_ctr=observer)")
-            lines += (
-                ["spec = replace(spec, dtype=torch.int16, quant_min=-32768, quant_max=32767)"]
-                if change == SIXTEEN_BITS
-                else []
-            )
+            lines += [
+                "from dataclasses import replace",
+                "from torchao.quantization.pt2e import MinMaxObserver",
+                f"observer = MinMaxObserver.with_args(eps=2**-{20 if change == SIXTEEN_BITS else 12})",
+                "spec = replace(config.input_activation, observer_or_fake_quant_ctr=observer)",
+            ]
+            if change == SIXTEEN_BITS:
+                lines.append("spec = replace(spec, dtype=torch.int16, quant_min=-32768, quant_max=32767)")
             lines.append("config = replace(config, input_activation=spec, output_activation=spec)")
-        # One for an operator wins over the global one, and leaves the other operators as they are.
-        lines.append(
-            "quantizer.set_operator_type(torch.ops.aten.linear.default, config)"
-            if self.only_linears
-            else "quantizer.set_global(config)"
-        )
-        lines += [_CALIBRATE] if change == RECALIBRATE else []
-        lines += (
-            ["# XNNPACK has no 16-bit kernels, so this needs the CPU's, or another backend."]
-            if change in self.lacks
-            else []
-        )
-        return "\n".join(
-            ["import torch", *lines] if any("torch." in line.replace("executorch.", "") for line in lines) else lines
-        )
+        if self.only_linears:  # a config for an operator wins over the global one, and leaves the others as they are
+            lines.append("quantizer.set_operator_type(torch.ops.aten.linear.default, config)")
+        else:
+            lines.append("quantizer.set_global(config)")
+        return "\n".join([*lines, _CALIBRATE] if change == RECALIBRATE else lines)
 
 
 class _ForXnnpack(_XnnpackQuantizer):
     lacks = frozenset([SIXTEEN_BITS])
+
+    def code(self, change: str, layers: list[str]) -> str:
+        if change in self.lacks:
+            return "# XNNPACK has no 16-bit kernels. This is what a backend that has them would give."
+        return super().code(change, layers)
 
 
 class _Torchao(Recipe):
@@ -96,7 +92,7 @@ class _Torchao(Recipe):
         return f"import torch\n{_listed(layers)}" + (
             "def is_quantized(module, name):\n"
             "    return isinstance(module, torch.nn.Linear) and name not in keep_float\n"
-            "quantize_(model, config, filter_fn=is_quantized)  # in place of your own call"
+            "quantize_(model, config, filter_fn=is_quantized)  # in place of your call; filter one for embeddings alike"
         )
 
 
@@ -142,7 +138,9 @@ def recipe_of(sensitivity: Sensitivity, backends: set[str]) -> Recipe:
     layers = {node for one in quantizers for needs in one.needs.values() for node in needs}
     kinds = {quantizer.kind for quantizer in quantizers}
     known = _BY_BACKEND.get(min(backends - {CPU}, default=CPU), Recipe)
-    return (_Torchao if any(one.node.family.endswith("_affine") for one in quantizers) else known)(
+    return (
+        _Torchao if any(one.node.family.endswith("_affine") for one in quantizers if one.kind != STATIC) else known
+    )(
         is_per_channel=any(grid.granularity != "tensor" for grid in grids),
         is_dynamic=DYNAMIC in kinds and STATIC not in kinds,
         weight_range=(grids[0].lowest, grids[0].highest) if grids else (-127, 127),

@@ -33,7 +33,7 @@ class Sensitivity:
         self.model, self.method = model, trace.method
         self._evaluate, self._samples = evaluator(trace.replacements), samples
         self.notes: list[str] = []
-        self._weights = trace.given | model.originals
+        self._weights = trace.given | model.weights
         for quantizer in model.quantizers:  # the same in every replay, and most of a language model's work
             if quantizer.is_stored and self._weights.keys() >= set(quantizer.node.inputs):
                 self._weights[quantizer.outputs[0]] = self._evaluate(quantizer.node, self._weights)[0]
