@@ -231,6 +231,6 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", default=(*SMALL, *PRETRAINED))
     parser.add_argument("--backends", nargs="+", default=BACKENDS)
     parser.add_argument("--faults", nargs="+", default=("none", *FAULTS))
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parsed = parser.parse_args()
     {"run": run, "score": score, "time": timed}[parsed.work](parsed)

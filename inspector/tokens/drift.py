@@ -77,7 +77,8 @@ def layer_errors(comparison: RunComparison) -> dict[str, float]:
     errors: dict[str, float] = {}
     for position, one in enumerate(comparison.trace.observations):
         is_float = one.tensor is not None and "float" in one.tensor.dtype
-        if is_float and one.origin.module and comparison.trace.graph.is_used(one.key[0]):
+        is_own = one.node is not None and not one.node.implicit  # the runtime writes a cache back at the very end
+        if is_float and is_own and one.origin.module and comparison.trace.graph.is_used(one.key[0]):
             row = comparison.observations.get(position, {})
             errors.pop(one.origin.module, None)
             errors[one.origin.module] = row.get("rel_l2", math.nan)

@@ -19,6 +19,7 @@ from cases import CORPUS, DATA, FIELD, load
 import inspector
 from inspector.batch import analysing, jobs
 from inspector.cli.main import main
+from inspector.profiling.profile import TIMES
 from inspector.runtimes.executorch.etrecord.record import Record
 
 TABLES = ("dumps", "runs", "profile", "culprits", "recurring_culprits", "recurring_slow")
@@ -163,7 +164,13 @@ def test_a_stored_batch_is_resumed_and_keeps_its_columns(version, tmp_path, comm
     shutil.copytree(CORPUS / "fault_channel", tmp_path / "farm" / "phone" / "fault_channel")
     assert command("batch", tmp_path / "farm", "-o", output, "--workers", 1)[0] == 0
     for name, table in old.items():
-        pd.testing.assert_frame_equal(pd.read_parquet(output / name)[table.columns], table, rtol=1e-3)
+        new = pd.read_parquet(output / name)[table.columns]
+        # Format 1 counted a kernel's wrapper in its time, and ranked by the mean.
+        corrected = [*TIMES, "share", "rank"] if version == 1 else []
+        assert new.dtypes.equals(table.dtypes)
+        pd.testing.assert_frame_equal(
+            *(one.drop(columns=corrected, errors="ignore") for one in (new, table)), rtol=1e-3
+        )
 
 
 def test_findings_and_notes_reach_the_tables(tmp_path, command):

@@ -168,3 +168,10 @@ def test_a_stored_folder_of_the_first_format_opens():
     dump = inspector.load(DATA / "stored" / "capture_1")
     assert (dump.tensor("0").tolist(), dump.outputs()[0].tolist()) == ([[3, -1]], [[3, 0]])
     assert {"0", "1"} <= set(dump.profile()["module"])
+
+
+def test_runs_can_be_spaced(tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    inspector.capture(torch.nn.Linear(2, 2), torch.ones(2), tmp_path, repeats=3, pause=0.1)
+    assert waits == [0.1] * 3

@@ -177,3 +177,11 @@ def test_the_headline_says_what_was_not_checked():
     assert repr(inspector.diff(load("cnn_xnnpack"), load("cnn"))).startswith(
         "PASSED, lined up by node; not checked: time"
     )
+
+
+def test_a_part_that_hardly_counts_is_not_listed_as_changed():
+    def runs(small):
+        events = [*w.kernel(0, "add.out", 0, small), *w.kernel(1, "mm.out", 100, 10_000)]
+        return w.dump(*[w.block(*events, w.span("Method::execute", 0, 10_000))] * 12)
+
+    assert set(inspector.diff(runs(10), runs(40)).operators["status"]) == {"no clear change"}

@@ -10,7 +10,9 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 
 import inspector
 from inspector.io.source import Source
+from inspector.profiling.memory import memory
 from inspector.runtimes.executorch.program.reader import Program
+from inspector.runtimes.loading import open_program
 
 
 def test_the_committed_bindings_are_current(tmp_path):
@@ -64,3 +66,20 @@ def test_flatc_reads_what_capture_writes(tmp_path):
     tensor = {"scalar_type": "BFLOAT16", "sizes": [2, 3], "strides": [3, 1], "offset": 0}
     assert value["debug_event"]["debug_entry"]["tensor"] == tensor
     assert (name["profile_event"]["name"], call["profile_event"]["name"]) == ("Linear@0", "MODULE_CALL")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/data/[fl]*/*/model.pte")), ids=lambda path: path.parent.name)
+def test_memory_totals_are_those_of_executorchs_reader(path):
+    file = deserialize_pte_binary(path.read_bytes())
+    found = memory(open_program(path))
+    totals, tensors = found.table("kind").set_index(["method", "kind"])["bytes"], found.tensors
+    for plan in file.program.execution_plan:
+        if plan.name in found.arenas:
+            assert totals[plan.name, "arena"] == sum(plan.non_const_buffer_sizes[1:])
+            stored = (value.val for value in plan.values if hasattr(value.val, "sizes"))
+            buffers = {one.data_buffer_idx for one in stored if one.data_buffer_idx and one.allocation_info is None}
+            own = tensors[(tensors["method"] == plan.name) & (tensors["location"] == "program")]
+            padding = sum(len(file.program.constant_buffer[index].storage) for index in buffers) - own["bytes"].sum()
+            assert 0 <= padding <= 16 * len(buffers)
+    if file.named_data and len(found.arenas) == 1:
+        assert tensors.query("location == 'delegate'")["bytes"].sum() == sum(map(len, file.named_data.buffers))

@@ -5,7 +5,7 @@ import sys
 import dump_builder as w
 import numpy as np
 import pytest
-from cases import CORPUS, GRAPH, load, rewrite_record
+from cases import CORPUS, GRAPH, LANGUAGE, load, rewrite_record
 
 import inspector
 from inspector import InspectorError, InspectorWarning
@@ -23,9 +23,8 @@ def inside(name, start, end):
 def test_percentiles_are_those_of_the_raw_events():
     blocks = w.unpack(CORPUS / "profile_only" / "model.etdp").runData
     spans = [event.profileEvent for block in blocks for event in block.events]
-    times = [
-        span.endTime - span.startTime for span in spans if (span.name, span.instructionId) == (b"OPERATOR_CALL", 2)
-    ]
+    kernel = b"native_call_convolution.out", 2
+    times = [span.endTime - span.startTime for span in spans if (span.name, span.instructionId) == kernel]
     row = load("profile_only").profile(unit="us").set_index("instruction").loc[2]
     assert row[["op", "module", "source", "count"]].tolist() == [
         *("aten.convolution.default", "blocks.0.conv1", "make_corpus.py:17", 20)
@@ -114,7 +113,9 @@ def test_a_loops_passes_add_up_within_a_run():
     row = load("loop").profile(unit="ns").set_index("op").loc["aten.tanh.default"]
     events = load("loop").events()
     assert row["count"] == 3
-    assert row["p50"] == events[(events["instruction"] == 3) & (events["name"] == "OPERATOR_CALL")]["ticks"].sum()
+    assert (
+        row["p50"] == events[(events["instruction"] == 3) & (events["name"] == "native_call_tanh.out")]["ticks"].sum()
+    )
 
 
 def test_timings_need_no_buffer_and_no_weights(copy_of):
@@ -136,3 +137,26 @@ def test_timings_import_neither_torch_nor_matplotlib():
 def test_a_method_that_the_warm_up_uses_up_is_named():
     with pytest.warns(inspector.InspectorWarning, match="no run of decode is left"):
         assert set(load("two_methods").profile(warmup=1)["method"]) == {"encode"}
+
+
+def test_one_stall_makes_no_hot_spot():
+    def run(stall):
+        events = [*w.kernel(0, "add.out", 0, 10 + stall), *w.kernel(1, "mm.out", 10 + stall, 110 + stall)]
+        return w.block(*events, w.span("Method::execute", 0, 110 + stall))
+
+    profile = inspector.load(w.dump(run(0), run(9000), run(0))).profile(by="op_type", unit="ns")
+    assert profile["self_p50"].tolist()[:2] == [100, 10]
+    assert profile["self_time"].tolist()[:2] == [100, 3010]
+
+
+def test_a_kernels_time_leaves_out_its_wrappers():
+    events = w.span("native_call_add.out", 12, 18, 0), w.span("OPERATOR_CALL", 10, 20, 0)
+    assert sorted(self_times(*events, w.span("Method::execute", 0, 20)).values()) == [6, 14]
+
+
+def test_kernels_that_read_only_constants_are_foldable():
+    profile = inspector.load(LANGUAGE / "two_methods").profile().query("kind == 'kernel'")
+    foldable = profile.groupby("op")["foldable"].all()
+    assert foldable["aten.arange.start_step"]
+    assert not foldable["aten.embedding.default"]
+    assert not profile.query("op == 'aten.index_put.default'")["foldable"].any()

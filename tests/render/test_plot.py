@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from cases import load
+from cases import LANGUAGE, QUANTIZED, load
 from matplotlib.figure import Figure
 
 import inspector
@@ -50,3 +50,14 @@ def test_bars_draw_into_given_axes():
 def test_an_unknown_column_lists_the_choices():
     with pytest.raises(inspector.InspectorError, match=r"no numeric column 'snr'.*snr_db"):
         inspector.plot.bars(load("nan").errors(), "snr")
+
+
+def test_every_view_of_tokens_memory_and_advice_draws(command, tmp_path):
+    for metric in ("tokens", "memory", "suggestions", "headroom"):
+        assert command("plot", LANGUAGE / "one_method", "--metric", metric, "-o", tmp_path / "plot.svg")[0] == 0
+        assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_diff_is_drawn_with_both_builds():
+    figure = inspector.plot.diff(inspector.diff(QUANTIZED / "troubled", QUANTIZED / "troubled_kept"))
+    assert [text.get_text() for text in drawn(figure).get_legend().get_texts()] == ["baseline", "candidate"]

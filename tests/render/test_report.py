@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from cases import CASES, CORPUS, edit_nodes, load
+from cases import CASES, CORPUS, LANGUAGE, edit_nodes, load
 from planting import at, plant
 from playwright.sync_api import expect, sync_playwright
 
@@ -242,3 +242,9 @@ def test_a_warning_that_was_given_before_the_report_is_on_the_page():
     with pytest.warns(inspector.InspectorWarning, match="not the record"):
         dump.runs()
     assert re.search("Warning: .*not the record", page_of(inspector.report(dump)))
+
+
+def test_a_language_model_has_its_tokens_and_its_arena_drawn(visit):
+    page = visit(inspector.report(LANGUAGE / "one_method"))
+    for section in ("tokens", "memory"):
+        page.wait_for_selector(f"#{section} .main-svg")

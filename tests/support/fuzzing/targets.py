@@ -34,7 +34,18 @@ def question(dump, deeply=True, **files):
     """Says whether the files opened, the record and the program too."""
     with warnings.catch_warnings(record=True, action="always") as heard, suppress(inspector.InspectorError):
         opened = inspector.load(dump, **files)
-        names = ("runs", "profile", "outputs", "events", "allocations", "nodes", "errors", "diagnose")
+        names = (
+            "runs",
+            "profile",
+            "outputs",
+            "events",
+            "allocations",
+            "nodes",
+            "errors",
+            "diagnose",
+            "memory",
+            "tokens",
+        )
         for name in names if deeply else names[:1]:
             with suppress(inspector.InspectorError):
                 repr(answer) if (answer := getattr(opened, name)()).__class__ is inspector.Diagnosis else None

@@ -14,7 +14,7 @@ export function tokens(holder, { layers, runs, errors, range, differing }) {
     z: errors.map((row) => row.map((error) => (error === null ? null : Math.min(Math.max(Math.log10(error), low), high)))),
     zmin: low,
     zmax: high,
-    colorscale: [[0, colour("paper")], [0.6, colour("orange")], [1, colour("vermilion")]],
+    colorscale: [[0, colour("rule")], [0.6, colour("orange")], [1, colour("vermilion")]],
     colorbar: { tickvals: decades, ticktext: decades.map((decade) => `1e${decade}`), thickness: 12, outlinewidth: 0 },
     text: errors.map((row, layer) => row.map((error, i) => `${escaped(layers[layer])}<br>run ${runs[i]}: ${error}`)),
     hoverinfo: "text",
