@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import traceback
 
 
 def run() -> None:
@@ -9,7 +10,11 @@ def run() -> None:
     gc.set_threshold(200_000)
     from inspector.cli.main import main
 
-    status = main()
+    try:
+        status = main()
+    except Exception:  # a bug of ours keeps its traceback, but Python's status for it is that of a finding
+        traceback.print_exc()
+        status = 2
     gc.freeze()  # spares the pass at exit
     sys.exit(status)
 

@@ -117,7 +117,7 @@ class Dump:
         self,
         run: int = 0,
         *,
-        reference: str = "replay",
+        reference: str | None = None,
         float_model: FloatSource = None,
         allowed: Allowed = None,
         precision: Precision = None,
@@ -126,6 +126,7 @@ class Dump:
 
         Args:
             reference: "replay" for the record's graph, or "float" for the model as it was before quantization.
+                By default the replay, unless `float_model` is given.
             float_model: for "float", where the record lacks the float weights: a state dict, a module, a file
                 with a state dict, or the label of a float graph stored in the record.
             allowed: the relative L2 error that an operator may add, in place of the derived bound: one number, or
@@ -142,7 +143,7 @@ class Dump:
 
     def show(
         self,
-        name: str,
+        name: str | int,
         run: int = 0,
         *,
         output: int = 0,
@@ -154,7 +155,8 @@ class Dump:
         """One output up close: its verdict, its metrics, its worst elements, and a map of where the errors lie.
 
         Args:
-            name: a node or a module, whole or in part, or an instruction's number.
+            name: a node or a module, whole or in part, or an instruction's number. In an `nn.Sequential`, "1" is the
+                module and 1 the instruction.
             accumulated: include the errors of the operators before it.
         """
         from inspector.results import Closeup
@@ -164,7 +166,7 @@ class Dump:
 
     def repro(
         self,
-        name: str,
+        name: str | int,
         folder: str | os.PathLike[str] = "repro",
         run: int = 0,
         *,
@@ -181,7 +183,7 @@ class Dump:
         run: int = 0,
         *,
         case: int | None = None,
-        reference: str = "replay",
+        reference: str | None = None,
         float_model: FloatSource = None,
         keep_float: Names = None,
     ) -> pd.DataFrame:
@@ -234,7 +236,7 @@ class Dump:
             return analysis.headroom()
 
     def tokens(
-        self, *, by: str = "run", reference: str = "replay", float_model: FloatSource = None, unit: str | None = None
+        self, *, by: str = "run", reference: str | None = None, float_model: FloatSource = None, unit: str | None = None
     ) -> pd.DataFrame:
         """A language model's runs: their speed, and how far each one's next token is from the reference's.
 
@@ -263,10 +265,10 @@ class Dump:
         """What the method returned."""
         return self._recording.outputs(run)
 
-    def tensor(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
-        """A node's output on the device or, in what `capture` wrote, a module's."""
+    def tensor(self, node: str | int, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
+        """The device's output of a node, a module or an instruction, named as for `show`."""
         return self._session.tensor(node, run, output, iteration)
 
-    def reference(self, node: str, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
-        """A node's output in the replay."""
+    def reference(self, node: str | int, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
+        """The same output in the replay."""
         return self._session.reference(node, run, output, iteration)

@@ -91,7 +91,9 @@ def headroom(layers: pd.DataFrame, *, top: int = 20, ax: Axes | None = None) -> 
     return headroom_figure(layers, top, ax)
 
 
-def tokens(dump: Dump, *, reference: str = "replay", float_model: FloatSource = None, ax: Axes | None = None) -> Figure:
+def tokens(
+    dump: Dump, *, reference: str | None = None, float_model: FloatSource = None, ax: Axes | None = None
+) -> Figure:
     """A language model's error by run and layer or, if it logged no tensors, each run's time."""
     return tokens_figure(session_of(dump).generation(reference, float_model), ax)
 

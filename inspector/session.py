@@ -16,7 +16,7 @@ from inspector.diffing.changes import Changes, Limits, find_changes
 from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, warn
 from inspector.io.writing import write_new
-from inspector.ir.names import covering_output, logged_output, module_output, value_named
+from inspector.ir.names import Name, covering_output, logged_output, module_output, output_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
 from inspector.profiling.profile import Query, profile, select_runs
@@ -72,6 +72,7 @@ class Session:
         from inspector.backends.registry import BACKENDS
         from inspector.replay.operators import REGISTERED
 
+        self.recording.check_unchanged()
         if (extensions := (dict(REGISTERED), dict(BACKENDS))) != self._extensions:
             self._results, self._quantization, self._generations, self._extensions = {}, {}, {}, extensions
         policy = Policy.stated(allowed, precision)
@@ -84,7 +85,7 @@ class Session:
 
         return examine(self.results(allowed, precision))
 
-    def errors(self, run: int, reference: str, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
+    def errors(self, run: int, reference: str | None, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
         against_float, trace = _is_float(reference, float_model), self.recording.trace(run)
         if not any(observation.tensor for observation in trace.observations):
             raise InspectorError(
@@ -98,9 +99,9 @@ class Session:
             return analysis.errors(trace.run, results.result(trace.run).checks)
 
     def output_errors(
-        self, run: int, case: int | None, reference: str, float_model: FloatSource, keep_float: Names
+        self, run: int, case: int | None, reference: str | None, float_model: FloatSource, keep_float: Names
     ) -> pd.DataFrame:
-        against_float = _is_float(reference, float_model) or keep_float is not None
+        against_float = keep_float is not None or _is_float(reference, float_model)
         if against_float and case is not None:
             raise InspectorError("a bundled case and the float model are two references; give one")
         run = self.recording.trace(run, tensors=keep_float is None).run
@@ -152,7 +153,7 @@ class Session:
         return find_changes(build(baseline), build(self), limits)
 
     def generation(
-        self, reference: str = "replay", float_model: FloatSource = None, unit: str | None = None
+        self, reference: str | None = None, float_model: FloatSource = None, unit: str | None = None
     ) -> Generation:
         """It is kept, unless it is against a float model that the user gave, which could change."""
         key = _is_float(reference, float_model), unit
@@ -179,43 +180,49 @@ class Session:
             trace, results.accumulated(run).observations, reference.results(), results.result(run).checks
         )
 
-    def tensor(self, node: str, run: int, output: int, iteration: int) -> torch.Tensor:
+    def tensor(self, node: Name, run: int, output: int, iteration: int) -> torch.Tensor:
         if self.recording.files["record"] is None and self.recording.run(run).times_modules:
             return module_output(self.recording.trace(run, graph=False), node, output, iteration).read()
         trace = self.recording.trace(run)
-        tensor = trace.device(*logged_output(trace, str(node), output, iteration))
+        key = output_named(trace, node, output, iteration)
+        tensor = trace.device(*logged_output(trace, key, node))
         assert tensor is not None
-        return tensor
+        if key in trace.observed:
+            return tensor
+        shape = [size if isinstance(size, int) else -1 for size in trace.graph.specs[key[0]].shape]
+        return tensor.reshape(shape if shape.count(-1) < 2 else self.reference(node, run, output, iteration).shape)
 
-    def reference(self, node: str, run: int, output: int, iteration: int) -> torch.Tensor:
+    def reference(self, node: Name, run: int, output: int, iteration: int) -> torch.Tensor:
         from inspector.accuracy.closeup import reference_tensor
 
         trace = self.recording.trace(run)
-        return reference_tensor(self.results(), trace.run, (value_named(trace.graph, node, output), iteration))
+        return reference_tensor(self.results(), trace.run, output_named(trace, node, output, iteration))
 
     def output_detail(
-        self, name: str, run: int, output: int, iteration: int, accumulated: bool, **policy: Any
+        self, name: Name, run: int, output: int, iteration: int, accumulated: bool, **policy: Any
     ) -> OutputDetail:
         from inspector.accuracy.closeup import output_detail
 
         trace = self.recording.trace(run)
-        key = covering_output(trace, str(name), output, iteration)
+        key = covering_output(trace, name, output, iteration)
         return output_detail(self.results(**policy), trace, key, accumulated)
 
     def repro(
-        self, name: str, folder: str | os.PathLike[str], run: int, output: int, iteration: int, **policy: Any
+        self, name: Name, folder: str | os.PathLike[str], run: int, output: int, iteration: int, **policy: Any
     ) -> list[Path]:
         from inspector.accuracy.closeup import judged_output
         from inspector.render.repro import repro_files
 
         trace = self.recording.trace(run)
-        judged = judged_output(self.results(**policy), trace, covering_output(trace, str(name), output, iteration))
+        judged = judged_output(self.results(**policy), trace, covering_output(trace, name, output, iteration))
         if not judged.verdict.faulty:
             warn(f"{judged.subgraph.node.name} is not faulty in run {trace.run}, so its test passes")
         return write_new(Path(folder), repro_files(judged))
 
 
-def _is_float(reference: str, float_model: FloatSource) -> bool:
-    if reference not in ("replay", "float"):
+def _is_float(reference: str | None, float_model: FloatSource) -> bool:
+    if reference not in ("replay", "float", None):
         raise InspectorError(f"{reference!r} is not a reference; choose replay or float")
-    return reference == "float" or float_model is not None
+    if reference == "replay" and float_model is not None:
+        warn("the reference is the replay, as stated, so the float model is not used")
+    return reference == "float" if reference else float_model is not None

@@ -43,7 +43,10 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
     if job.problem:
         raise InspectorError(job.problem)
     record: Any = job.record and _record(job.record, os.stat(job.record).st_ctime_ns)
-    dump, (summary,) = load(job.path, record=record, inputs=job.inputs, **options["load"]), rows["dumps"]
+    dump, (summary,) = (
+        load(job.path, record=record, inputs=job.inputs, program=job.program, **options["load"]),
+        rows["dumps"],
+    )
     session, runs = session_of(dump), dump.runs()
     recording = session.recording
     rows["runs"] = _rows(runs, "runs")

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from inspector.exceptions import InspectorError
-from inspector.runtimes.executorch.etdump.console_log import has_snippet
-from inspector.runtimes.folder import Folder
+from inspector.io.source import is_hidden
+from inspector.runtimes.folder import Folder, roles_in_zip
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Job:
     inputs: str | None
     files: tuple[str, ...]  # all that may be read
     problem: str | None = None
+    program: str | None = None
 
     def stamp(self) -> str:
         """Changes when any of its files does."""
@@ -49,9 +50,9 @@ class _Walk:
         self._root, self._output, self._stated = root, output, stated
 
     def jobs(self, path: Path, above: dict[str, str]) -> Iterator[Job]:
-        """A folder with no record or inputs of its own takes the nearest above it."""
+        """A folder or zip file with no record, inputs or program of its own takes the nearest above it."""
         try:
-            entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+            entries = sorted(entry for entry in path.iterdir() if not is_hidden(PurePath(entry.name)))
         except OSError as error:
             yield Job(self._name(path), str(path), None, None, (), f"{path}: {error.strerror}; make it readable")
             return
@@ -61,22 +62,38 @@ class _Walk:
                 problem = f"{path}: several files could be the {role}; keep one"
             if found:
                 above = above | {role: os.path.realpath(found[0].name)}
-        files = [entry for entry in entries if not entry.is_dir() and entry.suffix != ".parquet"]
+        if programs := folder.all("program"):  # of several, none is taken, and loading the folder says so
+            above = above | {"program": os.path.realpath(programs[0].name) if len(programs) == 1 else ""}
+        for link in (entry for entry in entries if not os.path.exists(entry)):
+            yield Job(self._name(link), str(link), None, None, (), f"{link}: a link to nothing; mend or remove it")
+        files = [entry for entry in entries if os.path.isfile(entry) and entry.suffix != ".parquet"]
         # A link back up would go round for ever.
-        below = [entry for entry in entries if entry.is_dir() and not self._loops(entry) and entry != self._output]
+        below = [
+            entry for entry in entries if os.path.isdir(entry) and not self._loops(entry) and entry != self._output
+        ]
         dumps = [Path(source.name) for source in folder.all("dump")] or _logs(folder)
         if len(dumps) == 1 or (not dumps and not below and (folder.all("buffer") or folder.all("inputs"))):
             yield self._job(path, above, files, problem)
         else:
             yield from (self._job(dump, above, [dump], problem) for dump in dumps)
-        yield from (self._job(file, {}, [file], None) for file in files if file.suffix.lower() == ".zip")
+        for archive in (file for file in files if file.suffix.lower() == ".zip"):
+            own = roles_in_zip(archive)
+            yield self._job(archive, {role: file for role, file in above.items() if role not in own}, [archive], None)
         for entry in below:
             yield from self.jobs(entry, above)
 
     def _job(self, path: Path, above: dict[str, str], files: list[Path], problem: str | None) -> Job:
         shared = above | self._stated
         every = (*map(str, files), *shared.values())
-        return Job(self._name(path), str(path), shared.get("record"), shared.get("inputs"), every, problem)
+        return Job(
+            self._name(path),
+            str(path),
+            shared.get("record"),
+            shared.get("inputs"),
+            every,
+            problem,
+            shared.get("program") or None,
+        )
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._root).as_posix()
@@ -86,6 +103,5 @@ class _Walk:
 
 
 def _logs(folder: Folder) -> list[Path]:
-    with suppress(InspectorError):
-        return [Path(source.name) for source in folder.others() if has_snippet(source)]
-    return []
+    logs, unreadable = folder.logs()
+    return sorted(map(Path, [*(log.name for log in logs), *unreadable]))

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from inspector.io.writing import whole_file, write_whole
+from inspector.io.writing import WholeFiles, write_whole
 from inspector.profiling.profile import TIMES
 
 _ROW_GROUP = 10_000
@@ -42,11 +42,11 @@ COLUMNS = {
 
 def write_tables(folder: Path, dumps: Iterable[tuple[dict[str, str], dict[str, list[dict[str, Any]]]]]) -> None:
     """Each of `dumps` is its name and device, and its rows by table."""
-    with ExitStack() as stack:
+    with WholeFiles() as files, ExitStack() as stack:
         writers = {}
         for name, columns in COLUMNS.items():
             schema = pa.schema(_typed(_TEXT, "dump", "device") | columns)
-            file = stack.enter_context(whole_file(folder / f"{name}.parquet"))
+            file = stack.enter_context(files.open(folder / f"{name}.parquet"))
             writers[name] = stack.enter_context(parquet.ParquetWriter(file, schema))
         waiting: dict[str, list[dict[str, Any]]] = {name: [] for name in writers}
 

@@ -1,6 +1,7 @@
 """Runs a PyTorch model where it is, and writes a dump of it."""
 
 import fnmatch
+import io
 import math
 import os
 import time
@@ -29,9 +30,10 @@ from inspector.capturing.on_target import (
 from inspector.capturing.recorder import Recorder
 from inspector.capturing.taps import Model, Taps, chosen_taps, exported
 from inspector.comparing.transfers import copied
+from inspector.comparing.trees import adapter_for
 from inspector.dump import Dump, load
 from inspector.exceptions import InspectorError, warn
-from inspector.io.writing import make_folder, whole_file, write_whole
+from inspector.io.writing import WholeFiles, make_folder
 from inspector.ir.inputs import plain_containers
 from inspector.ir.names import nearest
 from inspector.progress import progress
@@ -103,25 +105,24 @@ def capture(
     runs = [_converted(run, weights) for run in runs] if convert_inputs else runs
     devices = {leaf.device for leaf in (*weights, *tree_leaves(runs)) if torch.is_tensor(leaf) and not leaf.is_meta}
     make_folder(folder)
-    with torch.no_grad(), whole_file(folder / BUFFER) as buffer:
-        for _ in range(warmup):
-            arguments, keywords = _call(runs[0])
-            model(*arguments, **keywords)
-        recorder = Recorder(writer := DumpWriter(buffer), model, devices, tensors)
-        with recorder.hooked(chosen):
-            for run in progress(runs * repeats, "capturing", "run"):
-                time.sleep(pause)
-                recorder.run(*_call(run))
-        dump = writer.finish()
-        (folder / DUMP).unlink(missing_ok=True)  # the old events must never meet the new tensors
-    for name in (GRAPH, *TARGETS_FILES) if (folder / GRAPH).exists() else ():
-        (folder / name).unlink(missing_ok=True)
-    if not tensors:
-        (folder / BUFFER).unlink()
-    with whole_file(folder / INPUTS) as file:
-        calls = [plain_containers(run if isinstance(run, Mapping | tuple) else (run,)) for run in runs]
-        torch.save(tree_map(_saved, calls) * repeats, file)
-    write_whole(folder / DUMP, dump)
+    with WholeFiles() as files:
+        with torch.no_grad(), files.open(folder / BUFFER) if tensors else io.BytesIO() as buffer:
+            for _ in range(warmup):
+                arguments, keywords = _call(runs[0])
+                model(*arguments, **keywords)
+            recorder = Recorder(writer := DumpWriter(buffer), model, devices, tensors)
+            with recorder.hooked(chosen):
+                for run in progress(runs * repeats, "capturing", "run"):
+                    time.sleep(pause)
+                    recorder.run(*_call(run))
+        with files.open(folder / INPUTS) as file:
+            calls = [plain_containers(run if isinstance(run, Mapping | tuple) else (run,)) for run in runs]
+            torch.save(tree_map(_saved, calls) * repeats, file)
+        files.write(folder / DUMP, writer.finish())
+        for name in (GRAPH, *TARGETS_FILES) if (folder / GRAPH).exists() else ():
+            files.remove(folder / name)
+        if not tensors:
+            files.remove(folder / BUFFER)
     if recorder.unlogged:
         warn(f"a dump cannot hold {', '.join(sorted(recorder.unlogged))}, so those outputs are logged as None")
     return load(folder)
@@ -226,16 +227,21 @@ def _converted(run: Any, weights: list[torch.Tensor]) -> Any:
         run = tree_map_only(torch.Tensor, lambda tensor: tensor.to(*devices), run)
     dtypes = {weight.dtype for weight in weights if weight.is_floating_point() and weight.itemsize > 1}
     if len(dtypes) == 1 and not any(torch.is_tensor(leaf) and leaf.dtype in dtypes for leaf in tree_leaves(run)):
-        run = copied(run, to_host=False, dtype=dtypes.pop())
+        run = _copied(run, dtypes.pop())
     return run
 
 
 def _call(run: Any) -> Call:
     """On copies, since a model may write to its inputs."""
     if isinstance(run, Arguments):
-        return copied((run.positional, run.keywords), to_host=False)  # type: ignore[no-any-return]
-    run = copied(dict(run) if isinstance(run, Mapping) else run, to_host=False)
+        return _copied((run.positional, run.keywords))  # type: ignore[no-any-return]
+    run = _copied(dict(run) if isinstance(run, Mapping) else run)
     return ((), run) if isinstance(run, dict) else (run if isinstance(run, tuple) else (run,), {})
+
+
+def _copied(run: Any, dtype: torch.dtype | None = None) -> Any:
+    """An object such as a cache is not copied, since it carries state from one run to the next."""
+    return copied(run, to_host=False, dtype=dtype, shared=[leaf for leaf in tree_leaves(run) if not adapter_for(leaf)])
 
 
 def _saved(given: Any) -> Any:

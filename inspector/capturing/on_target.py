@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch._export.serde.serialize import serialize
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from inspector.backends.in_process import UNNAMED
 from inspector.capturing.taps import tapped
 from inspector.exceptions import InspectorError
-from inspector.io.writing import make_folder, whole_file, write_whole
+from inspector.io.writing import WholeFiles, make_folder
 from inspector.progress import progress
 from inspector.render.text import first_line
 from inspector.runtimes.executorch.etdump.runs import EXECUTE
@@ -73,46 +73,54 @@ def write_capture(job: Job, taps: Collection[str], folder: Path) -> None:
     logged = [positions[node] for node in nodes.values() if node in positions and node.op == "call_function"]
     dtypes = [node.meta["val"].dtype for node in outputs]
     function = _prepared(job, program)
-    errors: dict[int, str] = {}
-    make_folder(folder)
-    with torch.no_grad(), whole_file(folder / BUFFER) as buffer:
-        writer = DumpWriter(buffer)
-        for run, call in enumerate(progress(job.calls, "capturing", "run")):
-            time.sleep(job.pause)
-            try:
-                results, nanoseconds = _run(function, call, dtypes)
-            except InspectorError:
-                raise
-            except Exception as error:  # a failed run is a finding, and the dump keeps it
-                errors[run] = first_line(error)
-            else:
-                refs = [writer.store(result) for result in results]
-                for instruction, position in enumerate(logged):
-                    writer.value(instruction, refs[position])
-                writer.span(None, EXECUTE, 0, nanoseconds)
-                for ref in refs[: len(refs) - len(taps)]:
-                    writer.value(None, ref)
-            writer.end_run()
-        dump = writer.finish()
-        files = function.files() if hasattr(function, "files") else {}
-        (folder / DUMP).unlink(missing_ok=True)  # the old events must never meet the new tensors
-    for name in TARGETS_FILES:
-        (folder / name).unlink(missing_ok=True)
-        if name in files and job.keeps_files:
-            make_folder((folder / name).parent)
-            write_whole(folder / name, files[name].read_bytes())
     manifest = {
         "version": CAPTURE_VERSION,
         "backend": str(getattr(function, "backend", UNNAMED.name)),
         "outputs": len(outputs) - len(taps),
         "taps": len(taps),
         "logged": [position - len(outputs) for position in logged],
-        "errors": errors,
     }
-    _write_record(folder / GRAPH, stored, manifest, job.eager_outputs)
-    with whole_file(folder / INPUTS) as file:
-        torch.save([tuple(map(_on_host, tree_leaves(call))) for call in job.calls], file)
-    write_whole(folder / DUMP, dump)
+    make_folder(folder)
+    with WholeFiles() as files:
+        with torch.no_grad(), files.open(folder / BUFFER) as buffer:
+            writer = DumpWriter(buffer)
+            manifest["errors"] = _log_runs(writer, job, function, dtypes, logged, len(outputs) - len(taps))
+        targets_files = function.files() if job.keeps_files and hasattr(function, "files") else {}
+        for name in TARGETS_FILES:
+            if name in targets_files:
+                make_folder((folder / name).parent)
+                files.write(folder / name, targets_files[name].read_bytes())
+            else:
+                files.remove(folder / name)
+        with files.open(folder / GRAPH) as file:
+            _write_record(file, stored, manifest, job.eager_outputs)
+        with files.open(folder / INPUTS) as file:
+            torch.save([tuple(map(_on_host, tree_leaves(call))) for call in job.calls], file)
+        files.write(folder / DUMP, writer.finish())
+
+
+def _log_runs(
+    writer: DumpWriter, job: Job, function: Any, dtypes: list[torch.dtype], logged: list[int], returned: int
+) -> dict[int, str]:
+    """What the target raised, by run. Of its results, the first `returned` are the model's."""
+    errors = {}
+    for run, call in enumerate(progress(job.calls, "capturing", "run")):
+        time.sleep(job.pause)
+        try:
+            results, nanoseconds = _run(function, call, dtypes)
+        except InspectorError:
+            raise
+        except Exception as error:  # a failed run is a finding, and the dump keeps it
+            errors[run] = first_line(error)
+        else:
+            refs = [writer.store(result) for result in results]
+            for instruction, position in enumerate(logged):
+                writer.value(instruction, refs[position])
+            writer.span(None, EXECUTE, 0, nanoseconds)
+            for ref in refs[:returned]:
+                writer.value(None, ref)
+        writer.end_run()
+    return errors
 
 
 def _prepared(job: Job, program: ExportedProgram) -> Any:
@@ -147,7 +155,9 @@ def _on_host(value: Any) -> Any:
     return value.detach().as_subclass(torch.Tensor).cpu() if torch.is_tensor(value) else value
 
 
-def _write_record(path: Path, stored: Any, manifest: dict[str, Any], eager_outputs: list[list[torch.Tensor]]) -> None:
+def _write_record(
+    file: BinaryIO, stored: Any, manifest: dict[str, Any], eager_outputs: list[list[torch.Tensor]]
+) -> None:
     graph = f"{EDGE}/forward"
     members = {
         MARKER: b"",
@@ -160,6 +170,6 @@ def _write_record(path: Path, stored: Any, manifest: dict[str, Any], eager_outpu
     if eager_outputs:
         torch.save({"forward": [list(map(_on_host, outputs)) for outputs in eager_outputs]}, saved := io.BytesIO())
         members["reference_outputs"] = saved.getvalue()
-    with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
-from inspector.cli import options
+from inspector.cli import options, values
 from inspector.ir.units import Clock, unit_named
 from inspector.render.exports import export
 
@@ -14,13 +14,13 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("root", metavar="FOLDER", type=Path, help="holds a folder for each device, with its dumps")
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, default=Path("batch"), help="default: batch")
     parser.add_argument(
-        "--device-level", metavar="N", type=options.count, default=1, help="how many folders name a device (default: 1)"
+        "--device-level", metavar="N", type=values.count, default=1, help="how many folders name a device (default: 1)"
     )
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--workers", metavar="N", type=options.count, help="local processes (default: one a core)")
+    where.add_argument("--workers", metavar="N", type=values.count, help="local processes (default: one a core)")
     where.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster that sees the same files")
     options.add_capture(parser, "Each applies to every dump.", buffer=False)
-    parser.add_argument("--warmup", metavar="N", type=options.count, default=0, help="runs to leave out of the profile")
+    parser.add_argument("--warmup", metavar="N", type=values.count, default=0, help="runs to leave out of the profile")
     options.add_policy(parser)
     options.add_table(parser, top=8)
 

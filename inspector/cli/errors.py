@@ -38,6 +38,7 @@ def run(arguments: Namespace) -> int:
     elif arguments.outputs:
         print(outputs_text(frame, arguments.top))
     else:
-        against = "the float model" if arguments.reference == "float" or arguments.float_model else "reference"
+        is_float = arguments.reference == "float" if arguments.reference else arguments.float_model
+        against = "the float model" if is_float else "reference"
         print(errors_text(frame, arguments.sort, arguments.top, against))
     return options.OK if (frame["status"] == COMPARED).any() else options.INCONCLUSIVE

@@ -56,11 +56,15 @@ _VERBS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    return guarded(_VERBS[arguments.verb].run, arguments)
+    def run() -> int:
+        arguments = _parser().parse_args(argv)
+        status: int = _VERBS[arguments.verb].run(arguments)
+        return status
+
+    return guarded(run)
 
 
-def guarded(run: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
+def guarded(run: Callable[[], int]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character
     doubts: list[str] = []
@@ -68,21 +72,36 @@ def guarded(run: Callable[[argparse.Namespace], int], arguments: argparse.Namesp
         with warnings.catch_warnings():
             warnings.simplefilter("default", InspectorWarning)
             warnings.showwarning = lambda message, *_, **__: doubts.append(str(message))
-            status = run(arguments)
+            status = run()
         sys.stdout.flush()
         _tell(doubts)
     except InspectorError as error:
         _tell([doubt for doubt in doubts if not doubt.startswith(str(error))], error)
         return BAD_INPUT
     except BrokenPipeError:  # the reader, such as head, has all it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except OSError as error:
+        _drop_output()
+        _tell(doubts, f"{error.filename or 'a file or the output'}: {error.strerror or error}")
+        return BAD_INPUT
+    except MemoryError:
+        _tell(doubts, "out of memory; close other programs, or capture fewer runs")
+        return BAD_INPUT
     except KeyboardInterrupt:
         return 130
     return status
 
 
-def _tell(doubts: list[str], error: Exception | None = None) -> None:
+def _drop_output() -> None:
+    """If it cannot be written, Python would try again at exit, and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _tell(doubts: list[str], error: Exception | str | None = None) -> None:
     """Warnings come last, where a long table cannot push them off the screen."""
     for message in [*(f"warning: {doubt}" for doubt in doubts), *filter(None, [error])]:
         print(f"inspector: {printable(message)}", file=sys.stderr)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 from inspector.cli.settings import read_settings
-from inspector.dump import Dump, load
-from inspector.exceptions import InspectorError
+from inspector.cli.values import count, hertz, methods, named, numbers, share
+from inspector.dump import Dump, load, session_of
+from inspector.ir.names import Name, on_command_line
 from inspector.ir.units import UNITS
 from inspector.numerics.names import METRICS
 from inspector.profiling.profile import GROUPINGS
@@ -35,7 +36,7 @@ def add_capture(parser: ArgumentParser, description: str | None = None, buffer: 
     files.add_argument("--inputs", metavar="FILE", help="the inputs that the device ran: .pt, .npz or .safetensors")
     files.add_argument("--method", type=methods, help="the method to choose where several fit, or one a run: a,b,a")
     files.add_argument("--tick-unit", metavar="UNIT", help=f"what the clock counts: {', '.join(UNITS)} (default: ns)")
-    files.add_argument("--clock-rate", metavar="HZ", type=float, help="to report cycles as time, such as 400e6")
+    files.add_argument("--clock-rate", metavar="HZ", type=hertz, help="to report cycles as time, such as 400MHz")
 
 
 def add_table(parser: ArgumentParser, top: int = 20) -> None:
@@ -60,13 +61,6 @@ def runs(arguments: Namespace) -> dict[str, Any]:
     return {"runs": arguments.runs, "warmup": arguments.warmup}
 
 
-def numbers(text: str) -> list[int]:
-    ranges = [[count(end.strip()) for end in part.split("-", 1)] for part in text.split(",")]
-    if any(ends[0] > ends[-1] for ends in ranges):
-        raise ArgumentTypeError(f"a range in {text!r} runs backwards")
-    return [number for ends in ranges for number in range(ends[0], min(ends[-1], 10**7) + 1)]
-
-
 def add_unit(parser: ArgumentParser) -> None:
     parser.add_argument("--unit", help=f"what to report in: {', '.join(UNITS)} (default: ms, or cycles)")
 
@@ -80,10 +74,18 @@ def add_policy(parser: ArgumentParser) -> None:
         "what is allowed", "NAME is an operator type, a module or a backend. Both repeat."
     )
     group.add_argument(
-        "--allowed", metavar="[NAME=]ERROR", action="append", help="the relative L2 error that operators may add"
+        "--allowed",
+        metavar="[NAME=]ERROR",
+        type=named(share),
+        action="append",
+        help="the relative L2 error that operators may add",
     )
     group.add_argument(
-        "--precision", metavar="[NAME=]TYPE", action="append", help="float16 or bfloat16, if delegates compute in that"
+        "--precision",
+        metavar="[NAME=]TYPE",
+        type=named(str),
+        action="append",
+        help="float16 or bfloat16, if delegates compute in that",
     )
     _add_config(parser)
 
@@ -104,10 +106,6 @@ def limits(arguments: Namespace) -> dict[str, Any]:
     return {name: value for name, value in read_settings(arguments.config).items() if name in _LIMITS} | flags
 
 
-def share(text: str) -> float:
-    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-
-
 def _add_config(parser: ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", type=Path, help="has [tool.inspector] (default: pyproject.toml)")
 
@@ -124,8 +122,7 @@ def add_reference(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--reference",
         choices=("replay", "float"),
-        default="replay",
-        help="the record's graph, or the unquantized model",
+        help="the record's graph (the default without --float-model), or the unquantized model",
     )
     add_float_model(parser)
 
@@ -135,33 +132,28 @@ def reference(arguments: Namespace) -> dict[str, Any]:
 
 
 def add_output_choice(parser: ArgumentParser) -> None:
-    parser.add_argument("node", metavar="NODE", help="a node or module, whole or in part, or an instruction's number")
+    parser.add_argument(
+        "node",
+        metavar="NODE",
+        help="a node or module, whole or in part, or an instruction's number; module:1 is the module named 1",
+    )
     add_run(parser)
     parser.add_argument("--output", metavar="N", type=count, default=0, help="which of its outputs (default: 0)")
     parser.add_argument("--iteration", metavar="N", type=count, default=0, help="which pass of a loop (default: 0)")
+
+
+def chosen_name(arguments: Namespace, dump: Dump) -> Name:
+    return on_command_line(session_of(dump).recording.trace(arguments.run).graph, arguments.node)
 
 
 def policy(arguments: Namespace) -> dict[str, Any]:
     """A flag overrides the setting for its own name only."""
     settings, stated = read_settings(arguments.config), {}
     for option, default in (("allowed", "*"), ("precision", "delegate")):
-        setting, flags = settings.get(option, {}), (text.rpartition("=") for text in getattr(arguments, option) or ())
+        setting = settings.get(option, {})
         stated[option] = setting if isinstance(setting, dict) else {default: setting}
-        stated[option] |= {name or default: value for name, _, value in flags}
-    try:
-        return stated | {"allowed": {name: float(value) for name, value in stated["allowed"].items()}}
-    except (ValueError, TypeError) as error:
-        raise InspectorError(f"--allowed: {error}; give a number such as 1e-3, or gelu=1e-3") from None
-
-
-def methods(text: str) -> str | list[str]:
-    return [name.strip() for name in text.split(",")] if "," in text else text
-
-
-def count(text: str) -> int:
-    if not text.isdecimal():
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
-    return int(text)
+        stated[option] |= {name or default: value for name, value in getattr(arguments, option) or ()}
+    return stated
 
 
 def open_dump(arguments: Namespace) -> Dump:

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from inspector.cli import options
+from inspector.cli import options, values
 from inspector.dump import session_of
 from inspector.render.exports import export
 from inspector.render.profile import profile_text, statistics_text
@@ -12,7 +12,7 @@ from inspector.render.text import top_rows
 def configure(parser: ArgumentParser) -> None:
     options.add_files(parser)
     options.add_grouping(parser)
-    parser.add_argument("--depth", metavar="N", type=options.count, help="group by module, down to this depth")
+    parser.add_argument("--depth", metavar="N", type=values.count, help="group by module, down to this depth")
     parser.add_argument("--module", metavar="NAME", help="only this module, with all that it holds")
     options.add_runs(parser)
     parser.add_argument("--allocations", action="store_true", help="show allocations by allocator instead")

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from inspector.cli import options
+from inspector.cli import options, values
 from inspector.dump import session_of
 from inspector.exceptions import InspectorError
 from inspector.render.exports import export
@@ -17,7 +17,7 @@ def configure(parser: ArgumentParser) -> None:
     fix = parser.add_argument_group("trying a fix", "With --target or --layers, --format gives the suggested layers.")
     fix.add_argument("--keep-float", metavar="A,B", action="append", default=[], help="predict with these in float")
     fix.add_argument("--target", metavar="ERROR", type=float, help="suggest the fewest layers that reach this error")
-    fix.add_argument("--layers", metavar="N", type=options.count, help="suggest at most so many to keep in float")
+    fix.add_argument("--layers", metavar="N", type=values.count, help="suggest at most so many to keep in float")
     fix.add_argument("--suggest", action="store_true", help="only the changes to the recipe, each with its code")
     parser.add_argument("--headroom", action="store_true", help="how near each layer comes to overflowing float16")
     options.add_table(parser, top=12)

@@ -15,5 +15,6 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     dump, chosen = options.open_dump(arguments), {"output": arguments.output, "iteration": arguments.iteration}
-    print(*dump.repro(arguments.node, arguments.folder, arguments.run, **chosen, **options.policy(arguments)), sep="\n")
+    name = options.chosen_name(arguments, dump)
+    print(*dump.repro(name, arguments.folder, arguments.run, **chosen, **options.policy(arguments)), sep="\n")
     return options.OK

@@ -2,21 +2,24 @@
 
 import difflib
 import tomllib
+from argparse import ArgumentTypeError
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from inspector.cli.values import count, share
 from inspector.exceptions import InspectorError
 
-_NUMBER, _COUNT = ((int, float), "a number"), ((int,), "a whole number")
-_KINDS: dict[str, tuple[tuple[type, ...], str]] = {
-    "allowed": ((int, float, dict), "a number, or a table of them"),
-    "precision": ((str, dict), "a type's name, or a table of them"),
-    "max-slowdown": _NUMBER,
-    "max-error": _NUMBER,
-    "max-fallbacks": _COUNT,
-    "max-memory-growth": _NUMBER,
-    "warmup": _COUNT,
+_READERS: dict[str, Callable[[str], Any]] = {
+    "allowed": share,
+    "precision": str,
+    "max-slowdown": share,
+    "max-error": share,
+    "max-fallbacks": count,
+    "max-memory-growth": share,
+    "warmup": count,
 }
+_BY_NAME = ("allowed", "precision")  # these may be tables
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
@@ -28,16 +31,24 @@ def read_settings(path: Path | None) -> dict[str, Any]:
     if path and table is None:
         raise InspectorError(f"{file}: has no [tool.inspector]; put the settings under that heading")
     for written, value in (table or {}).items():
-        if (key := written.lower().replace("_", "-")) not in _KINDS:
-            near = difflib.get_close_matches(key, _KINDS, n=1)
-            remedy = f"did you mean {near[0]}?" if near else f"choose from {', '.join(_KINDS)}"
+        if (key := _key(written)) not in _READERS:
+            near = difflib.get_close_matches(key, _READERS, n=1)
+            remedy = f"did you mean {near[0]}?" if near else f"choose from {', '.join(_READERS)}"
             raise InspectorError(f"{file}: [tool.inspector] has no setting {written!r}; {remedy}")
-        if type(value) not in _KINDS[key][0]:
-            raise InspectorError(f"{file}: {written} is {value!r}; give {_KINDS[key][1]}")
-        if (key := key.replace("-", "_")) in settings:
+        if (option := key.replace("-", "_")) in settings:
             raise InspectorError(f"{file}: {written} is set twice; remove one")
-        settings[key] = _dotted(value) if isinstance(value, dict) else value
+        try:
+            if isinstance(value, dict) and key in _BY_NAME:
+                settings[option] = {name: _READERS[key](str(item)) for name, item in _dotted(value).items()}
+            else:
+                settings[option] = _READERS[key](str(value))
+        except ArgumentTypeError as error:
+            raise InspectorError(f"{file}: in {written}, {error}; give it as you would to --{key}") from None
     return settings
+
+
+def _key(written: str) -> str:
+    return written.lower().replace("_", "-")
 
 
 def _table(file: Path) -> dict[str, Any] | None:
@@ -51,10 +62,10 @@ def _table(file: Path) -> dict[str, Any] | None:
         if isinstance(tables, dict)
         for name, table in tables.items()
     }
-    for heading in (*document, *headings):
-        if heading != "tool.inspector" and difflib.get_close_matches(
-            heading.lower(), ["tool.inspector", "inspector"], cutoff=0.85
-        ):
+    for heading, table in (document | headings).items():
+        is_near = difflib.get_close_matches(heading.lower(), ["tool.inspector", "inspector"], cutoff=0.85)
+        has_our_settings = isinstance(table, dict) and any(_key(written) in _READERS for written in table)
+        if heading != "tool.inspector" and is_near and has_our_settings:
             raise InspectorError(f"{file}: has a heading [{heading}]; did you mean [tool.inspector]?")
     if not isinstance(table := headings.get("tool.inspector"), dict | None):
         raise InspectorError(f"{file}: tool.inspector is not a table; write it as the heading [tool.inspector]")

@@ -18,8 +18,9 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from inspector.render.closeup import closeup_text
 
-    session, chosen = session_of(options.open_dump(arguments)), (arguments.run, arguments.output, arguments.iteration)
-    closeup = session.output_detail(arguments.node, *chosen, arguments.accumulated, **options.policy(arguments))
+    dump, chosen = options.open_dump(arguments), (arguments.run, arguments.output, arguments.iteration)
+    name = options.chosen_name(arguments, dump)
+    closeup = session_of(dump).output_detail(name, *chosen, arguments.accumulated, **options.policy(arguments))
     if arguments.format == "table":
         print(closeup_text(closeup, arguments.top))
     else:

@@ -96,7 +96,7 @@ class Comparison:
         return table.astype({"mismatches": "Int64", "nonfinite": "Int64"})
 
     def error_map(self) -> str:
-        """Where the mismatches lie, in the first tensor that has any. It reads the tensors as they are now."""
+        """Where the mismatches lie, in the first tensor that has any."""
         return error_map(*first_mismatches(self._outcomes))
 
     def _overall(self) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Holds one pair of tensors to a tolerance."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ import torch
 
 from inspector.comparing import tolerance as rules
 from inspector.comparing.tolerance import Tolerance
-from inspector.comparing.trees import Absent, is_nest, to_tensor
+from inspector.comparing.trees import Absent, is_nest, is_text, to_tensor
 from inspector.exceptions import InspectorError
 from inspector.numerics.blocks import difference, numeric
 from inspector.numerics.closeness import Closeness
-from inspector.numerics.metrics import Scan
+from inspector.numerics.metrics import Scan, measure
 from inspector.numerics.names import COMPARED, METRICS, ONLY_ACTUAL, ONLY_EXPECTED
 
 WORST = 10
+
+Worst = dict[str, list[dict[str, Any]]]  # the elements with the largest errors, by "abs" and by "rel"
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,20 @@ class Outcome:
     failures: list[str]
     metrics: dict[str, float] = field(default_factory=lambda: dict.fromkeys(METRICS, math.nan))
     count: int = 0
-    worst: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {"abs": [], "rel": []})
+    listed: Worst | None = None
     remedies: list[dict[str, float]] = field(default_factory=list)  # each is a change under which it would pass
     actual: torch.Tensor | None = None
     expected: torch.Tensor | None = None  # as given
     reference: torch.Tensor | None = None  # after saturating and cleaning
     closeness: Closeness | None = None
     quantized: torch.Tensor | None = None  # `actual` as given, if it came with its scale
+    owns_tensors: bool = False  # they are copies, which no later write can reach
+
+    @cached_property
+    def worst(self) -> Worst:
+        if self.listed or self.actual is None or self.reference is None or self.closeness is None:
+            return self.listed or {"abs": [], "rel": []}
+        return _worst(Scan(self.actual, self.reference, self.closeness), numeric(self.actual).shape, {})
 
 
 def hold(path: str, actual: Any, expected: Any, tolerance: Tolerance, inputs: dict[str, torch.Tensor]) -> Outcome:
@@ -55,12 +65,16 @@ def hold(path: str, actual: Any, expected: Any, tolerance: Tolerance, inputs: di
         a, e = (side if side.is_complex() else side.to(torch.complex128) for side in (a, e))
     closeness, reference = rules.closeness(tolerance, a.dtype, e.dtype), rules.prepared(tolerance, a.dtype, e)
     scan = Scan(a, reference, closeness)
-    metrics = asdict(scan.metrics())
+    metrics = dict(vars(scan.metrics()))
     metrics |= {bound.name: float(bound.function(a, reference)) for bound in rules.bounds(tolerance) if bound.function}
-    worst = {by: _elements(scan, numeric(a).shape, by == "rel", inputs) for by in ("abs", "rel")}
     failures, remedies = _judge(scan, metrics, tolerance, a.dtype)
+    is_wrong = bool(failures or scan.mismatches)
+    # For a small tensor, listing costs more than the scan, and few of thousands are ever shown.
+    can_wait = is_wrong and len(scan.blocks) == 1 and not inputs
+    listed = None if can_wait else _worst(scan, numeric(a).shape, inputs)
     count = len(scan.blocks.sides[0])
-    return Outcome(COMPARED, failures, metrics, count, worst, remedies, a, e, reference, closeness, quantized)
+    outcome = Outcome(COMPARED, failures, metrics, count, listed, remedies, a, e, reference, closeness, quantized)
+    return with_copies(outcome) if is_wrong else outcome
 
 
 def _unlike(path: str, actual: Any, expected: Any) -> Outcome:
@@ -68,11 +82,13 @@ def _unlike(path: str, actual: Any, expected: Any) -> Outcome:
         status = ONLY_EXPECTED if actual is Absent else ONLY_ACTUAL
         return Outcome(status, [f"it is {status}"])
     for side in (actual, expected):
-        if not (side is None or isinstance(side, str) or is_nest(side) or to_tensor(side) is not None):
+        if not (side is None or is_text(side) or is_nest(side) or to_tensor(side) is not None):
             raise InspectorError(
                 f"{path or 'a value'} is a {type(side).__name__}, which we cannot compare; "
                 "teach its type with inspector.extend.register_tensor"
             )
+    if is_text(actual) and is_text(expected) and np.ndim(actual) + np.ndim(expected):
+        return Outcome(COMPARED, [] if np.array_equal(actual, expected) else ["its strings differ"])
     if type(actual) is type(expected):
         return Outcome(COMPARED, [] if actual == expected else [f"it is {actual!r}, not {expected!r}"])
     return Outcome("kinds differ", [f"it is a {type(actual).__name__}, not a {type(expected).__name__}"])
@@ -126,6 +142,10 @@ def _rounded(value: float, up: bool, digits: int = 3) -> float:
     if not math.isfinite(value) or isinstance(value, int):
         return value
     return float(Context(digits, ROUND_CEILING if up else ROUND_FLOOR).create_decimal(repr(value)))
+
+
+def _worst(scan: Scan, shape: torch.Size, inputs: dict[str, torch.Tensor]) -> Worst:
+    return {by: _elements(scan, shape, by == "rel", inputs) for by in ("abs", "rel")}
 
 
 def _elements(scan: Scan, shape: torch.Size, relative: bool, inputs: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
@@ -191,12 +211,27 @@ def first_mismatches(outcomes: dict[str, Outcome]) -> tuple[torch.Tensor, torch.
     """Both sides and the wrong elements, of the first tensor that has any."""
     for outcome in sorted(outcomes.values(), key=lambda outcome: not outcome.metrics["mismatches"] > 0):
         if outcome.closeness and outcome.actual is not None and outcome.reference is not None:
+            _check_unchanged(outcome, outcome.actual, outcome.reference)
             actual, expected = numeric(outcome.actual).cpu(), numeric(outcome.reference).cpu()
             return actual, expected, outcome.closeness.mismatches(actual, expected)
     raise InspectorError("no pair of tensors was compared, so there is nothing to map; the report says why")
 
 
+def _check_unchanged(outcome: Outcome, actual: torch.Tensor, reference: torch.Tensor) -> None:
+    """Tensors that agreed are not copied, as that would double the cost of every passing test."""
+    if not outcome.owns_tensors:
+        now, then = measure(actual, reference), outcome.metrics
+        if not np.allclose([now.max_abs, now.mse], [then["max_abs"], then["mse"]], atol=0, equal_nan=True):
+            raise InspectorError("the tensors have changed since they were compared; compare them again")
+
+
 def with_copies(outcome: Outcome) -> Outcome:
-    """The owner of the tensors may go on to change them."""
-    actual, expected = (None if side is None else side.clone() for side in (outcome.actual, outcome.expected))
-    return replace(outcome, actual=actual, expected=expected, reference=None)
+    """The owner of the tensors may go on to change them. The copies are on the host, to spare a device's memory."""
+    if outcome.owns_tensors:
+        return outcome
+    tensors = {name: getattr(outcome, name) for name in ("actual", "expected", "reference", "quantized")}
+    distinct = {id(tensor): tensor for tensor in tensors.values() if tensor is not None}
+    copies: dict[int, Any] = {key: tensor.to("cpu", copy=True) for key, tensor in distinct.items()}
+    return replace(
+        outcome, owns_tensors=True, **{name: copies[id(one)] for name, one in tensors.items() if one is not None}
+    )

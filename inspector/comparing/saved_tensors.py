@@ -13,8 +13,9 @@ import torch
 
 from inspector.exceptions import InspectorError, warn
 from inspector.io.pickles import load_tensors
-from inspector.io.source import Source
+from inspector.io.source import Source, is_hidden
 from inspector.io.tensor_files import SUFFIXES, read_raw, read_tensor_file
+from inspector.numerics.names import dtype_spelled
 
 _RAW, _JSON = (".bin", ".raw"), ".json"
 
@@ -27,11 +28,11 @@ class RawLayout:
 
 def read_saved(path: Path, raw: RawLayout) -> Any:
     """A tensor, or nested containers of them. In a folder, each file goes by its path without its suffix."""
-    if not path.is_dir():
+    if not path.is_dir() or _iterations(path):
         return _read_file(path, raw)
     found, skipped = {}, []
     files: dict[str, str] = {}
-    for file in sorted(file for file in path.rglob("*") if file.is_file()):
+    for file in sorted(file for file in path.rglob("*") if file.is_file() and not is_hidden(file.relative_to(path))):
         name = file.relative_to(path).with_suffix("").as_posix()
         if file.suffix.lower() not in (*SUFFIXES, *_RAW):
             skipped.append(file.name)
@@ -47,11 +48,24 @@ def read_saved(path: Path, raw: RawLayout) -> Any:
 
 
 def read_runners(path: Path) -> list[tuple[str, Any]] | None:
-    """Those of a Polygraphy file; None for any other."""
-    if path.suffix.lower() != _JSON:
+    """Polygraphy's runners, each with its outputs by name, or a list of those for several iterations.
+
+    None unless the path is its file of results, or its folder with a numbered file for each iteration.
+    """
+    if not (files := _iterations(path) if path.is_dir() else [path] if path.suffix.lower() == _JSON else []):
         return None
-    with Source.at(path, "results").open() as file:
-        return read_results(file.read(), str(path))
+    runners: dict[tuple[int, str], list[Any]] = {}
+    for file in files:
+        source = Source.at(file, "results")
+        for position, (runner, iterations) in enumerate(_read_results(source.head(source.size), str(file))):
+            runners.setdefault((position, runner), []).extend(iterations)
+    return [(runner, outputs[0] if len(outputs) == 1 else outputs) for (_, runner), outputs in runners.items()]
+
+
+def _iterations(folder: Path) -> list[Path]:
+    files = [file for file in folder.iterdir() if not is_hidden(Path(file.name))]
+    is_polygraphys = all(file.suffix == _JSON and file.stem.isdecimal() for file in files)
+    return sorted(files, key=lambda file: int(file.stem)) if is_polygraphys else []
 
 
 def _read_file(path: Path, raw: RawLayout) -> Any:
@@ -68,7 +82,7 @@ def _read_file(path: Path, raw: RawLayout) -> Any:
 def _read_raw(source: Source, raw: RawLayout) -> torch.Tensor:
     if raw.shape is None or raw.dtype is None:
         raise InspectorError(f"{source.name}: raw bytes do not say what they hold; give --shape and --dtype")
-    dtype = vars(torch).get(raw.dtype.lower().removeprefix("torch."))
+    dtype = vars(torch).get(dtype_spelled(raw.dtype))
     if not isinstance(dtype, torch.dtype) or str(dtype).startswith("torch.q"):
         raise InspectorError(f"{raw.dtype!r} is not an element type; give one of torch's, such as float32 or int8")
     if (needed := math.prod(raw.shape) * dtype.itemsize) != source.size:
@@ -79,15 +93,14 @@ def _read_raw(source: Source, raw: RawLayout) -> torch.Tensor:
     return torch.reshape(read_raw(source, 0, math.prod(raw.shape), dtype), raw.shape)
 
 
-def read_results(data: bytes, name: str) -> list[tuple[str, Any]]:
-    """Each runner with its outputs by name; with several iterations, a list of those."""
+def _read_results(data: bytes, name: str) -> list[tuple[str, list[Any]]]:
     try:
         runners = []
         for runner, iterations in json.loads(data)["lst"]:
             outputs = [
                 {key: _array(value["values"], name) for key, value in one["outputs"].items()} for one in iterations
             ]
-            runners.append((str(runner), outputs[0] if len(outputs) == 1 else outputs))
+            runners.append((str(runner), outputs))
         return runners
     except (ValueError, LookupError, TypeError, AttributeError, EOFError, RecursionError) as error:
         raise InspectorError(

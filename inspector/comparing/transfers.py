@@ -1,40 +1,102 @@
 """Moves the tensors in a call's arguments and results between an implementation and its reference."""
 
+import copy
 import dataclasses
-from collections.abc import Mapping
+import inspect
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten
 
 from inspector.comparing.trees import adapter_for
 from inspector.exceptions import InspectorError
 
 
-def copied(tree: Any, to_host: bool, dtype: torch.dtype | None = None) -> Any:
-    """Copies that no later write can reach. On the host, other libraries' tensors become torch's."""
+class _Walk:
+    """Finds the tensors in containers of any class, dataclasses and other objects, but not in modules or `shared`."""
 
-    def copy(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return value.copy()
-        if isinstance(value, int | float | complex | np.generic) or (adapter := adapter_for(value)) is None:
-            return value
-        tensor = adapter.to_torch(value)
-        device, kind = (
-            "cpu" if to_host else tensor.device,
-            dtype if dtype and tensor.is_floating_point() else tensor.dtype,
-        )
-        if tensor.layout == torch.strided and not tensor.is_quantized and all(tensor.stride()):
-            # With its strides, since a kernel's fault may depend on them.
-            tensor = torch.empty_strided(tensor.shape, tensor.stride(), dtype=kind, device=device).copy_(tensor)
-        else:
-            tensor = tensor.to(device, kind, copy=True)
-        if to_host or isinstance(value, torch.Tensor):
-            return tensor
-        return adapter.from_torch(tensor, value) if adapter.from_torch else value
+    def __init__(self, tree: Any, shared: Collection[Any]) -> None:
+        self.tensors: list[Any] = []  # each once, in order
+        self.tensorless = {id(value): value for value in shared}
+        self._holders: dict[int, Any] = {}
+        self._holds_tensors(tree)
 
-    return tree_map(copy, tree, is_leaf=lambda value: isinstance(value, torch.Size))
+    def _holds_tensors(self, value: Any) -> bool:
+        if id(value) in self.tensorless or id(value) in self._holders:
+            return id(value) in self._holders
+        self._holders[id(value)] = value
+        if adapter_for(value) and not isinstance(value, int | float | complex | np.generic):
+            self.tensors.append(value)
+        elif not sum(map(self._holds_tensors, _members(value))):
+            self.tensorless[id(value)] = self._holders.pop(id(value))
+        return id(value) in self._holders
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, torch.nn.Module | ModuleType | type) or inspect.isroutine(value):
+        return ()
+    items = (
+        value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple | set | deque) else ()
+    )
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    return [*items, *getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+
+
+def tensors_in(tree: Any, shared: Collection[Any] = ()) -> list[Any]:
+    return _Walk(tree, shared).tensors
+
+
+def copied(tree: Any, to_host: bool, dtype: torch.dtype | None = None, shared: Collection[Any] = ()) -> Any:
+    """Copies that no later write can reach, and that overlap as the originals do.
+
+    On the host, other libraries' tensors become torch's. Objects that hold no tensor are passed on as they are.
+    """
+    walk = _Walk(tree, shared)
+    # deepcopy rebuilds the containers around whatever its memo has for their members.
+    memo = {key: value for key, value in walk.tensorless.items() if type(value) not in (list, dict, tuple)}
+    by_storage: dict[Any, list[Any]] = {}
+    for value in walk.tensors:
+        by_storage.setdefault(_storage(value), []).append(value)
+    for values in by_storage.values():
+        copies = _copied_views(values, to_host, dtype) if len(values) > 1 else [_copy(values[0], to_host, dtype)]
+        memo.update(zip(map(id, values), copies, strict=True))
+    return copy.deepcopy(tree, memo)
+
+
+def _storage(value: Any) -> Any:
+    """Equal for tensors that may overlap."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    if is_plain and not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()) and value.numel():
+        return value.untyped_storage(), value.dtype
+    return id(value)
+
+
+def _copied_views(views: list[torch.Tensor], to_host: bool, dtype: torch.dtype | None) -> list[torch.Tensor]:
+    start = min(int(view.storage_offset()) for view in views)
+    lasts = (int(view.storage_offset()) + np.dot(np.subtract(view.shape, 1), view.stride()) for view in views)
+    span = _copy(views[0].detach().as_strided((int(max(lasts)) + 1 - start,), (1,), start), to_host, dtype)
+    return [span.as_strided(view.shape, view.stride(), view.storage_offset() - start) for view in views]
+
+
+def _copy(value: Any, to_host: bool, dtype: torch.dtype | None) -> Any:
+    adapter = adapter_for(value)
+    if isinstance(value, np.ndarray) or adapter is None:
+        return value.copy()
+    tensor = adapter.to_torch(value)
+    device = "cpu" if to_host else tensor.device
+    dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    if tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested) and all(tensor.stride()):
+        # With its strides, since a kernel's fault may depend on them.
+        tensor = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device).copy_(tensor)
+    else:
+        tensor = tensor.to(device, dtype, copy=True)
+    if to_host or isinstance(value, torch.Tensor):
+        return tensor
+    return adapter.from_torch(tensor, value) if adapter.from_torch else value
 
 
 def in_form_of(output: Any, reference: Any) -> Any:
@@ -59,9 +121,8 @@ def in_form_of(output: Any, reference: Any) -> Any:
     return container.unflatten([in_form_of(*pair) for pair in zip(members, theirs, strict=True)])
 
 
-def synchronize(tree: Any) -> None:
+def synchronize(leaves: list[Any]) -> None:
     """Waits for the devices that hold any of the tensors."""
-    leaves = tree_leaves(tree)
     for device in {leaf.device for leaf in leaves if torch.is_tensor(leaf) and leaf.device.type not in ("cpu", "meta")}:
         torch.accelerator.synchronize(device)
     for leaf in leaves:
@@ -69,7 +130,7 @@ def synchronize(tree: Any) -> None:
             adapter.synchronize(leaf)
 
 
-def signature(tree: Any) -> str:
+def signature(leaves: list[Any]) -> str:
     """The shapes and types of the tensors: calls that share it do the same work."""
-    tensors = (leaf for leaf in tree_leaves(tree) if adapter_for(leaf) and hasattr(leaf, "shape"))
+    tensors = (leaf for leaf in leaves if hasattr(leaf, "shape") and not getattr(leaf, "is_nested", False))
     return ", ".join(f"{str(getattr(leaf, 'dtype', '')).rpartition('.')[2]}{list(leaf.shape)}" for leaf in tensors)

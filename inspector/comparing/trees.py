@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from inspector.exceptions import InspectorError
+from inspector.io import limits
+from inspector.numerics.blocks import numeric
 
 
 class Absent:
@@ -41,6 +44,8 @@ def is_nest(value: Any) -> bool:
 
 def to_tensor(value: Any, path: str = "") -> torch.Tensor | None:
     """None if it is no kind of tensor. A list of plain numbers is one."""
+    if is_text(value) or _is_ragged(value):
+        return None
     try:
         if isinstance(value, list | tuple) and value and all(type(x) in (bool, int, float) for x in tree_leaves(value)):
             value = np.array(value)
@@ -48,9 +53,42 @@ def to_tensor(value: Any, path: str = "") -> torch.Tensor | None:
         tensor = adapter.to_torch(value) if adapter else None
     except (TypeError, ValueError) as error:
         raise InspectorError(f"{path or 'a value'} cannot be made a tensor ({error}); convert it first") from None
-    if tensor is not None and tensor.is_meta:
-        raise InspectorError(f"{path or 'a value'} is a meta tensor, which has no values; give a real one")
-    return tensor.to_dense() if tensor is not None and tensor.layout != torch.strided else tensor
+    return None if tensor is None else _dense(tensor, path or "a value")
+
+
+def _dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    if tensor.is_meta:
+        raise InspectorError(f"{name} is a meta tensor, which has no values; give a real one")
+    if not tensor.is_quantized and not _has_arithmetic(tensor.dtype):
+        raise InspectorError(
+            f"{name} is of {tensor.dtype}, which torch cannot convert; unpack it, or compare its .view(torch.uint8)"
+        )
+    if tensor.layout == torch.strided:
+        return tensor
+    if tensor.numel() * tensor.itemsize > limits.COMPUTED_BYTES:
+        raise InspectorError(
+            f"{name} is sparse, and its {tensor.numel():,} elements are over the limit of "
+            f"{limits.COMPUTED_BYTES >> 30} GiB when dense; compare its indices() and values()"
+        )
+    return tensor.to_dense()
+
+
+@cache
+def _has_arithmetic(dtype: torch.dtype) -> bool:
+    try:
+        numeric(torch.empty(1, dtype=dtype)).double()
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_text(value: Any) -> bool:
+    """A string, or NumPy's array of them."""
+    return isinstance(value, str) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "SUT")
+
+
+def _is_ragged(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_nested
 
 
 def _is_record(value: Any) -> bool:
@@ -62,6 +100,8 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _branches(value: Any) -> Mapping[Any, Any] | None:
+    if _is_ragged(value):
+        value = value.unbind()
     if adapter_for(value):
         return None
     if isinstance(value, list | tuple):

@@ -153,10 +153,12 @@ class Validator:
 class _Call:
     def __init__(self, validator: Validator, function: Callable[..., Any], arguments: Arguments) -> None:
         self._validator, self._function, self._arguments = validator, function, arguments
+        # The object whose method it is stays itself, as a module does.
+        self._shared = arguments[0][:1] if _is_method(function) else ()
         self._row: dict[str, Any] = {
             "name": validator.name or getattr(function, "__qualname__", type(function).__name__),
             "caller": _caller(),
-            "shapes": transfers.signature(arguments),
+            "shapes": transfers.signature(self._tensors(arguments)),
             "passed": None,
         }
         self._comparison: Comparison | None = None
@@ -165,7 +167,7 @@ class _Call:
     def run(self) -> Any:
         began, before = time.perf_counter(), _overhead.get()
         inputs = self._guarded(self._reference_inputs)  # first, since the function may write to its own
-        output, seconds = _timed(self._function, self._arguments)
+        output, seconds = self._timed(self._function, self._arguments)
         seconds -= _overhead.get() - before
         self._row["time_ms"] = seconds * 1e3
         try:
@@ -194,20 +196,35 @@ class _Call:
         if validator.map_inputs:
             mapped = validator.map_inputs(*args, **kwargs)
             args, kwargs = ((), dict(mapped)) if isinstance(mapped, Mapping) else (_as_tuple(mapped), {})
-        self._saved = transfers.copied((args, kwargs), validator.on_host)
-        inputs: Arguments = transfers.copied(
-            self._saved, validator.on_host, validator.dtype
-        )  # the reference may write too
+        self._saved = transfers.copied((args, kwargs), validator.on_host, shared=self._shared)
+        # A second copy, since the reference may write too.
+        inputs: Arguments = transfers.copied(self._saved, validator.on_host, validator.dtype, self._shared)
         return inputs
+
+    def _tensors(self, tree: Any) -> list[Any]:
+        """A tensor that is passed twice is listed twice."""
+        return [tensor for leaf in tree_leaves(tree) for tensor in transfers.tensors_in(leaf, self._shared)]
+
+    def _written(self, arguments: Arguments) -> dict[str, Any]:
+        """Each argument's tensor or, if it is an object that holds several, a list of them."""
+        held = {f"argument {index}": self._tensors(leaf) for index, leaf in enumerate(tree_leaves(arguments))}
+        return {name: tensors[0] if len(tensors) == 1 else tensors for name, tensors in held.items() if tensors}
+
+    def _timed(self, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, float]:
+        transfers.synchronize(self._tensors(arguments))
+        start = time.perf_counter()
+        result = function(*arguments[0], **arguments[1])
+        transfers.synchronize(self._tensors(result))
+        return result, time.perf_counter() - start
 
     def _check(self, inputs: Arguments, output: Any) -> Any:
         validator = self._validator
-        result, seconds = _timed(validator.reference, inputs)
+        result, seconds = self._timed(validator.reference, inputs)
         self._row["reference_ms"] = seconds * 1e3
         actual = validator.map_output(output) if validator.map_output else output
         expected = validator.map_reference(result) if validator.map_reference else result
         if actual is None and expected is None:  # they write their results into their arguments
-            actual, expected = _written(self._arguments), _written(inputs)
+            actual, expected = self._written(self._arguments), self._written(inputs)
         self._comparison = comparison = compare(actual, expected, tolerance=validator.tolerance)
         failures = (
             f"{name}: {text}" if name else text
@@ -238,21 +255,12 @@ class _Call:
         )
 
 
-def _written(arguments: Arguments) -> dict[str, Any]:
-    leaves = tree_leaves(arguments)
-    return {f"argument {index}": leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+def _is_method(function: Callable[..., Any]) -> bool:
+    return inspect.isfunction(function) and list(inspect.signature(function).parameters)[:1] == ["self"]
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-def _timed(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, float]:
-    transfers.synchronize(arguments)
-    start = time.perf_counter()
-    result = function(*arguments[0], **arguments[1])
-    transfers.synchronize(result)
-    return result, time.perf_counter() - start
 
 
 def _caller() -> str:

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--debug_buffer_path", help="the debug buffer")
     parser.add_argument("--tsv_path", help="also write the table here")
     parser.add_argument("--compare_results", action="store_true", help="plot the outputs against the bundled ones")
-    return guarded(_run, parser.parse_args(argv))
+    return guarded(lambda: _run(parser.parse_args(argv)))
 
 
 def _run(arguments: argparse.Namespace) -> int:

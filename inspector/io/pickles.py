@@ -14,6 +14,7 @@ from inspector.exceptions import InspectorError
 from inspector.io import limits
 from inspector.io.archives import open_zip, read_member
 
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _LEGACY_PICKLES = 5  # torch's older format starts with this many, end to end
 
 
@@ -108,7 +109,7 @@ def _tensor_builder() -> Any:
 def load_tensors(data: bytes, where: str) -> Any:
     """Tensors, numbers and containers of them, from `torch.save` or from a plain pickle."""
     try:
-        if data.startswith(b"PK"):
+        if data.startswith(b"PK") or _LEGACY_MAGIC in data[:32]:
             content = _restricted_load(data)
         else:
             vet(io.BytesIO(data))

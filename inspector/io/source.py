@@ -6,11 +6,12 @@ import mmap
 import os
 import stat
 import tempfile
+import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, BinaryIO
 
 from inspector.exceptions import InspectorError
@@ -20,6 +21,42 @@ Location = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _CHUNK = 1 << 20
 _GZIP = b"\x1f\x8b\x08"
+
+
+def is_hidden(path: PurePath) -> bool:
+    """Such as the ._ twin that macOS gives each file on another system's disk, or in an archive."""
+    return any(part.startswith((".", "__MACOSX")) for part in path.parts)
+
+
+class _TemporaryFile:
+    """Lasts as long as this object. It is closed between uses, as Windows will not open an open one again."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        with self._blaming_folder():
+            descriptor, path = tempfile.mkstemp(prefix="inspector-")
+        os.close(descriptor)
+        self.path = Path(path)
+        weakref.finalize(self, _remove, self.path)
+
+    def append(self, chunk: bytes) -> None:
+        with self._blaming_folder(), self.path.open("ab") as file:
+            file.write(chunk)
+
+    @contextmanager
+    def _blaming_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InspectorError(
+                f"{self._name}: cannot be unpacked into the temporary folder ({error.strerror}); "
+                "free some space there, or name another folder in TMPDIR"
+            ) from None
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 @dataclass(frozen=True)
@@ -39,17 +76,15 @@ class Source:
         """What a stream unpacks to, in a temporary file unless it is small."""
         if len(chunk := stream.read(_CHUNK)) < _CHUNK:
             return cls.named(name, chunk)
-        file = tempfile.NamedTemporaryFile(prefix="inspector-")  # noqa: SIM115 (it lives as long as the Source)
+        file, size = _TemporaryFile(name), 0
         while chunk:
-            if file.tell() + len(chunk) > limits.UNPACKED_BYTES:
-                file.close()
+            if (size := size + len(chunk)) > limits.UNPACKED_BYTES:
                 raise InspectorError(
                     f"{name}: unpacks to over the limit of {limits.UNPACKED_BYTES >> 30} GiB; unpack it first"
                 )
-            file.write(chunk)
+            file.append(chunk)
             chunk = stream.read(_CHUNK)
-        file.flush()
-        return cls(name, file.tell(), Path(file.name), os.stat(file.name).st_mtime_ns, file)
+        return cls(name, size, file.path, file.path.stat().st_mtime_ns, file)
 
     @classmethod
     def at(cls, location: "Location | Source", role: str, unpack: bool = True) -> "Source":

@@ -1,5 +1,6 @@
 """Reads the tensors that users save: .pt, .npy, .npz and .safetensors files."""
 
+import re
 from pathlib import PurePath
 from typing import Any
 
@@ -30,10 +31,16 @@ def read_tensor_file(source: Source) -> Any:
                 open_zip(file, source.name, limits.UNPACKED_BYTES + source.size).close()
                 return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
             if suffix == ".safetensors":
-                return safetensors.torch.load(file.read())
+                tensors = safetensors.torch.load(file.read())  # in an order that differs from one read to the next
+                return {key: tensors[key] for key in sorted(tensors, key=_natural_order)}
         except (*ZIP_ERRORS, MemoryError, safetensors.SafetensorError) as error:
             raise InspectorError(f"{source.name}: not a readable {suffix} file ({error}); save it again") from None
         return load_tensors(file.read(), f"{source.name}: the file")
+
+
+def _natural_order(key: str) -> tuple[str, str]:
+    """input_2 comes before input_10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), key.casefold()), key
 
 
 def read_raw(source: Source, offset: int, count: int, dtype: Any) -> Any:

@@ -85,7 +85,8 @@ def bind(graph: Graph, arguments: Any) -> Values:
     # Export names an input after its keyword, or after its argument and its key.
     bound, unnamed = {}, []
     for key, value in keyed:
-        fitting = [key] if key in names else [name for name in names if key and name.endswith(f"_{key}")]
+        is_word = bool(key) and not key.isdecimal()  # a number is a position, and not the end of pair_0
+        fitting = [key] if key in names else [name for name in names if is_word and name.endswith(f"_{key}")]
         if len(fitting) == 1 and fitting[0] not in bound:
             bound[fitting[0]] = value
         else:

@@ -3,10 +3,14 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable
+from typing import NoReturn
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, warn
 from inspector.ir.graph import Graph, Node
 from inspector.ir.trace import StoredTensor, Trace, ValueKey
+
+Name = str | int  # of a node or a module, or an instruction's number
+MODULE, INSTRUCTION = "module:", "instruction:"  # before a name, these say what it is
 
 _MOST_LISTED = 6
 
@@ -36,62 +40,90 @@ def nearest(name: str, known: Iterable[str], lister: str = "nodes()") -> str:
     return f"the nearest are {', '.join(near)}" if near else f"{lister} lists them"
 
 
-def logged_output(trace: Trace, node: str, output: int, iteration: int) -> ValueKey:
-    """`node` may be an instruction's number, and `output` then counts that instruction's outputs."""
-    run = trace.run
-    if node.isdecimal():
-        keys = [key for key, one in trace.observed.items() if (one.instruction, key[1]) == (int(node), iteration)]
-        if not 0 <= output < len(keys):
-            raise InspectorError(f"run {run} has no output {output} of instruction {node}; errors lists those it has")
-        return keys[output]
-    key = value_named(trace.graph, node, output), iteration
-    if key not in trace.observed:
-        raise InspectorError(
-            f"run {run} did not log output {output} of {node}{f' in iteration {iteration}' if iteration else ''}; "
-            "errors lists what it did. Views and the insides of delegates are never logged"
-        )
-    return key
+def on_command_line(graph: Graph, name: str) -> Name:
+    """There a bare number is an instruction. In Python only an int always is."""
+    if name.isdecimal() and name in graph.modules:
+        warn(f"{name} is taken for an instruction, as instruction:{name} would be; for the module, write module:{name}")
+    return int(name) if name.isdecimal() else name
 
 
-def covering_output(trace: Trace, node: str, output: int, iteration: int) -> ValueKey:
+def logged_output(trace: Trace, key: ValueKey, name: Name) -> ValueKey:
+    """`key` or, if that is a view, the logged output that has its elements. `name` is what the user called it."""
+    return _viewed(trace, key) or _refuse_unlogged(trace, name, key)
+
+
+def covering_output(trace: Trace, name: Name, output: int, iteration: int) -> ValueKey:
     """As `logged_output`, but a layer inside a delegate or a fused kernel stands for the first output that it feeds."""
-    if not node.isdecimal() and ((value := value_named(trace.graph, node, output)), iteration) not in trace.observed:
-        graph, logged = trace.graph, {name for name, _ in trace.observed}
-        for key, one in trace.observed.items():
-            is_inside = graph.producers[value] in one.nodes and value not in logged
-            if is_inside and key[1] == iteration and graph.producers[value] in graph.upstream([key[0]], stop=logged):
-                return key
-    return logged_output(trace, node, output, iteration)
+    key = output_named(trace, name, output, iteration)
+    return _viewed(trace, key) or _fed_by(trace, key) or _refuse_unlogged(trace, name, key)
 
 
-def module_output(trace: Trace, module: str, output: int, iteration: int) -> StoredTensor:
+def output_named(trace: Trace, name: Name, output: int, iteration: int) -> ValueKey:
+    """`output` counts the outputs of the node or of the instruction."""
+    text = str(name)
+    is_module = isinstance(name, str) and name in trace.graph.modules
+    if (number := text.removeprefix(INSTRUCTION)).isdecimal() and not is_module:
+        keys = [key for key, one in trace.observed.items() if (one.instruction, key[1]) == (int(number), iteration)]
+        if not 0 <= output < len(keys):
+            raise InspectorError(
+                f"run {trace.run} has no output {output} of instruction {number}; errors lists those it has"
+            )
+        return keys[output]
+    node = _node_named(trace.graph, text)
+    if not 0 <= output < len(node.outputs):
+        raise InspectorError(
+            f"{node.name} has {len(node.outputs)} outputs, and none numbered {output}; they count from 0"
+        )
+    return node.outputs[output], iteration
+
+
+def _viewed(trace: Trace, key: ValueKey) -> ValueKey | None:
+    """A runtime runs no instruction for a view, and most linear layers end in one."""
+    value, iteration = key
+    while (value, iteration) not in trace.observed:
+        node = trace.graph.producers.get(value)
+        if node is None or not node.info.is_view or node.family.startswith("copy") or node in trace.backends:
+            return None
+        value = node.inputs[0]
+    return value, iteration
+
+
+def _fed_by(trace: Trace, key: ValueKey) -> ValueKey | None:
+    graph, logged, node = trace.graph, {name for name, _ in trace.observed}, trace.graph.producers[key[0]]
+    holders = (other for other, one in trace.observed.items() if node in one.nodes and other[1] == key[1])
+    fed = (other for other in holders if node in graph.upstream([other[0]], stop=logged))
+    return None if key[0] in logged else next(fed, None)
+
+
+def _refuse_unlogged(trace: Trace, name: Name, key: ValueKey) -> NoReturn:
+    if backend := trace.backends.get(trace.graph.producers[key[0]]):
+        raise InspectorError(
+            f"{name} ran inside a delegate of {backend}, which logs only its results; "
+            "capture it with taps=, or take its value in the replay from reference()"
+        )
+    when = f" in iteration {key[1]}" if key[1] else ""
+    raise InspectorError(f"run {trace.run} did not log {name}{when}; errors lists what it did")
+
+
+def module_output(trace: Trace, module: Name, output: int, iteration: int) -> StoredTensor:
     """In a run whose instructions are modules."""
     called = [one.origin.module for one in trace.observations if one.origin.module is not None]
-    module = completed(str(module), called, "the run called no module", "profile()")
+    module = completed(str(module).removeprefix(MODULE), called, "the run called no module", "profile()")
     for one in trace.observations:
         if (one.origin.module, one.iteration, one.output) == (module, iteration, output) and one.tensor:
             return one.tensor
     raise InspectorError(f"call {iteration} of {module!r} has no tensor {output}; both count from 0")
 
 
-def value_named(graph: Graph, name: str, output: int) -> str:
-    node = _node_named(graph, str(name))
-    if not 0 <= output < len(node.outputs):
-        raise InspectorError(
-            f"{node.name} has {len(node.outputs)} outputs, and none numbered {output}; they count from 0"
-        )
-    return node.outputs[output]
-
-
-def _node_named(graph: Graph, name: str) -> Node:
+def _node_named(graph: Graph, text: str) -> Node:
     """A module stands for the node that makes its result."""
-    nodes, modules = graph.by_name, graph.modules
-    name = (
-        ""
-        if name == "(model)"
-        else completed(name, [*nodes, *filter(None, modules)], "the graph of this run's method has no node or module")
-    )
+    name = text.removeprefix(MODULE)
+    nodes, modules = {} if text.startswith(MODULE) else graph.by_name, graph.modules
+    known, missing = [*nodes, *filter(None, modules)], "the graph of this run's method has no node or module"
+    name = "" if name == "(model)" else completed(name, known, missing)
     if name in nodes:
+        if name in modules and nodes[name] not in modules[name]:
+            warn(f"{name} is taken for the node; for the module of that name, write {MODULE}{name}")
         return nodes[name]
     held = set(modules[name])
     results = [

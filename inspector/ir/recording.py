@@ -125,6 +125,9 @@ class Recording:
         """Raises if a part that is asked for is absent. Leaving one out spares the files that it needs."""
         self._refuse()
 
+    def check_unchanged(self) -> None:
+        """Raises if a file whose bytes are mapped, and not copied, has been written to since it was loaded."""
+
     def sizes(self, run: int) -> dict[str, int]:
         """What the graph's dynamic sizes were, by their expressions, as far as logged shapes or given inputs show."""
         return {}

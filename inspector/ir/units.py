@@ -24,8 +24,8 @@ class Clock:
     assumed: bool = False
 
     def __post_init__(self) -> None:
-        if self.rate is not None and not 0 < self.rate < math.inf:
-            raise InspectorError(f"{self.rate} is not a clock rate; give cycles a second, such as 400e6")
+        if self.rate is not None and (isinstance(self.rate, str) or not 0 < self.rate < math.inf):
+            raise InspectorError(f"{self.rate!r} is not a clock rate; give cycles a second, such as 400e6")
 
     def unit(self, asked: str | None) -> str:
         """The unit to report in."""

@@ -32,6 +32,13 @@ def to_memory(tensor: torch.Tensor, order: DimOrder) -> torch.Tensor:
     return tensor.permute(order).flatten().contiguous()
 
 
+def to_bytes(tensor: torch.Tensor, order: DimOrder | None = None) -> torch.Tensor:
+    """Its bytes in a row, as that dim order stores them; by default the contiguous one."""
+    elements = to_memory(tensor.detach().resolve_conj().resolve_neg(), order or contiguous_order(tensor.ndim))
+    # A lone element counts as contiguous whatever its stride, and torch then refuses to view it as bytes.
+    return elements.as_strided(elements.shape, (1,)).view(torch.uint8)
+
+
 def from_memory(elements: torch.Tensor, shape: Sequence[int], order: DimOrder) -> torch.Tensor:
     stored = elements.reshape([shape[dim] for dim in order])
     return stored.permute([order.index(dim) for dim in range(len(order))])

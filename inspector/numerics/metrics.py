@@ -12,6 +12,7 @@ import torch
 
 from inspector.numerics.blocks import Chunk, Chunks, as_tensor, difference
 from inspector.numerics.closeness import Closeness
+from inspector.numerics.layouts import to_bytes
 from inspector.numerics.magnitudes import errors_of
 
 
@@ -45,7 +46,7 @@ def digest(value: Any) -> bytes:
         return b"".join(map(digest, value))
     if not torch.is_tensor(value):
         return repr(value).encode()
-    raw = value.reshape(-1).contiguous().view(torch.uint8).numpy()
+    raw = to_bytes(value).numpy()
     return hashlib.sha1(raw.data, usedforsecurity=False).digest() + repr(tuple(value.shape)).encode()
 
 

@@ -10,12 +10,21 @@ LIKENESSES = ("snr_db", "cosine", "pcc")
 
 FLOAT16_MAX = 65504.0
 
+_SPELLINGS = {"half": "float16", "bf16": "bfloat16", "float": "float32", "double": "float64"}
+_SPELLINGS |= {f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)}
+
 COMPARED = "compared"
 UNPAIRED = ONLY_ACTUAL, ONLY_EXPECTED = "only in actual", "only in expected"
 
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def dtype_spelled(text: object) -> str:
+    """torch's name for an element type that a user gave."""
+    name = dtype_name(str(text).strip().lower())
+    return _SPELLINGS.get(name, name)
 
 
 def element_bytes(dtype: str) -> int:

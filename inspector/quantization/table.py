@@ -90,8 +90,8 @@ def _row(quantizer: Quantizer, measurements: list[Measurement], kept: frozenset[
 
 def _trouble(worst: Fit, figures: dict[str, Any]) -> dict[str, str | None]:
     """That of the worst input, unless the row's own figures, which are of all inputs, speak against it."""
-    # Outliers raise the signal as much as the noise, so the outputs must be as clean as the tensor.
-    if figures["sqnr_db"] >= _CLEAN_DB and figures["impact"] <= 10 ** (-_CLEAN_DB / 20):
+    # Outliers raise the signal as much as the noise, so a high ratio does not speak against them.
+    if figures["sqnr_db"] >= _CLEAN_DB and worst.trouble != OUTLIERS:
         return {}
     if worst.trouble == NARROW and figures["clipped"] < _FEW:
         few = f"clipping {worst.clipped:,} of {worst.count:,} values makes most of its error"

@@ -26,7 +26,8 @@ class GateCheck:
 def junit(suite: str, checks: list[GateCheck], report: str) -> bytes:
     counts = {plural: sum(check.result == result for check in checks) for result, (_, plural) in _ELEMENTS.items()}
     totals = {"name": suite, "tests": str(len(checks))} | {name: str(count) for name, count in counts.items()}
-    root = ElementTree.Element("testsuites", totals)
+    # Jenkins's schema allows the count of skipped tests on a suite, but not on the root.
+    root = ElementTree.Element("testsuites", {name: value for name, value in totals.items() if name != "skipped"})
     cases = ElementTree.SubElement(root, "testsuite", totals)
     for check in checks:
         case = ElementTree.SubElement(cases, "testcase", classname=suite, name=printable(check.name))

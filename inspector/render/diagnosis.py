@@ -10,6 +10,7 @@ import pandas as pd
 from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
 from inspector.accuracy.stages.finding import KERNEL
 from inspector.ir.graph import MOST_LAYERS
+from inspector.ir.names import MODULE
 from inspector.render.checks import GateCheck
 from inspector.render.text import (
     CODE,
@@ -121,11 +122,16 @@ def place(row: Any) -> str:
     if row.get("kind") == "delegate" and len(row["modules"]) > MOST_LAYERS:
         backend = row["backend"] if isinstance(row["backend"], str) else "a"
         return f"{backend} delegate of {len(row['modules']):,} layers (instruction {row['instruction']})"
-    module = f"in {module_name(row['module'])}" if isinstance(row["module"], str) else ""
+    module = f"in {_spelled(row['module'])}" if isinstance(row["module"], str) else ""
     op = short_op(row["op"]) if isinstance(row["op"], str) else "an unknown operator"
     output = f", output {row['output']}" if row.get("output") else ""
     instruction = "" if pd.isna(row["instruction"]) else f"(instruction {row['instruction']}{output})"
     return " ".join(filter(None, [op, module, instruction]))
+
+
+def _spelled(module: str) -> str:
+    """As show takes it. The children of an nn.Sequential have numbers for names, as instructions do."""
+    return f"{MODULE}{module}" if module.isdecimal() else str(module_name(module))
 
 
 def _runs(numbers: "pd.Series[int]") -> str:
@@ -184,7 +190,7 @@ def _nonfinite(row: "pd.Series[Any]") -> Entry:
     if row["comes_from"]:
         facts.append(("from", f"{row['comes_from']}, which the operator reads, has it already"))
     elif row["first_node"] != row["node"]:
-        inside = f" in {module_name(row['first_module'])}" if isinstance(row["first_module"], str) else ""
+        inside = f" in {_spelled(row['first_module'])}" if isinstance(row["first_module"], str) else ""
         facts.append(("inside", f"replayed, it is first made by {row['first_node']}{inside}"))
     if isinstance(row["first_source"], str):
         facts.append(("source", row["first_source"]))

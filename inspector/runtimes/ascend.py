@@ -41,11 +41,14 @@ def is_op_statistics(source: Source) -> bool:
 def read_op_statistics(source: Source) -> pd.DataFrame:
     """One row an operator type and core, with times in microseconds."""
     try:
-        lines = source.head(source.size).decode("utf-8-sig").splitlines()
+        text = source.head(source.size).decode("utf-8-sig")
         for separator in ",;\t|":
-            rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+            rows = list(csv.reader(text.splitlines(), delimiter=separator, skipinitialspace=True))
             keys = [[re.sub(r"[\s_-]", "", cell).casefold().replace("μ", "u") for cell in row] for row in rows]
             if (top := next((index for index, row in enumerate(keys) if "optype" in row), None)) is not None:
+                # Only the last row can be cut, and it then has no line end and too few cells.
+                if not text.endswith(("\n", "\r")) and any(keys[-1]) and any(keys[top][len(keys[-1]) :]):
+                    raise InspectorError(f"{source.name}: cut short in line {len(rows)}; copy the file again")
                 return _table(source.name, keys[top], rows, top, separator)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InspectorError(f"{source.name}: not UTF-8 text in columns ({error}); save it as CSV UTF-8") from None

@@ -1,17 +1,19 @@
 """Finds the files of one capture in a folder or a zip file: by content where they have a signature, else by name."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 
 from inspector.exceptions import InspectorError
 from inspector.io import limits
 from inspector.io.archives import ZIP_ERRORS, open_zip
-from inspector.io.source import Source
+from inspector.io.source import Source, is_hidden
 from inspector.io.tensor_files import SUFFIXES
+from inspector.runtimes.executorch.etdump.console_log import has_snippet
 from inspector.runtimes.executorch.etdump.reader import is_dump
 from inspector.runtimes.executorch.etrecord.record import MARKER, is_record
 from inspector.runtimes.executorch.program.reader import is_data_file, is_program
+
+_HEAD = 4096  # the bytes that a file is known by
 
 
 class Folder:
@@ -20,7 +22,7 @@ class Folder:
         self.name = name
         self._found: dict[str | None, dict[PurePath, Source]] = {}
         for path, source in sorted(files.items()):
-            if not any(part.startswith((".", "__MACOSX")) for part in path.parts):
+            if not is_hidden(path):
                 self._found.setdefault(_role(path, source), {})[path] = source
 
     @classmethod
@@ -80,16 +82,32 @@ class Folder:
         """Every file that could be the "dump", "record", "program", "data", "buffer" or "inputs", still packed."""
         return list(self._found.get(role, {}).values())
 
-    def others(self) -> Iterator[Source]:
-        """The files that could be console logs."""
-        return (source.unpacked() for role in ("text", "bytes") for source in self._found.get(role, {}).values())
+    def logs(self) -> tuple[list[Source], dict[str, str]]:
+        """The console logs that hold a dump, and what is wrong with each file that might if it could be read."""
+        logs, unreadable = [], {}
+        for source in (*self.all("text"), *self.all("bytes")):
+            try:
+                if has_snippet(unpacked := source.unpacked()):
+                    logs.append(unpacked)
+            except InspectorError as error:
+                unreadable[source.name] = str(error)
+        return logs, unreadable
+
+
+def roles_in_zip(path: Path) -> set[str | None]:
+    """What a zip file brings with it, judged by its members' first bytes. Loading it reports any damage."""
+    with suppress(InspectorError, *ZIP_ERRORS), path.open("rb") as file:
+        archive = open_zip(file, str(path), max(limits.UNPACKED_BYTES, path.stat().st_size))
+        names = [name for name in archive.namelist()[: limits.FILES] if not is_hidden(PurePath(name))]
+        return {_role(PurePath(name), Source.named(name, archive.open(name).read(_HEAD))) for name in names}
+    return set()
 
 
 def _role(path: PurePath, source: Source) -> str | None:
     path = PurePath(path.name.lower().removesuffix(".gz"))
     head = b""
     with suppress(InspectorError):  # an unreadable file matters only if its name gives it a role
-        head = source.unpacked_head(4096)
+        head = source.unpacked_head(_HEAD)
     if is_dump(head):
         return "dump"
     if is_record(Source.named("", head)):

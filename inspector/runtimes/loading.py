@@ -7,12 +7,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, warn
 from inspector.io.source import Location, Source
 from inspector.ir.recording import Recording
 from inspector.ir.units import Clock, unit_named
 from inspector.runtimes.ascend import OpStatistics, is_op_statistics
-from inspector.runtimes.executorch.etdump.console_log import Log, has_snippet, read_log
+from inspector.runtimes.executorch.etdump.console_log import Log, read_log
 from inspector.runtimes.executorch.etdump.reader import is_dump, read_dump, read_dumps
 from inspector.runtimes.executorch.etdump.runs import is_of_modules
 from inspector.runtimes.executorch.etrecord.record import Record, is_record
@@ -69,11 +69,19 @@ def _companions(files: dict[str, Any], folder: Folder | None) -> tuple[Companion
         program = _only_program(programs)
     except InspectorError as error:
         problems["program"] = str(error)
-    inputs = Source.at(inputs, "inputs") if isinstance(inputs, str | os.PathLike) else inputs
     data = partial(_data_files, files.get("program"), folder)
     buffer = None if buffer is None else _buffer(buffer)
-    companions = Companions(record, program, buffer, inputs, problems.get("record"), data)
+    companions = Companions(record, program, buffer, _inputs(inputs), problems.get("record"), data)
     return companions, [f"{problem}. The dump is read without it" for problem in problems.values()]
+
+
+def _inputs(inputs: Any) -> Any:
+    """Live tensors are copied, since their owner may go on to change them."""
+    if inputs is None or isinstance(inputs, str | os.PathLike | Source):
+        return inputs and Source.at(inputs, "inputs")
+    from inspector.comparing.transfers import copied
+
+    return copied(inputs, to_host=False)
 
 
 def open_program(path: Location) -> Recording | None:
@@ -82,9 +90,7 @@ def open_program(path: Location) -> Recording | None:
     if folder is None:
         assert source is not None
         return ProgramAlone(Program(source), _data_files(path, None)) if is_program(source.head(8)) else None
-    program = (
-        None if folder.all("dump") or any(map(has_snippet, folder.others())) else _only_program(folder.all("program"))
-    )
+    program = None if folder.all("dump") or folder.logs()[0] else _only_program(folder.all("program"))
     return ProgramAlone(program, _data_files(None, folder)) if program else None
 
 
@@ -110,7 +116,11 @@ def _container(path: Location) -> tuple[Folder | None, Source | None]:
 
 
 def _only_log(folder: Folder) -> Source:
-    logs = [source for source in folder.others() if has_snippet(source)]
+    logs, unreadable = folder.logs()
+    if unreadable and not logs:
+        raise InspectorError(next(iter(unreadable.values())))
+    for problem in unreadable.values():
+        warn(f"{problem}. It is passed over")
     if not logs:
         raise InspectorError(f"{folder.name}: has no dump in it; give the folder with the .etdp file, or that file")
     if len(logs) > 1:

@@ -19,7 +19,7 @@ from inspector.exceptions import InspectorError
 from inspector.io.source import Source
 from inspector.io.tensor_files import read_raw
 from inspector.ir.trace import CPU
-from inspector.numerics.layouts import dim_order, from_memory, to_memory
+from inspector.numerics.layouts import dim_order, from_memory, to_bytes
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL
 from inspector.runtimes.executorch.program.reader import Program
 from inspector.targets.runner import Target, optional_module
@@ -146,8 +146,7 @@ class _Elsewhere:
         for stale in folder.glob("*put*.bin"):
             stale.unlink()
         for index, tensor in enumerate(filter(torch.is_tensor, tree_leaves((arguments, keywords)))):
-            elements = to_memory(tensor.detach(), dim_order(tensor))
-            (folder / f"input{index}.bin").write_bytes(elements.view(torch.uint8).numpy().tobytes())
+            (folder / f"input{index}.bin").write_bytes(to_bytes(tensor, dim_order(tensor)).numpy().tobytes())
         self._run(folder)
         examples = enumerate(tree_leaves(self._module(*arguments, **keywords)), self._skipped)  # bytes have no shape
         return [_read_like(example, folder / f"output{index}.bin") for index, example in examples], None

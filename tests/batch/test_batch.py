@@ -168,6 +168,8 @@ def test_a_stored_batch_is_resumed_and_keeps_its_columns(version, tmp_path, comm
         # Format 1 counted a kernel's wrapper in its time, and ranked by the mean.
         corrected = [*TIMES, "share", "rank"] if version == 1 else []
         assert new.dtypes.equals(table.dtypes)
+        if version == 1 and name == "recurring_slow.parquet":
+            continue  # its rows are chosen by those ranks
         pd.testing.assert_frame_equal(
             *(one.drop(columns=corrected, errors="ignore") for one in (new, table)), rtol=1e-3
         )

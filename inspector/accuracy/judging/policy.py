@@ -11,6 +11,7 @@ from inspector.ir.graph import Node, enclosing
 from inspector.ir.names import nearest
 from inspector.ir.recording import Run
 from inspector.ir.trace import CPU
+from inspector.numerics.names import dtype_spelled
 
 T = TypeVar("T")
 
@@ -73,13 +74,13 @@ def _names(node: Node, backend: str | None) -> list[str]:
 
 
 def _bound(value: float) -> float:
-    if not isinstance(value, int | float) or not value >= 0:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
         raise InspectorError(f"{value!r} is not an allowed error; give a relative L2 error from 0 up, such as 1e-3")
     return float(value)
 
 
 def _dtype(value: str | torch.dtype) -> torch.dtype:
-    name = str(value).lower().removeprefix("torch.")
+    name = dtype_spelled(value)
     if name not in _PRECISIONS:
         raise InspectorError(f"{value!r} is not a precision; choose from {', '.join(_PRECISIONS)}")
     return _PRECISIONS[name]

@@ -9,7 +9,7 @@ from inspector.accuracy.stages.finding import MEMORY, Finding, Hypothesis, Place
 from inspector.ir.graph import Values, outside_inputs
 from inspector.ir.trace import Observation, Trace
 from inspector.numerics.blocks import numeric
-from inspector.numerics.layouts import DimOrder, dim_order, from_memory, to_memory
+from inspector.numerics.layouts import dim_order, from_memory, to_bytes, to_memory
 from inspector.numerics.magnitudes import errors_of
 from inspector.numerics.metrics import identical
 from inspector.replay.operators import is_pointwise
@@ -67,7 +67,7 @@ def _changed(
     writer, later = _between(trace, name, written, reader)
     differing = errors_of(read, written) > 0
     evidence = f"{int(differing.sum()):,} of the {differing.numel():,} elements of {name} had changed when {event}"
-    old, new = (_bytes(tensor, dim_order(read)) for tensor in (written, read))
+    old, new = (to_bytes(tensor, dim_order(read)) for tensor in (written, read))
     places = (old != new).nonzero().flatten()
     sample = new[int(places[0]) : int(places[-1]) + 1][:_SAMPLE_BYTES].numpy().tobytes() if len(places) else b""
     for other in reversed(later):
@@ -84,7 +84,7 @@ def _overwrites(subgraph: Subgraph, name: str, operand: torch.Tensor) -> Iterato
     """A kernel does not log its operands, so the plan says what was written over one, or else each writer is tried."""
     trace, reader, order = subgraph.trace, subgraph.observation, dim_order(operand)
     writer, later = _between(trace, name, operand, reader)
-    owner, content = writer.key[0] if writer else name, _bytes(operand, order)
+    owner, content = writer.key[0] if writer else name, to_bytes(operand, order)
 
     def hypothesis(writes: list[tuple[Observation, int]], evidence: str, is_proven: bool) -> Hypothesis:
         changed = content.clone()
@@ -159,14 +159,10 @@ def _may_work_in_place(kernel: Observation) -> bool:
     return node is None or node.implicit or is_pointwise(node.op) or node.family.startswith(("index_put", "copy"))
 
 
-def _bytes(tensor: torch.Tensor, order: DimOrder) -> torch.Tensor:
-    return to_memory(tensor, order).view(torch.uint8)
-
-
 def _logged_bytes(observation: Observation) -> torch.Tensor:
     assert observation.tensor is not None
     tensor = observation.tensor.read()
-    return _bytes(tensor, dim_order(tensor))
+    return to_bytes(tensor, dim_order(tensor))
 
 
 def _size(observation: Observation) -> int:
@@ -176,7 +172,7 @@ def _size(observation: Observation) -> int:
 
 def _has_bytes(observation: Observation, value: torch.Tensor) -> bool:
     return _size(observation) == value.nbytes and torch.equal(
-        _logged_bytes(observation), _bytes(value, dim_order(value))
+        _logged_bytes(observation), to_bytes(value, dim_order(value))
     )
 
 

@@ -124,11 +124,17 @@ class ETDumpRecording(Recording):
 
     def trace(self, run: int, *, graph: bool = True, tensors: bool = True) -> Trace:
         rows = self._rows_with_values(run) if tensors else self.rows[self.checked_number(run)]
-        if graph and self.record:
-            self.record.check_unchanged()  # weights are mapped from it
+        if graph:
+            self.check_unchanged()
         trace = self._latest_traces(rows.number, graph, tensors)
         self.doubt(*trace.notes)
         return trace
+
+    def check_unchanged(self) -> None:
+        if self.record:
+            self.record.check_unchanged()
+        if self._files.program:
+            self._files.program.source.check_unchanged()
 
     def sizes(self, run: int) -> dict[str, int]:
         pairing, rows, shapes = self.matches[run].pairing, self.rows[run], dict[str | None, Any]()
@@ -154,6 +160,7 @@ class ETDumpRecording(Recording):
                 f"{self.name}: this needs the program; put its .pte file in the folder, "
                 "or give it with program= or --program"
             )
+        self.check_unchanged()
         usage: dict[str, Usage] = {}
         # Without tensors, runs of other sizes look alike.
         distinct = {
@@ -303,4 +310,5 @@ class ProgramAlone(Recording):
         self._program, self._data = program, data
 
     def memory_plans(self) -> list[MemoryPlan]:
+        self._program.source.check_unchanged()
         return memory_plans(self._program, self._data, {})

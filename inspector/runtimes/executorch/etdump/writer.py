@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from inspector.io.flatbuffer import Field
+from inspector.numerics.layouts import to_bytes
 from inspector.numerics.names import dtype_name
 from inspector.runtimes.executorch.etdump import schema as wire
 from inspector.runtimes.executorch.etdump.events import DTYPE_CODES, TensorRef
@@ -44,7 +45,7 @@ class DumpWriter:
         self._buffer.write(bytes(-self._buffer.tell() % _ALIGNMENT))
         offset = self._buffer.tell() if stored.numel() else -1
         flat = torch.empty(stored.shape, dtype=stored.dtype).copy_(stored) if 1 in stored.shape else stored.contiguous()
-        self._buffer.write(flat.view(-1).view(torch.uint8).numpy().data if stored.numel() else b"")
+        self._buffer.write(to_bytes(flat).numpy().data if stored.numel() else b"")
         return TensorRef(dtype, tuple(flat.shape), flat.stride(), offset)
 
     def value(self, instruction: int | None, value: Loggable) -> None:

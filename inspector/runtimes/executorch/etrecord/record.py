@@ -61,6 +61,8 @@ class Record:
         _check_kind(source)
         with self._archive() as archive:
             self._members = set(archive.namelist())
+        if MARKER not in self._members and is_record(source):  # what opened was a zip file of weights inside it
+            raise InspectorError(f"{self.name}: cut short, at {source.size:,} bytes; copy the record again")
         if MARKER not in self._members:
             raise InspectorError(
                 f"{self.name}: a zip file, but not an ETRecord; give the file that ETRecord.save wrote"
@@ -290,5 +292,5 @@ def _check_kind(source: Source) -> None:
     head = source.head(12)
     if not head:
         raise InspectorError(f"{source.name}: the file is empty; save the record again")
-    if not head.startswith(b"PK"):
+    if not b"PK".startswith(head[:2]):
         raise InspectorError(f"{source.name}: not an ETRecord (not a zip file); give the file that ETRecord.save wrote")

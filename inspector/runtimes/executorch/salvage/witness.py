@@ -30,9 +30,11 @@ class Replays:
     def is_constant(self, run: int, name: str, content: bytes) -> bool:
         import torch
 
+        from inspector.numerics.layouts import to_bytes
+
         pairing = self._pairing(run)
         value = (self._weights(pairing) if name in pairing.graph.weights else self._values(run)).get(name)
-        return torch.is_tensor(value) and value.reshape(-1).view(torch.uint8).numpy().tobytes() == content
+        return torch.is_tensor(value) and to_bytes(value).numpy().tobytes() == content
 
     def distance(self, run: int, name: str, tensor: TensorRef) -> float:
         from inspector.numerics.metrics import measure
