@@ -3,10 +3,17 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-runtime test-install bindings bench bench-scale campaign campaign-locate margins fuzz
+.PHONY: demo notebook notebook-outputs test test-runtime test-install bindings bench bench-scale campaign campaign-locate margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
+
+# JupyterLab refuses to run as root, as one is in most containers, unless it is told to.
+notebook: .venv/installed-notebook
+	$(BIN)/jupyter lab --allow-root $(JUPYTER_FLAGS) notebooks/first_look.ipynb
+
+notebook-outputs: .venv/installed-dev
+	$(BIN)/python tests/support/documents.py
 
 test: .venv/installed-dev
 	$(BIN)/ruff check
@@ -27,7 +34,7 @@ bindings: .venv-runtime/installed
 	$(RUNTIME)/python schema/generate.py
 
 bench: .venv-runtime/installed
-	for name in speed compare keep_float advice tokens; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
+	for name in speed cost compare keep_float advice tokens; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 # Its captures take 20 GB of disk, and the largest needs over 8 GB of memory to make.
 bench-scale: .venv-runtime/installed
@@ -55,13 +62,17 @@ fuzz: .venv/installed
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-notebook: .venv/installed
+	$(BIN)/python $(INSTALL) --editable '.[notebook]'
+	touch $@
+
+.venv/installed-dev: .venv/installed-notebook
 	$(BIN)/python $(INSTALL) --editable '.[dev]'
 	touch $@
 
 .venv-runtime/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-runtime
-	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest nbclient ipykernel
+	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest
 	touch $@
 
 # The headers and libraries that tests/support/capturing/arm64.py builds against.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from inspector.comparing.tolerance import Tolerance
     from inspector.comparing.validation import validate
     from inspector.comparing.validations import Validations
-    from inspector.dump import Dump, load
+    from inspector.dump import Dump, demo, load
     from inspector.exceptions import InspectorError, InspectorWarning
     from inspector.regression import Diff, diff
     from inspector.reporting import Report, report
@@ -34,6 +34,7 @@ __all__ = [
     "assert_close",
     "capture",
     "compare",
+    "demo",
     "diff",
     "extend",
     "load",
@@ -60,6 +61,7 @@ _HOMES = {
     "assert_close": "comparing.comparison",
     "capture": "capturing.capture",
     "compare": "comparing.comparison",
+    "demo": "dump",
     "diff": "regression",
     "load": "dump",
     "locate": "capturing.locating",

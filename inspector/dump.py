@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import InspectorError, public, warn
 from inspector.io.source import Location
 from inspector.ir.recording import run_table
 from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, profile
+from inspector.render import frames
 from inspector.render.html.page import summary_html
 from inspector.render.text import counted
 from inspector.runtimes.loading import open_recording
@@ -26,7 +27,10 @@ if TYPE_CHECKING:
     from inspector.quantization.analysis import FloatSource, Names
     from inspector.results import Closeup, Diagnosis
 
+DEMO_FOLDER = Path(__file__).parent / "demo_capture"
 
+
+@public
 def load(
     path: Location,
     *,
@@ -58,6 +62,11 @@ def load(
     return Dump(Session(open_recording(path, files, method, tick_unit, clock_rate)))
 
 
+def demo() -> Dump:
+    """A small CNN's run on the ExecuTorch runtime, in which one channel of `blocks.0.conv2` is wrong."""
+    return load(DEMO_FOLDER)
+
+
 def session_of(dump: Dump | Location) -> Session:
     """For the package's own use. A path is loaded first."""
     return (dump if isinstance(dump, Dump) else load(dump))._session  # noqa: SLF001
@@ -78,18 +87,22 @@ class Dump:
     def _repr_html_(self) -> str:
         return summary_html(self._session.card())
 
+    @public
     def runs(self, *, unit: str | None = None) -> pd.DataFrame:
         """One row for each execution of a method."""
         return run_table(self._recording, unit)
 
+    @public
     def events(self) -> pd.DataFrame:
         """Every event as written, in file order, with times in ticks."""
-        return self._recording.events()
+        return frames.shown(self._recording.events(), frames.EVENTS)
 
+    @public
     def nodes(self) -> pd.DataFrame:
         """The record's graphs, with the instruction that ran each node."""
         return self._recording.nodes()
 
+    @public
     def profile(
         self,
         *,
@@ -107,12 +120,14 @@ class Dump:
             depth: by module, counts each module's time for its ancestor at this depth.
             module: keeps only this module, with all that it holds. Shares stay those of the whole run.
         """
-        return profile(self._recording, Query(by, unit, depth, module, runs, warmup))
+        return frames.shown(profile(self._recording, Query(by, unit, depth, module, runs, warmup)), frames.PROFILE)
 
+    @public
     def allocations(self) -> pd.DataFrame:
         """What the application recorded, by run and allocator. The run is empty for those made while loading."""
         return self._recording.allocations()
 
+    @public
     def errors(
         self,
         run: int = 0,
@@ -133,14 +148,17 @@ class Dump:
                 a mapping from operator types, modules or backends to numbers.
             precision: "float16" or "bfloat16" if delegates compute in that behind float32 edges, or such a mapping.
         """
-        return self._session.errors(run, reference, float_model, allowed=allowed, precision=precision)
+        table = self._session.errors(run, reference, float_model, allowed=allowed, precision=precision)
+        return frames.shown(table, frames.ERRORS)
 
+    @public
     def diagnose(self, *, allowed: Allowed = None, precision: Precision = None) -> Diagnosis:
         """Names the operators at fault, over all runs. The options are those of `errors`."""
         from inspector.results import Diagnosis
 
         return Diagnosis(self._session.findings(allowed, precision))
 
+    @public
     def show(
         self,
         name: str | int,
@@ -164,6 +182,7 @@ class Dump:
         policy = {"allowed": allowed, "precision": precision}
         return Closeup(self._session.output_detail(name, run, output, iteration, accumulated, **policy))
 
+    @public
     def repro(
         self,
         name: str | int,
@@ -178,6 +197,7 @@ class Dump:
         """Writes one output as a pytest case that needs only torch, and returns the paths of its files."""
         return self._session.repro(name, folder, run, output, iteration, allowed=allowed, precision=precision)
 
+    @public
     def output_errors(
         self,
         run: int = 0,
@@ -192,8 +212,9 @@ class Dump:
         With reference="float", against the unquantized model. With `keep_float`, the outputs are not the device's,
         but those predicted with these modules left in float.
         """
-        return self._session.output_errors(run, case, reference, float_model, keep_float)
+        return frames.shown(self._session.output_errors(run, case, reference, float_model, keep_float), frames.OUTPUTS)
 
+    @public
     def quantization(
         self, *, by: str = "quantizer", keep_float: Names = None, float_model: FloatSource = None, inputs: Any = None
     ) -> pd.DataFrame:
@@ -206,8 +227,9 @@ class Dump:
             inputs: tuples of arguments to average over, in place of those of the dump's runs.
         """
         with self._session.quantization(float_model, inputs) as analysis:
-            return analysis.table(by, keep_float)
+            return frames.shown(analysis.table(by, keep_float), frames.QUANTIZERS)
 
+    @public
     def suggest_float(
         self,
         *,
@@ -222,6 +244,7 @@ class Dump:
         """
         return self._session.suggest_float(target, layers, float_model, inputs)
 
+    @public
     def suggest_quantization(self, *, float_model: FloatSource = None, inputs: Any = None) -> pd.DataFrame:
         """Changes to the quantization recipe that lower the outputs' error, best first, each with its `code`.
 
@@ -230,11 +253,13 @@ class Dump:
         with self._session.quantization(float_model, inputs) as analysis:
             return analysis.changes()
 
+    @public
     def headroom(self) -> pd.DataFrame:
         """Each layer's largest value over all runs, and how many times larger it may get before float16 overflows."""
         with self._session.quantization() as analysis:
             return analysis.headroom()
 
+    @public
     def tokens(
         self, *, by: str = "run", reference: str | None = None, float_model: FloatSource = None, unit: str | None = None
     ) -> pd.DataFrame:
@@ -247,28 +272,33 @@ class Dump:
         if by not in ("run", "layer"):
             raise InspectorError(f"tokens cannot be listed by {by!r}; choose run or layer")
         found = self._session.generation(reference, float_model, unit)
-        return (found.runs if by == "run" else found.layers).copy()
+        return frames.shown(found.runs.copy(), frames.TOKENS) if by == "run" else found.layers.copy()
 
+    @public
     def memory(self, *, by: str = "tensor") -> pd.DataFrame:
         """What the program's methods need, by "tensor", "kind" or "module". It needs the .pte file."""
         found = memory(self._recording)
         table = found.table(by)
         for note in found.notes:
             warn(note)
-        return table
+        return frames.shown(table, frames.MEMORY)
 
+    @public
     def values(self, instruction: int, run: int = 0, *, iteration: int = 0) -> list[Any]:
         """What an instruction logged: a kernel's results, or a delegate's arguments and then its results."""
         return self._recording.values(instruction, run, iteration)
 
+    @public
     def outputs(self, run: int = 0) -> list[Any]:
         """What the method returned."""
         return self._recording.outputs(run)
 
+    @public
     def tensor(self, node: str | int, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
         """The device's output of a node, a module or an instruction, named as for `show`."""
         return self._session.tensor(node, run, output, iteration)
 
+    @public
     def reference(self, node: str | int, run: int = 0, *, output: int = 0, iteration: int = 0) -> torch.Tensor:
         """The same output in the replay."""
         return self._session.reference(node, run, output, iteration)

@@ -1,11 +1,20 @@
 """What the package raises and warns with when the input, not the code, is at fault."""
 
+import inspect
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 _listeners: ContextVar[tuple[list[str], ...]] = ContextVar("listeners", default=())
+_is_command: ContextVar[bool] = ContextVar("is_command", default=False)
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 class InspectorError(Exception):
@@ -19,7 +28,17 @@ class InspectorWarning(UserWarning):
 def warn(message: str) -> None:
     for heard in _listeners.get():
         heard.append(message)
-    warnings.warn(message, InspectorWarning, stacklevel=2)
+    warnings.warn(message, InspectorWarning, stacklevel=_depth_of_caller())
+
+
+def _depth_of_caller() -> int:
+    """A warning shows a line, and it should be the user's."""
+    frame, depth, outermost = inspect.currentframe(), 0, 0
+    while frame:
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            outermost = depth
+        frame, depth = frame.f_back, depth + 1
+    return outermost + 1
 
 
 @contextmanager
@@ -31,3 +50,36 @@ def heard_warnings() -> Iterator[list[str]]:
         yield heard
     finally:
         _listeners.reset(token)
+
+
+def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For what users call. An InspectorError's traceback then ends at their line, while a bug's stays whole."""
+
+    @wraps(function)
+    def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        try:
+            return function(*arguments, **keywords)
+        except InspectorError as error:
+            error.__traceback__, error.__suppress_context__ = None, True
+            raise
+
+    return call
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Within the block, messages name flags where they would name arguments."""
+    token = _is_command.set(True)
+    try:
+        yield
+    finally:
+        _is_command.reset(token)
+
+
+def worded(in_python: str, in_command: str) -> str:
+    return in_command if _is_command.get() else in_python
+
+
+def option(name: str) -> str:
+    """An argument such as `tick_unit`, as the reader of a message would give it."""
+    return worded(f"{name}=", f"--{name.replace('_', '-')}")

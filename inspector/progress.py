@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -12,6 +12,23 @@ QUIET_SECONDS = 1.0
 
 
 def progress(items: Iterable[T], label: str, unit: str, total: int | None = None) -> Iterable[T]:
-    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
-        return items
-    return tqdm(items, desc=label, unit=unit, total=total, delay=QUIET_SECONDS, leave=False)
+    options: dict[str, Any] = {"desc": label, "unit": unit, "total": total, "delay": QUIET_SECONDS, "leave": False}
+    if "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython():
+        return tqdm(items, file=_NotebookLine(), position=0, ncols=80, **options)
+    return tqdm(items, **options) if sys.stderr.isatty() else items
+
+
+class _NotebookLine:
+    """An output that each write replaces. A notebook would keep all that went to stderr, in red."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._output: Any = None
+
+    def write(self, text: str) -> None:
+        content = {"text/plain": text.strip()} if text.strip() else {}
+        if self._output:
+            self._output.update(content, raw=True)
+        elif content:
+            self._output = sys.modules["IPython.display"].display(content, raw=True, display_id=True)

@@ -6,7 +6,9 @@ import pandas as pd
 
 from inspector.diffing.changes import Changes, Limits
 from inspector.dump import Dump, session_of
+from inspector.exceptions import public
 from inspector.io.source import Location
+from inspector.render import frames
 from inspector.render.diff import diff_card, diff_text
 from inspector.render.html.page import summary_html
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from inspector.quantization.analysis import FloatSource
 
 
+@public
 def diff(
     baseline: Dump | Location,
     candidate: Dump | Location,
@@ -71,17 +74,17 @@ class Diff:
     @property
     def operators(self) -> pd.DataFrame:
         """Every node or module of either side: whether both have it, where it ran, and its time."""
-        return self._changes.operators
+        return frames.shown(self._changes.operators, frames.CHANGED_OPERATORS)
 
     @property
     def outputs(self) -> pd.DataFrame:
         """The candidate's outputs against the baseline's."""
-        return self._changes.outputs
+        return frames.shown(self._changes.outputs, frames.CHANGED_VALUES)
 
     @property
     def errors(self) -> pd.DataFrame:
         """The same for every logged tensor, in the order that the candidate made them."""
-        return self._changes.errors
+        return frames.shown(self._changes.errors, frames.CHANGED_VALUES)
 
     @property
     def accuracy(self) -> pd.DataFrame:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,17 +12,17 @@ import pandas as pd
 
 from inspector.diffing.changes import Limits
 from inspector.dump import Dump, session_of
-from inspector.exceptions import InspectorError, heard_warnings
+from inspector.exceptions import InspectorError, heard_warnings, option, public
 from inspector.io.source import Location
 from inspector.io.writing import write_whole
 from inspector.ir.language import language_model
 from inspector.ir.recording import Recording
 from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, costliest_first, profile
-from inspector.render.diff import diff_card
+from inspector.render.diff import diff_card, diff_checks
 from inspector.render.errors import output_columns, outputs_title
 from inspector.render.html import charts
-from inspector.render.html.page import MemoryPart, Page, Quantization, Times, Tokens, page_html
+from inspector.render.html.page import MemoryPart, Page, Quantization, ShownRun, Times, Tokens, inline_html, page_html
 from inspector.render.memory import memory_cards
 from inspector.render.profile import OVER_ALL, profile_card, profile_columns, statistics_columns
 from inspector.render.text import Card
@@ -32,12 +31,17 @@ from inspector.render.tokens import tokens_card
 from inspector.session import Session
 
 if TYPE_CHECKING:
+    from inspector.accuracy.closeup import RunCloseups
     from inspector.accuracy.judging.policy import Allowed, Precision
     from inspector.quantization.analysis import FloatSource
 
 Part = TypeVar("Part")
 
+_MOST_FINDINGS = 250  # that are described; the tables have the rest
+_MOST_TIMELINES = 12
 
+
+@public
 def report(
     dump: Dump | Location,
     *,
@@ -56,7 +60,8 @@ def report(
     """The verdict, errors, times, tokens, memory and quantization of a dump, and its diff from `baseline`.
 
     Args:
-        run: whose errors and timeline to show. By default the worst culprit's errors, and the median run's timeline.
+        run: whose errors and timeline to show. By default, for each method, the worst culprit's errors
+            and the median run's timeline. A run with a finding that those lack is shown too.
         quantization: False leaves out that part, which replays the model once for each quantizer.
 
     The other options are those of `Dump.diagnose`, `Dump.quantization` and `diff`.
@@ -66,8 +71,10 @@ def report(
     with heard_warnings() as warnings:
         if earlier is not None:
             limits = Limits(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
-            parts["diff"] = diff_card(session.changes_from(earlier, limits, float_model))
-            parts["baseline"] = _title(earlier.recording)
+            changes = session.changes_from(earlier, limits, float_model)
+            parts |= {"diff": diff_card(changes), "baseline": _title(earlier.recording)}
+            unmade = (check for check in diff_checks(changes) if check.result in ("skipped", "inconclusive"))
+            unchecked += [f"The diff's {check.name}: {check.message}." for check in unmade]
         run = run if run is None else recording.checked_number(run)
         if recording.totals is not None:
             parts["times"] = _totals(profile(recording, Query()))
@@ -85,12 +92,13 @@ def report(
                 parts["tokens"] = _attempt("Tokens", lambda: _tokens(session, float_model), unchecked)
             if recording.files["program"]:
                 parts["memory"] = _attempt("Memory", lambda: _memory(recording), unchecked)
-            if session.is_plain_float16 and parts.get("operators"):
+            if session.is_plain_float16 and any(shown.operators for shown in parts.get("runs", ())):
                 parts["headroom"] = _attempt("Headroom in float16", lambda: _headroom(session), unchecked)
     sides = [recording] if earlier is None else [recording, earlier.recording]
     doubts = dict.fromkeys([*(doubt for side in sides for doubt in side.doubts), *warnings])
     page = Page(_title(recording), session.card(), **parts, warnings=list(doubts), unchecked=unchecked)
-    return Report(page_html(page), [name for side in sides for name in side.files.values()])
+    cards = [card for card in (page.diagnosis, page.diff, page.times and page.times.card) if card] or [page.info]
+    return Report(page_html(page), cards, [name for side in sides for name in side.files.values()])
 
 
 def _title(recording: Recording) -> str:
@@ -120,31 +128,41 @@ def _has_values(recording: Recording, unchecked: list[str]) -> bool:
                 recording.require_graph()
             if not lacking:
                 return True
-            unchecked.append(f"Values: they need the {' and the '.join(lacking)}; give --{' and --'.join(lacking)}.")
+            unchecked.append(
+                f"Values: they need the {' and the '.join(lacking)}; give {' and '.join(map(option, lacking))}."
+            )
     except InspectorError as error:
         unchecked.append(f"Values: {error}")
     return False
 
 
 def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked: list[str]) -> dict[str, Any]:
-    from inspector.accuracy.closeup import closeups_of_gravest
+    from inspector.accuracy.closeup import closeups_to_show
     from inspector.render.diagnosis import diagnosis_card
-    from inspector.render.html.operators import operators
 
     recording, results = session.recording, session.results(**policy)
-    closeups = closeups_of_gravest(results, run)  # first, as it needs tensors, and the rest only what it leaves
-    card = diagnosis_card(session.findings(**policy))
+    closeups = closeups_to_show(results, run)  # first, as it needs tensors, and the rest only what it leaves
+    card = diagnosis_card(session.findings(**policy), top=_MOST_FINDINGS)
     unchecked += card.unchecked
-    first = next(run.number for run in recording.runs if run.has_values)
-    shown = closeups.run if closeups else first if run is None else run
-    errors = _attempt("Errors by operator", lambda: session.errors(shown, "replay", None, **policy), unchecked)
-    outputs = _attempt("The model's outputs", lambda: results.output_errors(shown, None), unchecked)
+    if run is not None and all(one.run != run for one in closeups):
+        _attempt("Errors by operator", lambda: session.errors(run, "replay", None, **policy), unchecked)
     notes = [note for note in card.notes if note.removesuffix(".") not in recording.doubts]
     return {
         "diagnosis": replace(card, notes=notes),
-        "operators": operators(errors, results.trace(shown), closeups) if errors is not None and closeups else None,
-        "outputs": None if outputs is None or outputs.empty else (outputs_title(outputs), output_columns(outputs)),
+        "runs": [_shown_run(session, one, policy, unchecked) for one in closeups],
     }
+
+
+def _shown_run(session: Session, closeups: RunCloseups, policy: dict[str, Any], unchecked: list[str]) -> ShownRun:
+    from inspector.render.html.operators import operators
+
+    results, run = session.results(**policy), closeups.run
+    errors = _attempt("Errors by operator", lambda: session.errors(run, "replay", None, **policy), unchecked)
+    outputs = _attempt("The model's outputs", lambda: results.output_errors(run, None), unchecked)
+    return ShownRun(
+        None if errors is None else operators(errors, results.trace(run), closeups),
+        None if outputs is None or outputs.empty else (outputs_title(outputs), output_columns(outputs)),
+    )
 
 
 def _failure(session: Session) -> Card:
@@ -162,12 +180,26 @@ def _times(session: Session, run: int | None, warmup: int) -> Times:
     card = profile_card(times, runs, clock.assumed)
     if not times["self_time"].sum():
         return Times(card, None, table, runs["unit"].iloc[0])
-    typical = runs.sort_values("duration")["run"].iloc[max(runs["duration"].count() - 1, 0) // 2]
-    number = typical if run is None else run
-    title = f"Timeline of run {number}, the median" if run is None and len(runs) > 2 else f"Timeline of run {number}"
-    slices = next(session.timeline([number]), None)
-    timeline = None if slices is None else (title, charts.timeline(slices, *clock.conversion(None)))
-    return Times(card, charts.time_bars(times), table, runs["unit"].iloc[0], timeline)
+    return Times(card, charts.time_bars(times), table, runs["unit"].iloc[0], _timelines(session, run, runs))
+
+
+def _timelines(session: Session, wanted: int | None, runs: pd.DataFrame) -> list[tuple[str, dict[str, Any]]]:
+    """One for each method and phase: of the `wanted` run, or else of the median among `runs`."""
+    timelines = []
+    for _, own in list(session.timed_runs().groupby(["method", "phase"], dropna=False, sort=False))[:_MOST_TIMELINES]:
+        profiled = own[own["run"].isin(runs["run"])].sort_values("duration")
+        if wanted is not None and wanted in own["run"].tolist():
+            number, remark = wanted, ""
+        elif len(profiled):
+            number = profiled["run"].iloc[max(profiled["duration"].count() - 1, 0) // 2]
+            remark = ", the median" if len(profiled) > 2 else ""
+        else:
+            continue
+        kind = ", ".join(dict.fromkeys(own.iloc[0][["method", "phase"]].dropna()))
+        title = f"Timeline of run {number}{f' ({kind})' if kind else ''}{remark}"
+        if (slices := next(session.timeline([number]), None)) is not None:
+            timelines.append((title, charts.timeline(slices, *session.recording.clock.conversion(None))))
+    return timelines
 
 
 def _totals(times: pd.DataFrame) -> Times:
@@ -216,16 +248,16 @@ def _quantization(
 class Report:
     """One self-contained page. A notebook shows it inline."""
 
-    def __init__(self, page: str, read: list[str | None]) -> None:
-        self._page, self._read = page, read
+    def __init__(self, page: str, cards: list[Card], read: list[str | None]) -> None:
+        self._page, self._cards, self._read = page, cards, read
 
     def __repr__(self) -> str:
         return f"<Report of {len(self._page) / 1e6:.1f} MB; save() writes it>"
 
     def _repr_html_(self) -> str:
-        frame = 'title="inspector report" sandbox="allow-scripts" style="width: 100%; height: 85vh; border: 0"'
-        return f'<iframe {frame} srcdoc="{html.escape(self._page)}"></iframe>'
+        return inline_html(self._cards, self._page)
 
+    @public
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as an HTML file, which opens offline."""
         write_whole(Path(path), self._page.encode(), spare=self._read)

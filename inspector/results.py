@@ -7,6 +7,7 @@ import pandas as pd
 
 from inspector.accuracy.closeup import OutputDetail
 from inspector.accuracy.diagnosis.findings import Findings
+from inspector.render import frames
 from inspector.render.closeup import closeup_text
 from inspector.render.diagnosis import diagnosis_card, diagnosis_text
 from inspector.render.html.page import summary_html
@@ -32,12 +33,12 @@ class Diagnosis:
     @property
     def findings(self) -> pd.DataFrame:
         """All that is wrong, earliest cause first: its `stage`, its place, its `cause`, `evidence` and `remedy`."""
-        return self._findings.table
+        return frames.shown(self._findings.table, frames.FINDINGS)
 
     @property
     def culprits(self) -> pd.DataFrame:
         """The faulty rows of `errors` over all runs, with `cause`, `evidence`, `impact`, `layers` and `code`."""
-        return self._findings.culprits
+        return frames.shown(self._findings.culprits, frames.CULPRITS)
 
     @property
     def first_nonfinite(self) -> "pd.Series[Any] | None":

@@ -14,7 +14,7 @@ import pandas as pd
 
 from inspector.diffing.changes import Changes, Limits, find_changes
 from inspector.diffing.parts import Build
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import InspectorError, warn, worded
 from inspector.io.writing import write_new
 from inspector.ir.names import Name, covering_output, logged_output, module_output, output_named
 from inspector.ir.recording import Recording, run_table
@@ -90,7 +90,7 @@ class Session:
         if not any(observation.tensor for observation in trace.observations):
             raise InspectorError(
                 f"{self.recording.name}: run {run} logged only the model's outputs; compare those with "
-                "output_errors() or --outputs, or capture again with intermediate outputs"
+                f"{worded('output_errors()', '--outputs')}, or capture again with intermediate outputs"
             )
         results = self.results(**policy)
         if not against_float:

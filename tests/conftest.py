@@ -1,5 +1,6 @@
 import gc
 import shutil
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -18,6 +19,13 @@ def own_extensions():
     """What a test registers through `inspector.extend` ends with it."""
     with patch.dict(REGISTERED), patch.dict(BACKENDS), patch.dict(ADAPTERS):
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
 
 
 @pytest.fixture

@@ -1,16 +1,22 @@
-"""The notebooks and the docs' examples run."""
+"""The docs' examples run, and their links lead somewhere."""
 
 import doctest
+import re
 
 import pytest
-from documents import ROOT, blocks, kinds_of_output, notebooks
+from documents import ROOT, blocks
 
 PAGES = [page.relative_to(ROOT) for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 
 
-@pytest.mark.parametrize("name", notebooks(with_executorch=False))
-def test_notebook_runs_and_draws(name):
-    assert {"text/html", "image/png"} <= kinds_of_output(name)
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], target
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "pycon")], ids=str)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,7 +96,7 @@ def _sources(trace: Trace) -> dict[ValueKey, list[ValueKey | str]]:
 
 @dataclass(frozen=True)
 class RunCloseups:
-    """The run that a report shows, with a summary of each of its outputs that is nearest to a fault, gravest first."""
+    """A run that a report shows, with a summary of each of its outputs that is nearest to a fault, gravest first."""
 
     run: int
     summaries: dict[ValueKey, TensorSummary]
@@ -103,29 +104,58 @@ class RunCloseups:
 
 
 MOST_SUMMARIES = 250
-# While it is not yet known whether a run is the one to show, its outputs wait unsummarised, up to this many bytes.
+MOST_RUNS = 24  # that are shown only for a finding that the others lack
+# While it is not yet known whether a run is one to show, its outputs wait unsummarised, up to this many bytes.
 _MOST_WAITING_BYTES = 32 << 20
-_SOUND, _HAS_NONFINITE = -2.0, -1.0  # the gravity of a run without a fault; that of any other is its worst error
+_SOUND, _HAS_FINDING = -2.0, -1.0  # the gravity of a run with no faulty kernel; that of any other is its worst error
 
 
-def closeups_of_gravest(results: RunResults, wanted: int | None) -> RunCloseups | None:
-    """Judges and explains every run. Keeps the `wanted` one, or else that with the worst fault, a NaN, or the first."""
-    best, to_beat = None, -math.inf
+@dataclass(frozen=True)
+class _Candidate:
+    closeups: RunCloseups
+    method: str | None
+    gravity: float
+    places: set[tuple[str | None, str]]  # the method and node of each finding
+
+
+def closeups_to_show(results: RunResults, wanted: int | None) -> list[RunCloseups]:
+    """Judges and explains every run, and returns those to show, gravest first.
+
+    Of each method that is the `wanted` run, or else the one with the worst fault, or the first. So is any other that
+    has a finding in a new place.
+    """
+    kept: list[_Candidate] = []
     for run in progress(results.recording.runs, "diagnosing", "run"):
         if run.graph is None or not run.has_values:
             continue
-        shortlist, gravity = _Shortlist(), math.inf if run.number == wanted else _SOUND
-        may_be_shown = wanted in (None, run.number)
+        to_beat = max((one.gravity for one in kept if one.method == run.method), default=-math.inf)
+        shortlist, gravity, nodes = _Shortlist(), math.inf if run.number == wanted else _SOUND, set[str | None]()
         for check, output in results.judge(run.number, explain=True):
             if check.faulty:
-                gravity = max(gravity, math.inf if math.isnan(check.introduced) else check.introduced)
-            if may_be_shown and output.subgraph.actual.numel():
+                gravity = max(gravity, sys.float_info.max if not check.introduced < math.inf else check.introduced)
+                nodes.add(output.subgraph.node.name)
+            if output.subgraph.actual.numel():
                 shortlist.add(check, output, is_leading=gravity > to_beat)
-        if results.explained(run.number)[1].nonfinite_start:
-            gravity = max(gravity, _HAS_NONFINITE)
-        if may_be_shown and gravity > to_beat:
-            best, to_beat = RunCloseups(run.number, shortlist.summaries(), _sources(results.trace(run.number))), gravity
-    return best
+        explanation = results.explained(run.number)[1]
+        nodes |= {finding.place.node for finding in explanation.findings}
+        if explanation.nonfinite_start and (start := explanation.nonfinite_start.observation.node):
+            nodes.add(start.name)
+        gravity = max(gravity, _HAS_FINDING) if nodes else gravity
+        places = {(run.method, node) for node in nodes if node}
+        if gravity > to_beat or (places.difference(*(one.places for one in kept)) and len(kept) < MOST_RUNS):
+            closeups = RunCloseups(run.number, shortlist.summaries(), _sources(results.trace(run.number)))
+            kept = _needed([*kept, _Candidate(closeups, run.method, gravity, places)])
+    return [one.closeups for one in kept]
+
+
+def _needed(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Gravest first, less those that show nothing that a graver one does not."""
+    needed: list[_Candidate] = []
+    for one in sorted(candidates, key=lambda one: -one.gravity):
+        is_first_of_method = all(other.method != one.method for other in needed)
+        if is_first_of_method or one.places.difference(*(other.places for other in needed)):
+            needed.append(one)
+    return needed
 
 
 class _Shortlist:
@@ -143,7 +173,9 @@ class _Shortlist:
         self._seen_nonfinite |= check.has_nonfinite
         self._count += 1
         nearness = check.introduced / check.allowed if check.allowed and check.introduced > 0 else 0.0
-        heapq.heappush(self._ranks, (bool(check.faulty), starts_nonfinite, nearness, -self._count, key))
+        heapq.heappush(
+            self._ranks, (bool(check.faulty or check.finding), starts_nonfinite, nearness, -self._count, key)
+        )
         self._waiting[key] = output
         if len(self._ranks) > MOST_SUMMARIES:
             last = heapq.heappop(self._ranks)[-1]

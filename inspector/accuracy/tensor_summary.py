@@ -97,7 +97,9 @@ def _lined_up(subgraph: Subgraph) -> dict[str, torch.Tensor]:
     if not _is_elementwise(subgraph.node):
         return {}
     inputs = {name: subgraph.recompute(value=name) for name in subgraph.node.inputs[:_MOST_INPUTS]}
-    return {name: value.broadcast_to(subgraph.actual.shape) for name, value in inputs.items() if torch.is_tensor(value)}
+    # Copies, since a weight is mapped from a file that may be saved again.
+    copies = {name: value.clone() for name, value in inputs.items() if torch.is_tensor(value)}
+    return {name: value.broadcast_to(subgraph.actual.shape) for name, value in copies.items()}
 
 
 def _maps(errors: torch.Tensor) -> list[dict[str, Any]]:

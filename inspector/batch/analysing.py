@@ -11,7 +11,7 @@ import pandas as pd
 from inspector.batch.jobs import Job
 from inspector.batch.tables import COLUMNS
 from inspector.dump import load, session_of
-from inspector.exceptions import InspectorError, InspectorWarning, warn
+from inspector.exceptions import InspectorError, InspectorWarning, as_command, warn
 from inspector.io.source import Source
 from inspector.runtimes.executorch.etrecord.record import Record
 
@@ -27,7 +27,7 @@ def analyse(job: Job, options: Options) -> tuple[str | None, Rows]:
     stamp: str | None = job.stamp()
     summary: dict[str, Any] = {}
     rows: Rows = {"dumps": [summary]}
-    with _ALONE, warnings.catch_warnings(record=True, action="ignore") as caught:
+    with _ALONE, as_command(), warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", InspectorWarning)
         try:
             _fill(rows, job, options)

@@ -32,7 +32,7 @@ from inspector.capturing.taps import Model, Taps, chosen_taps, exported
 from inspector.comparing.transfers import copied
 from inspector.comparing.trees import adapter_for
 from inspector.dump import Dump, load
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import InspectorError, public, warn
 from inspector.io.writing import WholeFiles, make_folder
 from inspector.ir.inputs import plain_containers
 from inspector.ir.names import nearest
@@ -55,6 +55,7 @@ class Arguments:
     keywords: dict[str, Any]
 
 
+@public
 def capture(
     model: Model,
     inputs: Any,

@@ -17,6 +17,7 @@ from inspector.capturing.capture import capture_on_target, job_for
 from inspector.capturing.on_target import Job, TargetError
 from inspector.capturing.taps import Model, candidates, module_borders
 from inspector.dump import session_of
+from inspector.exceptions import public
 from inspector.ir.graph import MOST_LAYERS
 from inspector.numerics.metrics import relative_error
 from inspector.progress import progress
@@ -30,6 +31,7 @@ _TIGHT = 1e-3
 _MOST_CAPTURES = 24
 
 
+@public
 def locate(
     model: Model,
     inputs: Any,

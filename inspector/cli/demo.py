@@ -1,15 +1,12 @@
 """Look into a small real dump with a planted fault."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from inspector.cli import options
-from inspector.dump import load, session_of
+from inspector.dump import DEMO_FOLDER, demo, session_of
 from inspector.render.errors import errors_text
 from inspector.render.profile import profile_text
 from inspector.render.text import paragraph
-
-FOLDER = Path(__file__).parents[1] / "demo_capture"
 
 _STORY = (
     "A small CNN ran on the ExecuTorch runtime with a planted fault: one output channel of the convolution "
@@ -23,9 +20,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if arguments.path:
-        print(FOLDER)
+        print(DEMO_FOLDER)
         return options.OK
-    dump = load(FOLDER)
+    dump = demo()
     print(paragraph(_STORY))
     print('\n$ inspector profile "$(inspector demo --path)" --top 5\n')
     print(profile_text(dump.profile(), dump.profile(), session_of(dump).timed_runs(), assumed=True, top=5))

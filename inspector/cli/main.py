@@ -28,7 +28,7 @@ from inspector.cli import (
     tokens,
 )
 from inspector.cli.options import BAD_INPUT
-from inspector.exceptions import InspectorError, InspectorWarning
+from inspector.exceptions import InspectorError, InspectorWarning, as_command
 from inspector.render.text import printable
 
 _VERBS = {
@@ -69,7 +69,7 @@ def guarded(run: Callable[[], int]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character
     doubts: list[str] = []
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), as_command():
             warnings.simplefilter("default", InspectorWarning)
             warnings.showwarning = lambda message, *_, **__: doubts.append(str(message))
             status = run()

@@ -57,11 +57,19 @@ def run(arguments: Namespace) -> int:
             raise InspectorError(
                 f"--{name} does not apply to {metric}; --by and --unit are for times, --run for errors"
             )
-    picture = io.BytesIO()
-    _figure(dump, metric, arguments).savefig(picture, format=output.suffix[1:].lower())
-    write_whole(output, picture.getvalue(), spare=files.values())
+    write_whole(output, _picture(dump, metric, arguments, output.suffix[1:].lower()), spare=files.values())
     print(output)
     return options.OK
+
+
+def _picture(dump: Dump, metric: str, arguments: Namespace, form: str) -> bytes:
+    from matplotlib import pyplot
+
+    pyplot.switch_backend("agg")  # it needs no display
+    figure, picture = _figure(dump, metric, arguments), io.BytesIO()
+    figure.savefig(picture, format=form)
+    pyplot.close(figure)
+    return picture.getvalue()
 
 
 def _figure(dump: Dump, metric: str, arguments: Namespace) -> "Figure":

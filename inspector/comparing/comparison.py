@@ -13,11 +13,13 @@ from inspector.comparing.outcome import WORST, Outcome, first_mismatches, hold
 from inspector.comparing.text import comparison_card, comparison_text
 from inspector.comparing.tolerance import Tolerance, bounds
 from inspector.comparing.trees import named_leaves, paired_leaves, to_tensor
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, public
 from inspector.io.writing import write_whole
 from inspector.numerics.names import LIKENESSES, dtype_name
+from inspector.render import frames
 from inspector.render.error_map import error_map
 from inspector.render.html.page import summary_html
+from inspector.render.text import Text
 
 _WORST_COLUMNS = ("name", "index", "actual", "expected", "abs_error", "rel_error", "mismatch")
 
@@ -74,6 +76,7 @@ class Comparison:
         names = dict.fromkeys(name for change in changes for name in change)
         return {name: (min if name in at_least else max)(c[name] for c in changes if name in c) for name in names}
 
+    @public
     def worst(self, by: str = "abs") -> pd.DataFrame:
         """The ten worst elements by "abs" or "rel" error, with the values of any inputs that line up."""
         if by not in ("abs", "rel"):
@@ -93,11 +96,12 @@ class Comparison:
             for name, outcome in self._outcomes.items()
         ]
         table = pd.DataFrame(rows, columns=["name", "passed", "status", "shape", "dtype", *self.metrics, "failure"])
-        return table.astype({"mismatches": "Int64", "nonfinite": "Int64"})
+        return frames.shown(table.astype({"mismatches": "Int64", "nonfinite": "Int64"}), frames.COMPARISON)
 
+    @public
     def error_map(self) -> str:
         """Where the mismatches lie, in the first tensor that has any."""
-        return error_map(*first_mismatches(self._outcomes))
+        return Text(error_map(*first_mismatches(self._outcomes)))
 
     def _overall(self) -> dict[str, Any]:
         at_least = {*LIKENESSES, *(bound.name for bound in bounds(self.tolerance) if bound.at_least)}
@@ -120,6 +124,7 @@ def outcomes_of(comparison: Comparison) -> dict[str, Outcome]:
     return comparison._outcomes  # noqa: SLF001
 
 
+@public
 def compare(
     actual: Any,
     expected: Any,
@@ -152,6 +157,7 @@ def compare(
     return comparison
 
 
+@public
 def assert_close(
     actual: Any,
     expected: Any,

@@ -11,9 +11,10 @@ import pandas as pd
 
 from inspector.comparing.failure_files import Failure, failed_call_files
 from inspector.comparing.text import validations_text
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, public
 from inspector.io.writing import write_new, write_whole
 from inspector.numerics.names import LIKENESSES, METRIC_TYPES, METRICS
+from inspector.render import frames
 from inspector.render.exports import export
 
 _scopes: ContextVar[tuple["Validations", ...]] = ContextVar("scopes", default=())
@@ -67,19 +68,21 @@ class Validations:
     def to_frame(self) -> pd.DataFrame:
         """One row a call, in the order they ended."""
         with self._lock:
-            return call_table(list(self._rows))
+            return frames.shown(call_table(list(self._rows)), frames.CALLS)
 
+    @public
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         write_whole(Path(path), f"{export(self.to_frame(), 'csv')}\n".encode())
 
     def report(self) -> pd.DataFrame:
         """One row for each function and line that called it."""
-        return by_caller(self.to_frame())
+        return frames.shown(by_caller(self.to_frame()), frames.CALLERS)
 
     def best_times(self) -> pd.DataFrame:
         """The fastest passing call of each function on each shape of input."""
         return best_times(self.to_frame())
 
+    @public
     def write_test(self, folder: str | os.PathLike[str], *, call: int | None = None) -> Path:
         """Writes a failed call, by default the first, as a pytest case, and returns the test's path."""
         with self._lock:

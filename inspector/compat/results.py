@@ -78,7 +78,7 @@ def _show(name: str, values: Results) -> None:
     from inspector.render.palette import BLUE
     from inspector.render.text import number
 
-    figure, ax = axes_for(pyplot.figure(layout="constrained").add_subplot(), 0, 0)
+    figure, ax = axes_for(None, 6.4, 4.8)
     heights = [value if value is not None and math.isfinite(value) else 0 for value in values]
     bars = ax.bar(range(len(values)), heights, width=0.5, color=BLUE)
     ax.bar_label(

@@ -7,6 +7,7 @@ import torch
 
 from inspector.diffing.parts import FloatOutputs
 from inspector.diffing.tolerances import AS_CLOSE, CLOSER, FLOAT32, FURTHER, QUANTIZED, graph_tolerance
+from inspector.exceptions import option
 from inspector.ir.graph import Graph
 from inspector.numerics.magnitudes import finite_norm
 from inspector.numerics.metrics import measure
@@ -30,7 +31,7 @@ class AccuracyComparison:
             return
         floats = [float_outputs(run) for float_outputs, run in zip(self._floats, runs, strict=True)]
         if floats[0] is None or floats[1] is None:
-            self.problem = "a float model is not wholly known; give its state dict with float_model= or --float-model"
+            self.problem = f"a float model is not wholly known; give its state dict with {option('float_model')}"
             return
         sides = [[one for one in side if torch.is_tensor(one)] for side in (*outputs, floats[0], floats[1])]
         if len({tuple((one.shape, one.is_floating_point()) for one in side) for side in sides}) > 1 or not sides[0]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, option
 
 CYCLES = "cycles"
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
@@ -35,7 +35,7 @@ class Clock:
         if self.ticks_per(unit) is None:
             raise InspectorError(
                 f"ticks of {self.tick_unit} cannot be reported in {unit}, since the clock rate is unknown; "
-                f"give it with clock_rate= or --clock-rate, and state that ticks are {self.tick_unit}"
+                f"give it with {option('clock_rate')}, and state that ticks are {self.tick_unit}"
             )
         return unit
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from inspector.exceptions import option
 from inspector.ir.language import LanguageModel, language_model
 from inspector.ir.recording import Recording, Run
 
@@ -38,7 +39,7 @@ def counted_step(recording: Recording, run: Run, model: LanguageModel | None, to
         return Step(run, model, PREFILL, None)
     recording.doubt(
         f"{recording.name}: does not say how many tokens each run had, so the first run after loading is taken for the "
-        "prefill, and the others for decode steps; give the inputs with inputs= or --inputs"
+        f"prefill, and the others for decode steps; give the inputs with {option('inputs')}"
     )
     is_first = run.number == 0 or not math.isnan(run.load_ticks)
     return Step(run, model, PREFILL, None) if is_first else Step(run, model, DECODE, 1)

@@ -67,7 +67,8 @@ def profile(recording: Recording, query: Query) -> pd.DataFrame:
     divisors = own.map({name: clock.ticks_per(unit, name) for name in set(own)}).astype(float)
     table[TIMES] = table[TIMES].div(divisors.fillna(1), axis=0)
     table = table.assign(unit=own.mask(divisors.notna(), unit), clock=np.where(table["counted"], "host", "backend"))
-    return table[["method", *(GROUPINGS[query.by] or _LABELS), "count", "unit", *TIMES, "share", "phase"]]
+    columns = ["method", *(GROUPINGS[query.by] or _LABELS), "count", "unit", *TIMES, "share", "phase"]
+    return table[[*columns, "within"] if query.by == "op" else columns]
 
 
 def costliest_first(profile: pd.DataFrame) -> pd.DataFrame:
@@ -127,11 +128,16 @@ def _method_profile(recording: Recording, runs: list[Run], timings: Timings, que
     return costliest_first(table) if columns else table
 
 
-def _group_labels(items: pd.DataFrame, depth: int | None) -> pd.DataFrame:
+def module_labels(items: pd.DataFrame, depth: int | None) -> "pd.Series[str]":
+    """The module that each row's time counts for. Every view of time by module goes by this."""
     modules = items["within"].map(lambda path: ".".join(path.split(".")[:depth]), na_action="ignore")
-    labels = items[["op", "backend", "shape"]].assign(module=modules).astype(object)
+    return modules.astype(object).mask(items["kind"] == "framework", FRAMEWORK).fillna(UNKNOWN)
+
+
+def _group_labels(items: pd.DataFrame, depth: int | None) -> pd.DataFrame:
+    labels = items[["op", "backend", "shape"]].assign(module=module_labels(items, depth)).astype(object)
     labels[items["kind"] == "framework"] = FRAMEWORK
-    return labels.fillna({"module": UNKNOWN, "shape": UNKNOWN, "backend": "(delegate)"})
+    return labels.fillna({"shape": UNKNOWN, "backend": "(delegate)"})
 
 
 def _grouped(

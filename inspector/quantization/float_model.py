@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, option
 from inspector.ir.graph import HALF_TYPES, Graph, Node, Ref, Values
 from inspector.ir.names import completed
 from inspector.ir.recording import Recording
@@ -38,7 +38,7 @@ class FloatModel:
             effect = "only activations are covered" if len(lacking) == len(stored) else "those stay quantized"
             self.notes.append(
                 f"{where} no float original of {len(lacking)} of the {len(stored)} quantized weights (first "
-                f"{lacking[0].layer}), so {effect}; give its state dict with float_model= or --float-model"
+                f"{lacking[0].layer}), so {effect}; give its state dict with {option('float_model')}"
             )
         if packed := _packed_weights(self.graph, stored):
             self.notes.append(

@@ -8,7 +8,7 @@ import torch
 
 from inspector.accuracy.judging.masks import masked_values, without_mask
 from inspector.accuracy.reference import Reference
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, option
 from inspector.ir.graph import HALF_TYPES, Node
 from inspector.numerics.names import FLOAT16_MAX
 
@@ -34,7 +34,7 @@ def headroom_table(references: Iterable[Reference]) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, columns=["method", "module", "node", "op", "source", "run", "largest"])
     if table["largest"].isna().all():
-        raise InspectorError("no float value could be replayed; give the model's inputs with inputs= or --inputs")
+        raise InspectorError(f"no float value could be replayed; give the model's inputs with {option('inputs')}")
     return table.assign(headroom=FLOAT16_MAX / table["largest"]).sort_values(
         "headroom", kind="stable", ignore_index=True
     )

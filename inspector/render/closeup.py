@@ -5,6 +5,7 @@ from dataclasses import asdict
 import pandas as pd
 
 from inspector.accuracy.closeup import OutputDetail
+from inspector.exceptions import worded
 from inspector.render.diagnosis import place
 from inspector.render.error_map import error_map
 from inspector.render.errors import as_delegates
@@ -25,7 +26,8 @@ def closeup_text(closeup: OutputDetail, top: int) -> str:
     if closeup.cause:
         lines.append(paragraph(f"Cause: {closeup.cause.name}: {closeup.cause.evidence}."))
     if not closeup.accumulated and not pd.isna(row["rel_l2"]):
-        lines.append(f"With the errors before it, it is off by {number(row['rel_l2'])}; --accumulated shows those.")
+        remedy = worded("accumulated=True", "--accumulated")
+        lines.append(f"With the errors before it, it is off by {number(row['rel_l2'])}; {remedy} shows those.")
     origin = "the model's inputs" if closeup.accumulated else "the device's own inputs to it"
     metrics = table(pd.DataFrame([asdict(closeup.metrics)]))
     sections = ["\n".join(lines), f"Against the reference, computed from {origin}:\n{metrics}"]

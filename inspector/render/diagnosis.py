@@ -9,6 +9,7 @@ import pandas as pd
 
 from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
 from inspector.accuracy.stages.finding import KERNEL
+from inspector.exceptions import option, worded
 from inspector.ir.graph import MOST_LAYERS
 from inspector.ir.names import MODULE
 from inspector.render.checks import GateCheck
@@ -28,13 +29,13 @@ from inspector.render.text import (
 
 _MOST_FINDINGS = 8
 _REMEDIES = {
-    "input unknown": "give the inputs that the device ran with --inputs",
+    "input unknown": "give the inputs that the device ran with {inputs}",
     "it logged no tensors": "capture with a debug buffer",
     "its outputs were not logged": "capture with a debug level that has the program's outputs",
     "its tensors seem": "copy the dump and the buffer again, together",
     "the record has no graph": "give the record of this program, from ExecuTorch 1.2 or later, or name the method",
-    "no reference for": "inspector.extend.register_operator supplies one, or name it in --allowed to trust it",
-    "reference for": "inspector.extend.register_operator replaces it, or name it in --allowed to trust it",
+    "no reference for": "inspector.extend.register_operator supplies one, or name it in {allowed} to trust it",
+    "reference for": "inspector.extend.register_operator replaces it, or name it in {allowed} to trust it",
 }
 
 
@@ -43,7 +44,8 @@ def diagnosis_card(findings: Findings, top: int = _MOST_FINDINGS) -> Card:
     groups = findings.grouped
     entries = [_entry(index, rows, findings) for index, rows in enumerate(groups[: top or None], 1)]
     if top and len(groups) > top:
-        entries.append(Entry(f"… and {len(groups) - top:,} more; diagnose --top 0 describes all"))
+        remedy = worded("the table `findings` has all", "diagnose --top 0 describes all")
+        entries.append(Entry(f"… and {len(groups) - top:,} more; {remedy}"))
     if findings.first_nonfinite is not None:
         entries.append(_nonfinite(findings.first_nonfinite))
     entries += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
@@ -164,7 +166,7 @@ def _entry(index: int, rows: pd.DataFrame, findings: Findings) -> Entry:
     facts.append(("remedy", row["remedy"]))
     if isinstance(row["node"], str):
         facts.append(("node", row["node"]))
-    return Entry(f"{index}. {_title(row, findings)}", facts)
+    return Entry(f"{index}. {_title(row, findings)}", facts, rows["run"].dropna().unique().tolist())
 
 
 def _culprit_facts(rows: pd.DataFrame, run_count: int) -> list[tuple[str, str]]:
@@ -199,7 +201,7 @@ def _nonfinite(row: "pd.Series[Any]") -> Entry:
         False: "the reference does not have it",
         None: "whether the reference has it too is not known",
     }
-    return Entry(title, [*facts, ("blame", blame[row["in_reference"]]), ("node", row["node"])])
+    return Entry(title, [*facts, ("blame", blame[row["in_reference"]]), ("node", row["node"])], [int(row["run"])])
 
 
 def _unstable(rows: pd.DataFrame) -> Entry:
@@ -212,6 +214,7 @@ def _unstable(rows: pd.DataFrame) -> Entry:
 
 def _unchecked(reason: str, rows: pd.DataFrame) -> str:
     remedy = next((f"; {text}" for start, text in _REMEDIES.items() if reason.startswith(start)), "")
+    remedy = remedy.format(inputs=option("inputs"), allowed=option("allowed"))
     if rows["instruction"].isna().all():
         return f"{_runs(rows['run'])}: {reason}{remedy}"
     return f"{counted(len(rows), 'output')}, first {place(rows.iloc[0])} of run {rows['run'].iloc[0]}: {reason}{remedy}"

@@ -11,3 +11,5 @@ KINDS = {
 }
 QUANTIZED = {"weights": ("weights", BLUE), "activations": ("activations", ORANGE)}
 MEMORY = {"activations": ("activations", SKY), "peak": ("live at the peak", ORANGE), "state": ("state", BLUE)}
+VERDICTS = dict.fromkeys(("healthy", "passed"), BLUE)
+VERDICTS |= dict.fromkeys(("faulty", "failed", "regressed", "NaN in the output"), VERMILION)

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from inspector.exceptions import option
 from inspector.profiling.profile import costliest_first
 from inspector.render.text import (
     Card,
@@ -129,7 +130,7 @@ def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:
     if (runs["duration"].dropna() == 0).all() and runs["complete"].any():
         cautions.append("every time is zero: the device's clock does not run, as on Cortex-M before Armv8.1-M.")
     elif assumed:
-        cautions.append("ticks are assumed to be ns; --tick-unit says otherwise.")
+        cautions.append(f"ticks are assumed to be ns; {option('tick_unit')} says otherwise.")
     if runs["tensors"].any():
         cautions.append("tensors were logged, which inflates the timings; capture without them to profile.")
     return cautions

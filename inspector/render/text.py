@@ -10,10 +10,19 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
+from inspector.exceptions import worded
+
 WIDTH = 100
 
 _NARROWEST, _MOST_LAYERS = 8, 12
 _PATHS = ("module", "layer", "name", "caller", "node", "source")
+
+
+class Text(str):
+    """A string that a notebook or a prompt shows as it would be printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def printable(text: object) -> str:
@@ -127,7 +136,8 @@ def top_rows(frame: pd.DataFrame, top: int, right: tuple[str, ...] = ("share",))
     """`top` 0 shows every row."""
     shown = frame.head(top or len(frame))
     hidden = len(frame) - len(shown)
-    return table(readable(shown), right=right) + (f"\n… and {hidden:,} more; --top 0 shows all" if hidden else "")
+    rest = f"\n… and {hidden:,} more{worded('', '; --top 0 shows all')}" if hidden else ""
+    return table(readable(shown), right=right) + rest
 
 
 CODE = "code"  # the label of a fact that is a line of the model's source
@@ -136,10 +146,11 @@ SNIPPET = "snippet"  # and of one that is lines to paste
 
 @dataclass(frozen=True)
 class Entry:
-    """Each fact is a label, which may be empty, and a text."""
+    """Each fact is a label, which may be empty, and a text. A finding also has the `runs` in which it shows."""
 
     title: str
     facts: list[tuple[str, str]] = field(default_factory=list)
+    runs: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

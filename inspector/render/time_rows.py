@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from inspector.exceptions import InspectorError
-from inspector.profiling.profile import costliest_first
+from inspector.profiling.profile import FRAMEWORK, costliest_first, module_labels
 from inspector.profiling.timeline import HOST, NO_TIME, Slices
 from inspector.render.text import counted, module_name, short_op
 
@@ -45,8 +45,8 @@ def module_times(profile: pd.DataFrame, depth: int | None, top: int) -> pd.DataF
     """A row for each of the `top` modules and one for the rest, and a column for each kind of item."""
     if not {"kind", "module", "self_time"} <= set(profile):
         raise InspectorError("this plots the profile by op; give it profile(), ungrouped")
-    modules = profile["module"].map(lambda path: module_name(".".join(path.split(".")[:depth])), na_action="ignore")
-    return _times(profile, modules.astype(object).fillna("(untied)"), top)
+    rows = profile.assign(within=profile.get("within", profile["module"]))  # a table from an earlier release has none
+    return _times(profile, module_labels(rows, depth).map(module_name), top)
 
 
 def operator_times(profile: pd.DataFrame, top: int) -> pd.DataFrame:
@@ -66,7 +66,7 @@ def run_kinds(profile: pd.DataFrame) -> "pd.Series[str]":
 
 def _times(profile: pd.DataFrame, names: "pd.Series[str]", top: int) -> pd.DataFrame:
     profile = profile.assign(phase=profile.get("phase"), self_p50=profile.get("self_p50", profile["self_time"]))
-    names = names.mask(profile["kind"] == "framework", "(framework)")
+    names = names.mask(profile["kind"] == "framework", FRAMEWORK)
     if (groups := run_kinds(profile)).nunique() > 1:
         names = groups + ": " + names
     rows = profile.assign(name=names)[profile["self_time"].notna()]

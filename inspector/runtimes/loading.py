@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import InspectorError, option, warn
 from inspector.io.source import Location, Source
 from inspector.ir.recording import Recording
 from inspector.ir.units import Clock, unit_named
@@ -104,7 +104,7 @@ def _data_files(program: Location | None, folder: Folder | None) -> list[Source]
 def _only_program(sources: list[Source]) -> Program | None:
     if len(sources) > 1:
         names = " and ".join(source.name for source in sources[:5])
-        raise InspectorError(f"{names} could each be the program; name one with program= or --program")
+        raise InspectorError(f"{names} could each be the program; name one with {option('program')}")
     return Program(sources[0].unpacked()) if sources else None
 
 

@@ -1,40 +1,18 @@
 import json
 import math
-import struct
 
 import dump_builder as w
 import pytest
 import torch
+from backend_events import QUALCOMM, VULKAN, call, inside
 from cases import load, members, rewrite_record
 
 import inspector
 from inspector import InspectorError, InspectorWarning
 
 
-def inside(name, start, end, metadata=None):
-    key = "delegateDebugIdInt" if isinstance(name, int) else "delegateDebugIdStr"
-    return w.span(None, start, end, 0, **{key: name}, delegateDebugMetadata=metadata and list(metadata))
-
-
-def call(*events):
-    return w.dump(w.block(*events, w.span("DELEGATE_CALL", 0, 9000, 0), w.span("Method::execute", 0, 10_000)))
-
-
 def profile(*events, **options):
     return inspector.load(call(*events), **options).profile(unit=options.get("tick_unit", "us")).set_index("name")
-
-
-VULKAN = [
-    inside("ETVK_COPY_INPUTS", 1000, 2000),
-    inside("ETVK_EXECUTE", 500, 8000),
-    inside(json.dumps({"kernel_name": "conv2d_pw", "operator_id": 1, "dispatch_id": 4}), 100, 3100),
-    inside("add_float_7", 3100, 3600, struct.pack("<6I", 8, 8, 1, 4, 4, 1)),
-]
-QUALCOMM = [
-    inside("RPC (execute) time (us)", 0, 7),
-    inside("spill (bytes)", 0, 4096),
-    inside("conv:OpId_7 (cycles)", 0, 50),
-]
 
 
 def test_vulkans_shaders_stay_off_the_hosts_clock_even_where_they_would_fit_it():

@@ -1,5 +1,6 @@
 """A small farm of real captures, on local processes and on a real Dask cluster."""
 
+import gzip
 import json
 import os
 import shutil
@@ -8,12 +9,14 @@ import sqlite3
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import ExitStack, closing, suppress
 
 import distributed
 import pandas as pd
 import psutil
 import pytest
+import torch
 from cases import CORPUS, DATA, FIELD, load
 
 import inspector
@@ -183,3 +186,25 @@ def test_findings_and_notes_reach_the_tables(tmp_path, command):
     assert findings[["stage", "cause"]].values.tolist() == [["input", "layout"], ["failure", "missing kernel"]]
     assert "missing kernel" in text
     assert "1 dump: OpenvinoBackend is off by as much as" in text
+
+
+def test_every_dump_is_a_row_with_all_that_diagnose_says(tmp_path):
+    root, log = tmp_path / "farm", (DATA / "logs" / "plain.log").read_bytes()
+    stale = shutil.copytree(CORPUS / "cnn", root / "stale")
+    torch.save((torch.rand(1, 3, 16, 16) ** 3,), stale / "inputs.pt")
+    shared = shutil.copytree(CORPUS / "fault_channel", root / "zipped")
+    (shared / "phone").mkdir()
+    with zipfile.ZipFile(shared / "phone" / "run.zip", "w") as archive:
+        for name in ("model.etdp", "debug.bin"):
+            archive.write(shared / name, name)
+            (shared / name).unlink()
+    cut = gzip.compress(log + b"noise\n" * 5000)[:-40]
+    for name, content in {"cut/console.log.gz": cut, "beside/dmesg.gz": cut[:30], "beside/console.log": log}.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_bytes(content)
+    assert main(["batch", str(root), "-o", str(tmp_path / "out"), "--workers", "1"]) == 0
+    rows = table(tmp_path / "out", "dumps").set_index("device")
+    assert set(rows.index) == {"stale", "zipped", "cut", "beside"}
+    assert list(rows["notes"]["stale"]) == inspector.load(stale).diagnose().notes != []
+    assert rows["verdict"]["zipped"] == "faulty"
+    assert "cut gzip file" in rows["error"]["cut"]

@@ -231,3 +231,26 @@ def test_edge_values():
     assert values.isnan().sum() == 1
     assert {2**63 - 1, -(2**63)} <= set(make_tensor(9, torch.int64, edges=True).tolist())
     assert make_tensor((2, 3), torch.complex64).shape == (2, 3)
+
+
+def test_a_comparison_keeps_its_answer_when_the_buffer_is_used_again():
+    actual, expected = torch.zeros(4, 4), torch.ones(4, 4)
+    comparison = inspector.compare(actual, expected)
+    actual.copy_(expected)
+    assert "No element is wrong" not in comparison.error_map()
+    assert comparison.worst()["actual"].tolist() == [0] * 10
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_unusual_tensors_are_compared_or_named():
+    rows = [torch.ones(3, 4), torch.ones(2, 4)]
+    for layout in (torch.strided, torch.jagged):
+        actual, expected = (torch.nested.nested_tensor([rows[0], rows[1] * k], layout=layout) for k in (1, 2))
+        assert inspector.compare(actual, expected).mismatches == 8
+    assert inspector.compare(torch.eye(3).to_sparse(), torch.eye(3))
+    labelled = [{"labels": np.array(["a", "b"]), "x": np.full(2, value)} for value in (1.0, 2.0)]
+    assert inspector.compare(*labelled).mismatches == 2
+    huge = torch.sparse_coo_tensor([[0], [0]], [1.0], (100_000, 100_000))
+    for tensor, word in ((huge, "sparse"), (torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "float4")):
+        with pytest.raises(inspector.InspectorError, match=word):
+            inspector.compare(tensor, tensor)

@@ -122,3 +122,16 @@ def test_a_quantized_failure_reopens_with_its_scale(command, tmp_path):
 def test_a_failure_that_cannot_be_checked_again_does_not_pass(command, tmp_path):
     assert not inspector.compare({"x": 1.0, "word": "a"}, {"x": 1.0, "word": "b"}, save=tmp_path / "failure.pt")
     assert command("compare", tmp_path / "failure.pt")[0] == 2
+
+
+def test_files_as_they_come_from_a_mac_and_from_old_torch(command, tmp_path):
+    for side in "ab":
+        (tmp_path / side).mkdir()
+        np.save(tmp_path / side / "x.npy", np.ones(2, "f2"))
+    (tmp_path / "a" / "._x.npy").write_bytes(b"\0\5\x16\7" + bytes(200))
+    np.ones(2, "f2").tofile(tmp_path / "x.bin")
+    torch.save(torch.ones(2), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    golden = tmp_path / "b" / "x.npy"
+    assert command("compare", tmp_path / "a", tmp_path / "b")[0] == 0
+    assert command("compare", tmp_path / "x.bin", golden, "--shape", "2", "--dtype", "fp16")[0] == 0
+    assert command("compare", tmp_path / "old.pt", golden)[0] == 0

@@ -1,6 +1,9 @@
+import collections
 import copy
+import dataclasses
 import runpy
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -216,4 +219,31 @@ def test_a_float_reference_is_rounded_and_saturated_into_an_integer_output(calls
 
 def test_the_references_copies_keep_their_strides(calls):
     validate(lambda x: x.stride())(lambda x: x.stride())(X[:, ::2])
+    assert calls.passed
+
+
+class Batch(dict):
+    pass
+
+
+@pytest.mark.parametrize(
+    "holder", [Batch, collections.UserDict, types.SimpleNamespace, dataclasses.make_dataclass("Held", ["x"])]
+)
+def test_the_reference_never_touches_the_callers_tensors(holder):
+    def scaling(factor):
+        return lambda held: (held["x"] if hasattr(held, "keys") else held.x).mul_(factor)
+
+    with inspector.Validations() as calls:
+        result = inspector.validate(scaling(2))(scaling(3))(holder(x=torch.ones(2)))
+    assert (calls.passed, result.tolist()) == (False, [3, 3])
+
+
+@pytest.mark.parametrize("second", [lambda x: x, lambda x: x[:1]], ids=["the same", "a view"])
+def test_arguments_that_share_memory_do_so_for_the_reference_too(second):
+    def add(a, b):
+        return a.add_(1) + b
+
+    x = torch.ones(2)
+    with inspector.Validations() as calls:
+        inspector.validate(add)(add)(x, second(x))
     assert calls.passed

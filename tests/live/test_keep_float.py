@@ -1,6 +1,5 @@
 import pytest
 import quantized
-from documents import kinds_of_output, notebooks
 
 import inspector
 
@@ -31,8 +30,3 @@ def test_each_change_does_what_it_predicts_when_its_code_is_pasted(options, tmp_
             dump = inspector.load(tmp_path / row.change)
             actual = sum(dump.output_errors(run, reference="float")["rel_l2"][0] for run in (0, 1)) / 2
             assert actual == pytest.approx(row.output_error, rel=0.2, abs=1e-4), row.change
-
-
-@pytest.mark.parametrize("name", notebooks(with_executorch=True))
-def test_notebook_runs_and_draws(name):
-    assert {"text/html", "image/png"} <= kinds_of_output(name)

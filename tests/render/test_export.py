@@ -4,9 +4,9 @@ import json
 import dump_builder as w
 import pandas as pd
 import pytest
+from backend_events import QUALCOMM, VULKAN, call, inside
 from cases import CORPUS, load
 from model_explorer import node_data_builder as explorer
-from test_backends import QUALCOMM, VULKAN, call, inside
 
 import inspector
 

@@ -4,7 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from cases import LANGUAGE, QUANTIZED, load
+from matplotlib import pyplot
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 import inspector
 
@@ -31,13 +34,50 @@ def test_infinite_and_missing_values_are_marked_not_dropped():
     assert len(ax.get_yticklabels()) == 5
 
 
-def test_a_thousand_rows_fit_a_screen_and_name_the_worst_without_overlap():
+def words(ax):
+    return [line for text in ax.texts for line in text.get_text().splitlines()]
+
+
+def test_a_thousand_rows_fit_a_screen_and_name_the_worst():
     frame = pd.DataFrame({"module": [f"$layer^{n}^$" for n in range(1000)], "snr_db": np.linspace(10, 120, 1000)})
     figure = inspector.plot.bars(frame, "snr_db")
-    notes = drawn(figure).texts
     assert figure.get_figheight() < 8
-    assert "layer^0^" in notes[0].get_text()
-    assert np.diff([note.get_position()[1] for note in notes]).max() < -0.05
+    assert words(drawn(figure))[:3] == ["1-6", "The worst", r"1. \$layer^0^\$: 10"]
+
+
+def test_a_long_table_names_its_faults_at_their_bars_and_no_rounding():
+    errors = load("fault_masked").errors()
+    ax = drawn(inspector.plot.bars(errors, "introduced"))
+    assert [text.xy[0] for text in ax.texts[:2]] == errors.index[errors["faulty"]].tolist()
+    assert words(ax)[2:] == ["Faulty", "1. blocks.0.qkv  permute_copy  #2: 0.2", "2. blocks.1.down  addmm  #97: 0.0101"]
+    for metric in ("introduced", "rel_l2", "cosine"):
+        assert words(drawn(inspector.plot.bars(load("gpt"), metric))) == ["No row is faulty"]
+
+
+@pytest.mark.parametrize("metric", ["cosine", "pcc"])
+def test_a_likeness_is_drawn_as_its_distance_from_one(metric):
+    errors = inspector.demo().errors()
+    ax = drawn(inspector.plot.bars(errors, metric))
+    (faulty,) = ax.collections[-1].get_paths()
+    assert faulty.vertices[:, 0].max() == pytest.approx(1 - errors[metric][errors["faulty"]].item())
+    assert ax.get_xlabel() == f"1 - {metric}; 8 empty tensors left out"
+
+
+def test_a_figure_is_pyplots_and_follows_its_style():
+    with pyplot.style.context("dark_background"):
+        figure = inspector.plot.bars(load("fault_masked"), "introduced")
+        drawn(figure)
+    assert figure is pyplot.gcf()
+    assert all(max(to_rgb(text.get_color())) > 0.8 for text in figure.findobj(Text) if text.get_text())
+
+
+@pytest.mark.parametrize(
+    ("plot", "needed"),
+    [("timeline", "the Dump"), ("memory", "the Dump"), ("diff", "what diff"), ("error_map", "what compare")],
+)
+def test_a_plot_says_what_it_needs(plot, needed):
+    with pytest.raises(inspector.InspectorError, match=f"needs {needed}.*was given a DataFrame"):
+        getattr(inspector.plot, plot)(load("cnn").profile())
 
 
 def test_bars_draw_into_given_axes():

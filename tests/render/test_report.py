@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -10,9 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from browsing import chromium
 from cases import CASES, CORPUS, LANGUAGE, edit_nodes, load
 from planting import at, plant
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import inspector
 from inspector.accuracy.tensor_summary import Contrast, summarise
@@ -20,15 +20,11 @@ from inspector.render.html.tables import plotted, table_columns
 
 HOSTILE = "</script><b>"
 
-expect.set_options(timeout=30_000)  # nothing here is a test of speed
-
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "these tests need Chromium on the PATH: apt-get install chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
@@ -149,15 +145,23 @@ def test_a_report_works_inside_a_notebook(visit):
 def test_every_capture_has_a_report_that_agrees_with_its_frames(name):
     dump = load(name)
     report = inspector.report(dump, quantization=False)
-    assert len(parts(report, "bars")) == 1
+    (bars,) = parts(report, "bars")
+    if CASES[name].has_record and dump.runs()["method"].nunique() == 1:
+        by_module = dump.profile(by="module").groupby("module")["self_time"].sum().rename({"": "(model)"})
+        view = bars["views"][0]
+        drawn = dict(zip(view["labels"], np.sum([one["values"] for one in view["series"]], 0), strict=True))
+        if view["title"] == "module" and dump.profile()["phase"].nunique() < 2:
+            named = {label: time for label, time in drawn.items() if not label.endswith(("other)", "others)"))}
+            assert named == pytest.approx(by_module[list(named)].to_dict(), rel=1e-3)
     if not (CASES[name].has_record and CASES[name].has_tensors):
         assert parts(report, "operators") == []
         return
-    (shown,) = parts(report, "operators")
-    errors = dump.errors(shown["run"])
-    assert len(shown["faulty"]) + shown["empty"] == len(errors)
-    assert sum(shown["faulty"]) == errors["faulty"].sum()
-    assert all(str(row) in shown["summaries"] for row in np.flatnonzero(shown["faulty"]))
+    assert parts(report, "operators")
+    for shown in parts(report, "operators"):
+        errors = dump.errors(shown["run"])
+        assert len(shown["faulty"]) + shown["empty"] == len(errors)
+        assert sum(shown["faulty"]) == errors["faulty"].sum()
+        assert all(str(row) in shown["summaries"] for row in np.flatnonzero(shown["faulty"]))
 
 
 def test_the_run_shown_is_the_one_with_the_fault(copy_of):
@@ -167,7 +171,7 @@ def test_the_run_shown_is_the_one_with_the_fault(copy_of):
     assert (shown["run"], first["wrong"], first["worst"][0]["texts"][0]) == (2, 1, "[0, 3, 2, 5]")
     assert first["maps"][0]["cells"][2][5] == 100
     assert shown["sources"]["0"] == ["x", "stem.weight", "stem.bias"]
-    assert parts(inspector.report(dump, run=-2), "operators")[0]["run"] == 1
+    assert [shown["run"] for shown in parts(inspector.report(dump, run=-2), "operators")] == [1, 2]
 
 
 def test_a_summary_is_small_and_loses_no_lone_error():
@@ -219,7 +223,7 @@ def test_the_command(command, copy_of, tmp_path):
 def test_summaries_take_their_colour_from_the_notebook(visit, make, words):
     page = visit(f'<meta charset="utf-8"><div style="color: rgb(1, 2, 3)">{make()._repr_html_()}')
     expect(page.get_by_text(words)).to_have_css("color", "rgb(1, 2, 3)")
-    expect(page.locator("td, dd").last).to_have_css("color", "rgb(1, 2, 3)")
+    expect(page.locator("td, span").last).to_have_css("color", "rgb(1, 2, 3)")
     assert page.locator("script").count() == 0
 
 
@@ -248,3 +252,82 @@ def test_a_language_model_has_its_tokens_and_its_arena_drawn(visit):
     page = visit(inspector.report(LANGUAGE / "one_method"))
     for section in ("tokens", "memory"):
         page.wait_for_selector(f"#{section} .main-svg")
+
+
+def test_each_method_is_shown_and_a_culprit_opens_in_its_own(visit, copy_of):
+    folder, sound = copy_of("two_methods"), load("two_methods")
+    methods = sound.runs().drop_duplicates("method")
+    node = next(node for node in sound.errors(methods["run"].iloc[0])["node"] if "addmm" in node)
+    assert node in sound.errors(second := int(methods["run"].iloc[1]))["node"].tolist()
+    plant(folder, node, lambda tensor: tensor * 1.01, run=second)
+    page = visit(inspector.report(folder, run=0))
+    assert page.locator(".rows").count() == page.locator("[data-part=timeline]").count() == 2
+    page.locator("#verdict button", has_text=re.compile(f"^{node}$")).click()
+    expect(page.locator(f"#closeup-{second}")).to_be_focused()
+    expect(page.locator(f"#closeup-{second} button.chip:disabled")).to_have_text(f"{node}: faulty")
+
+
+def test_a_finding_of_another_run_has_its_own_close_up(copy_of):
+    plant(folder := copy_of("cnn"), "aten_convolution_default", lambda tensor: tensor * 2, run=0)
+    dump = plant(folder, "aten_addmm_default", lambda tensor: tensor * 1.01, run=2)
+    assert [shown["run"] for shown in parts(inspector.report(dump), "operators")] == [0, 2]
+
+
+def test_what_a_diff_could_not_check_is_listed():
+    page = page_of(inspector.report(CORPUS / "cnn", baseline=CORPUS / "cnn" / "model.etdp"))
+    assert "Nothing: every" not in page
+    assert "s values: both dumps need tensors" in page
+
+
+def test_a_close_up_comes_into_view_and_an_old_search_is_cleared(visit):
+    page = visit(inspector.report(CORPUS / "fault_masked"))
+    page.get_by_label("Search:").first.fill("head")
+    expect(page.locator("#rows tbody tr")).to_have_count(3)
+    page.locator("#verdict button").last.click()
+    expect(page.locator("#closeup h3")).to_be_in_viewport()
+    expect(page.get_by_label("Search:").first).to_have_value("")
+    assert page.locator("#rows nav").evaluate("pager => getComputedStyle(pager).position") == "static"
+
+    page.locator("#sections button", has_text="Errors").click()
+    page.locator("#along .barlayer .trace").nth(1).locator(".point").first.click(position={"x": 3, "y": 20}, force=True)
+    expect(page.locator("#closeup h3")).to_contain_text("blocks.0.qkv")
+    expect(page.locator("#closeup .pictures")).to_be_in_viewport()
+
+
+def test_rows_and_bars_are_chosen_by_keyboard(visit):
+    page = visit(inspector.report(inspector.demo()))
+    heading = page.locator("#closeup h3")
+    page.locator("#verdict button").focus()
+    page.keyboard.press("Tab")
+    expect(page.locator("#along")).to_be_focused()
+    page.keyboard.press("ArrowRight")
+    expect(heading).to_contain_text("blocks.0.bn2")
+    page.locator("#rows tr.chosen").focus()
+    for _ in range(4):  # over the end of the table's page
+        page.keyboard.press("ArrowDown")
+    expect(heading).to_contain_text("blocks.1.bn1")
+    expect(page.locator("#rows tr.chosen")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#closeup")).to_be_focused()
+
+
+OVERHANG = """() => [...document.querySelectorAll("main table, main .main-svg")]
+  .map((element) => element.getBoundingClientRect().right).reduce((a, b) => Math.max(a, b)) - innerWidth"""
+
+
+def test_print_cuts_nothing_off(visit):
+    page = visit(inspector.report(CORPUS / "fault_masked_xnnpack"))
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 703, "height": 1000})  # A4 within its margins
+    page.wait_for_selector("body.printing")
+    assert page.evaluate(OVERHANG) <= 0
+    assert page.pdf().startswith(b"%PDF")
+
+
+def test_on_a_phone_the_bars_keep_most_of_the_width(visit):
+    page = visit(inspector.report(CORPUS / "gpt_xnnpack"))
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.reload()
+    page.wait_for_selector("body[data-ready]")
+    assert page.locator("#time [data-part=bars] .nsewdrag").bounding_box()["width"] > 280
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -1,4 +1,4 @@
-"""Finds the examples in the README and the docs, and runs the notebooks."""
+"""Finds the examples in the README and the docs, and runs the notebooks. As a script, it renews their outputs."""
 
 import re
 from pathlib import Path
@@ -7,18 +7,26 @@ import nbclient
 import nbformat
 
 ROOT = Path(__file__).parents[2]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-def notebooks(with_executorch):
-    paths = sorted(ROOT.glob("notebooks/*.ipynb"))
-    return [path.name for path in paths if ("needs `executorch`" in path.read_text()) == with_executorch]
+def executed(notebook, folder=ROOT / "notebooks", **options):
+    return nbclient.execute(notebook, cwd=folder, timeout=900, record_timing=False, **options)
 
 
-def kinds_of_output(name):
-    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
-    nbclient.execute(notebook, cwd=ROOT / "notebooks", timeout=900)
-    return {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
+def outputs_of(notebook):
+    """Less those of progress bars, which have been emptied."""
+    return [output for cell in notebook.cells for output in cell.get("outputs", []) if output.get("data") != {}]
+
+
+if __name__ == "__main__":
+    for path in NOTEBOOKS:
+        notebook = executed(nbformat.read(path, as_version=4))
+        for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+            cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
+        local_paths = rf"{re.escape(str(ROOT))}/|[\w/]*/ipykernel_\d+/"
+        path.write_text(re.sub(local_paths, "", nbformat.writes(notebook)) + "\n")

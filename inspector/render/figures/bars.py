@@ -1,5 +1,6 @@
 """A bar for each row of a frame."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,65 +8,89 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from inspector.exceptions import InspectorError
-from inspector.numerics.names import LIKENESSES
+from inspector.numerics.names import LIKENESSES, METRICS
 from inspector.render import palette
-from inspector.render.errors import suspect
+from inspector.render.errors import as_delegates, suspect
 from inspector.render.exports import numeric_column
 from inspector.render.figures import style
-from inspector.render.text import module_name, number, short_op
+from inspector.render.text import counted, module_name, number, short_op
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
-_MOST_NAMED = 60  # with more rows, an overview takes over and names only the worst
-_WORST_NAMED = 12
+_MOST_NAMED = 60  # with more rows, an overview takes over and names only those that matter
+_MOST_FAULTS, _MOST_WORST = 12, 6  # named in an overview
+_NEAR_ONE = ("cosine", "pcc")  # even where much is wrong, so what is drawn is their distance from 1
+_MEANINGS = {
+    "introduced": "introduced (the relative L2 error that an operator adds)",
+    "rel_l2": "rel_l2 (the accumulated relative L2 error)",
+    "snr_db": "snr_db (more is better)",
+    "cosine": "1 - cosine",
+    "pcc": "1 - pcc",
+}
 
 
-def bars(frame: pd.DataFrame, metric: str, *, ax: Axes | None = None, log: bool | None = None) -> Figure:
-    """Draws a numeric column of an error table or a profile, in the frame's order.
+@dataclass(frozen=True)
+class _Rows:
+    values: Floats
+    names: list[str]
+    flagged: Flags
+    flag: str  # what that means
+    bounds: Floats | None  # what is allowed
 
-    Up to 60 rows are all named; of more, the worst twelve. The axis is logarithmic where errors span decades,
-    unless `log` says otherwise. Infinite values reach the edge in a colour of their own, and rows with no value
-    are marked as such.
-    """
-    values = numeric_column(frame, metric)
-    if frame.empty:
+
+def bars_figure(frame: pd.DataFrame, metric: str, ax: Axes | None, log: bool | None) -> Figure:
+    numeric_column(frame, metric)  # a wrong name is the likelier mistake
+    is_empty = np.array([isinstance(shape, tuple) and 0 in shape for shape in frame.get("shape", [None] * len(frame))])
+    if is_empty.all():
         raise InspectorError("the table has no rows to plot")
-    several = {key for key in ("method", "phase", "run", "iteration") if key in frame and frame[key].nunique() > 1}
-    names = [_name(row, several) for row in frame.to_dict("records")]
-    flagged = _flagged(frame)
-    named = len(values) <= _MOST_NAMED
-    figure, ax = style.axes_for(ax, 10, 1.3 + 0.21 * len(values) if named else 6.5)
-    log = _spans_decades(values) and "unit" not in frame and metric not in LIKENESSES if log is None else log
-    low, high = _limits(values, log)
-    ax.set_xscale("log" if log else "linear")
-    ax.set(xlim=(low, high), ylim=(len(values) - 0.4, -0.6), xlabel=_axis_label(frame, metric))
-    ax.grid(axis="x", color="0.9")
-    flag = "faulty" if "faulty" in frame else "NaN or Inf with mismatches"
-    _draw(ax, values, flagged, flag, base=low if log else 0, height=0.75 if named else 1)
-    if named:
-        ax.set_yticks(range(len(values)), names, fontsize=8)
-        ax.tick_params(axis="y", length=0)
-        right = ax.secondary_yaxis("right")
-        right.set_ticks(range(len(values)), [number(value) for value in values], fontsize=8, color="0.3")
-        right.tick_params(length=0)
-        right.spines["right"].set_visible(False)
+    frame = frame[~is_empty]
+    rows = _rows(frame, metric)
+    is_overview = len(frame) > _MOST_NAMED
+    figure, ax = style.axes_for(ax, *((12, 4.5) if is_overview else (10, 1.3 + 0.21 * len(frame))))
+    drawn = rows.values if rows.bounds is None else np.append(rows.values, rows.bounds[np.isfinite(rows.bounds)])
+    if log is None:
+        log = _spans_decades(drawn) and "unit" not in frame and metric != "snr_db"
+    low, high = _limits(drawn, log)
+    scale, caption = "log" if log else "linear", _axis_label(frame, metric)
+    left_out = f"{counted(int(is_empty.sum()), 'empty tensor')} left out" if is_empty.any() else ""
+    if is_overview:
+        ax.set(yscale=scale, ylim=(low, high), xlim=(-1, len(frame)), ylabel=caption.replace(" (", "\n(", 1))
+        ax.grid(axis="y", **style.GRID)
+        _number_rows(ax, frame, left_out)
+        _name_few(ax, rows, *_notable(frame, metric, rows))
     else:
-        _name_worst(ax, values, flagged, names, lower_is_worse=metric in LIKENESSES)
+        ax.set(xscale=scale, xlim=(low, high), ylim=(len(frame) - 0.4, -0.6))
+        ax.set_xlabel("; ".join(filter(None, [caption, left_out])))
+        ax.grid(axis="x", **style.GRID)
+        _name_all(ax, rows)
+    if not log:  # in place of a power of ten in a corner, which is easily missed
+        (ax.yaxis if is_overview else ax.xaxis).set_major_formatter(lambda value, _: number(value))
+    _draw(ax, rows, base=low if log else 0, upright=is_overview)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=8, borderaxespad=0.2)
+        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize=8, borderaxespad=0.2)
     return figure
 
 
-def _flagged(frame: pd.DataFrame) -> NDArray[np.bool_]:
-    flags = pd.Series(False, frame.index)
+def _rows(frame: pd.DataFrame, metric: str) -> _Rows:
+    values = numeric_column(frame, metric)
+    if metric in _NEAR_ONE:
+        values = np.maximum(1 - values, 0)
+    flagged, flag = pd.Series(False, frame.index), "faulty"
     if "faulty" in frame:
-        flags |= frame["faulty"].fillna(False)
+        flagged = frame["faulty"].fillna(False)
     elif {"nonfinite", "mismatches"} <= set(frame):
-        flags |= suspect(frame)
-    return flags.to_numpy(bool)
+        flagged, flag = suspect(frame), "NaN or Inf with mismatches"
+    if {"kind", "modules", "op", "module", "source"} <= set(frame):
+        frame = as_delegates(frame)
+    several = {key for key in ("method", "phase", "run", "iteration") if key in frame and frame[key].nunique() > 1}
+    names = [_name(row, several) for row in frame.to_dict("records")]
+    bounds = numeric_column(frame, "allowed") if metric == "introduced" and "allowed" in frame else None
+    return _Rows(values, names, flagged.to_numpy(bool), flag, bounds)
 
 
 def _name(row: dict[Any, Any], several: set[str]) -> str:
@@ -73,9 +98,8 @@ def _name(row: dict[Any, Any], several: set[str]) -> str:
     op = text.get("name") if row.get("kind") in ("backend", "framework") else short_op(text.get("op"))
     if op and row.get("output"):
         op = f"{op}[{row['output']}]"
-    parts = (
-        [module_name(text.get("module")), op] if op or "module" in text else [text.get("node") or text.get("backend")]
-    )
+    other = next((text[key] for key in ("layer", "node", "name", "backend") if key in text), None)
+    parts = [module_name(text.get("module")), op] if op or "module" in text else [other]
     name = "  ".join(part for part in parts if part)
     place = next((f"{row[key]}" for key in ("instruction", "output") if not pd.isna(row.get(key))), "")
     which = [
@@ -87,8 +111,10 @@ def _name(row: dict[Any, Any], several: set[str]) -> str:
 
 
 def _axis_label(frame: pd.DataFrame, metric: str) -> str:
-    is_time = "unit" in frame and metric not in ("share", "count", "instruction", "run")
-    return style.label(f"{metric} ({', '.join(frame['unit'].unique())})" if is_time else metric)
+    if "unit" in frame and metric not in ("share", "count", "instruction", "run", *METRICS):
+        return style.label(f"{metric} ({', '.join(frame['unit'].dropna().unique())})")
+    is_explained = "introduced" in frame or metric != "rel_l2"
+    return _MEANINGS[metric] if metric in _MEANINGS and is_explained else style.label(metric)
 
 
 def _spans_decades(values: Floats) -> bool:
@@ -99,55 +125,112 @@ def _spans_decades(values: Floats) -> bool:
 def _limits(values: Floats, log: bool) -> tuple[float, float]:
     finite = values[np.isfinite(values) & ((values > 0) | (not log))]
     if log:
-        return (finite.min() / 3, finite.max() * 3) if len(finite) else (0.1, 10)
+        low, high = (finite.min(), finite.max()) if len(finite) else (0.3, 3)
+        margin = max(3, (high / low) ** 0.08)
+        return low / margin, high * margin
     low, high = finite.min(initial=0), finite.max(initial=0)
-    span = high - low or 1
+    high = high if high > low else 1
+    span = high - low
     # An infinite bar must stand clear of the longest finite one.
-    below, above = (0.15 if infinity in values else 0.03 for infinity in (-np.inf, np.inf))
+    below, above = (0.15 if infinity in values else 0.08 for infinity in (-np.inf, np.inf))
     return low - span * below * (low < 0 or -np.inf in values), high + span * above
 
 
-def _draw(ax: Axes, values: Floats, flagged: NDArray[np.bool_], flag: str, base: float, height: float) -> None:
-    rows, (low, high) = np.arange(len(values)), ax.get_xlim()
-    finite = np.isfinite(values) & ((values > base) | (base == 0))
-    for chosen, ends, colour, legend in (
-        (np.isposinf(values), np.full(len(values), high), "#BFE0F2", "infinite"),
-        (np.isneginf(values), np.full(len(values), low), palette.ORANGE, "minus infinite"),
-        (finite & ~flagged, values, palette.BLUE, None),
-        (finite & flagged, values, palette.VERMILION, None),
+def _draw(ax: Axes, rows: _Rows, base: float, upright: bool) -> None:
+    """Each point is made as (value, row), and turned over if the bars stand upright."""
+    values, flagged, places = rows.values, rows.flagged, np.arange(len(rows.values))
+    ends = np.clip(values, *(ax.get_ylim() if upright else ax.get_xlim()))
+    turn, half = -1 if upright else 1, 0.5 if len(values) > 300 else 0.38
+    has_bar = ~np.isnan(values) & (ends != base) & (values != 0)
+    for chosen, look in (
+        (np.isposinf(values) & ~flagged, {"color": palette.SKY, "alpha": 0.3, "linewidth": 0, "label": "infinite"}),
+        (np.isneginf(values) & ~flagged, {"color": palette.ORANGE, "linewidth": 0, "label": "minus infinite"}),
+        (has_bar & np.isfinite(values) & ~flagged, {"color": palette.BLUE, "linewidth": 0.3}),
+        # The outline keeps a bar visible when it is thinner than a pixel.
+        (has_bar & flagged, {"color": palette.VERMILION, "linewidth": 1.5 if upright else 0.3, "label": rows.flag}),
     ):
         if chosen.any():
-            top, bottom, end = rows[chosen] - height / 2, rows[chosen] + height / 2, ends[chosen]
+            first, last, end = places[chosen] - half, places[chosen] + half, ends[chosen]
             start = np.full(len(end), base)
-            corners = np.stack([[start, top], [end, top], [end, bottom], [start, bottom]]).transpose(2, 0, 1)
-            # The outline keeps a bar visible when it is thinner than a pixel.
-            ax.add_collection(PolyCollection(list(corners), color=colour, linewidth=0.5, label=legend), autolim=False)
-    if flagged.any():
-        edge = [high] * flagged.sum()
-        ax.plot(edge, rows[flagged], "<", color=palette.VERMILION, clip_on=False, label=flag)
-    for chosen, marker, legend in ((np.isnan(values), "x", "no value"), (values == 0, "o", "exactly 0")):
+            corners = np.stack([[start, first], [end, first], [end, last], [start, last]]).transpose(2, 0, 1)
+            ax.add_collection(PolyCollection(list(corners[..., ::turn]), **look), autolim=False)  # type: ignore[arg-type]
+
+    size = 5 if not upright else 3 if len(values) < 300 else 1.5
+    at_base = np.full(len(values), base)
+    marks = [(np.isnan(values), at_base, "x", "no value"), (values == 0, at_base, "o", "exactly 0")]
+    if rows.bounds is not None:
+        marks.append((np.isfinite(rows.bounds) & (rows.bounds > 0), rows.bounds, "_" if upright else "|", "allowed"))
+    for chosen, where, marker, legend in marks:
         if chosen.any():
-            size = 4 if len(values) <= _MOST_NAMED else 2
-            ax.plot(
-                [base] * chosen.sum(), rows[chosen], marker, color=palette.GREY, ms=size, clip_on=False, label=legend
-            )
+            points = (where[chosen], places[chosen])[::turn]
+            length = 1.8 * size if legend == "allowed" else size
+            ax.plot(*points, marker, color=palette.GREY, markersize=length, clip_on=False, label=legend)
 
 
-def _name_worst(ax: Axes, values: Floats, flagged: NDArray[np.bool_], names: list[str], lower_is_worse: bool) -> None:
-    """Lists the worst rows beside the plot, evenly spaced, each with a line to its bar."""
-    ax.set_ylabel(f"{len(values):,} rows in order; the worst are named")
-    ranked = np.lexsort((values if lower_is_worse else -values, ~flagged))
-    worst = sorted(row for row in ranked[:_WORST_NAMED] if flagged[row] or not np.isnan(values[row]))
-    low, high = ax.get_xlim()
-    for slot, row in enumerate(worst):
-        tip = float(np.clip(np.nan_to_num(values[row], nan=high), low, high))
-        ax.plot(tip, row, "o", color="0.2", ms=3.5, clip_on=False)
+def _name_all(ax: Axes, rows: _Rows) -> None:
+    places = range(len(rows.values))
+    ax.set_yticks(places, rows.names, fontsize=8)
+    ax.tick_params(axis="y", length=0, pad=6)
+    right = ax.secondary_yaxis("right")
+    right.set_ticks(places, [number(value) for value in rows.values], fontsize=8)
+    right.tick_params(length=0)
+    right.spines["right"].set_visible(False)
+    for row in np.flatnonzero(rows.flagged):
+        for side in (ax, right):
+            side.get_yticklabels()[row].set(color=palette.VERMILION, fontweight="bold")
+
+
+def _number_rows(ax: Axes, frame: pd.DataFrame, left_out: str) -> None:
+    is_run = "instruction" in frame and frame["instruction"].dropna().is_monotonic_increasing
+    ticks = {row: str(at) for row, at in enumerate(frame["instruction"] if is_run else range(len(frame)))}
+    ax.xaxis.set_major_locator(MaxNLocator(12, integer=True))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda row, _: ticks.get(row, "").replace("<NA>", "")))
+    caption = f"{'instruction' if is_run else 'row'}, with a bar for each of {len(frame):,} rows"
+    ax.set_xlabel("; ".join(filter(None, [caption, left_out])))
+
+
+def _notable(frame: pd.DataFrame, metric: str, rows: _Rows) -> tuple[str, list[int]]:
+    """A heading, and the rows to name: those at fault or, if none is, the worst that are more than rounding."""
+    worst_first = np.argsort(rows.values if metric in LIKENESSES and metric not in _NEAR_ONE else -rows.values)
+    if count := int(rows.flagged.sum()):
+        chosen = worst_first[rows.flagged[worst_first]][:_MOST_FAULTS]
+        heading = rows.flag[0].upper() + rows.flag[1:]
+        return heading + (f": the worst {len(chosen)} of {count:,}" if count > len(chosen) else ""), sorted(chosen)
+    stands_out = ~np.isnan(rows.values) & ((rows.values != 0) | (metric == "snr_db"))
+    if {"faulty", "allowed", "rel_l2"} <= set(frame) and frame["faulty"].notna().any():
+        bounds = numeric_column(frame, "allowed")
+        stands_out &= numeric_column(frame, "rel_l2") > bounds[np.isfinite(bounds)].max(initial=0)
+        if metric in ("introduced", "allowed") or not stands_out.any():
+            return "No row is faulty", []
+    return "The worst", sorted(worst_first[stands_out[worst_first]][:_MOST_WORST])
+
+
+def _name_few(ax: Axes, rows: _Rows, heading: str, chosen: list[int]) -> None:
+    """Numbers the chosen bars, and lists their names beside the plot. Neighbours share one label."""
+    colour = palette.VERMILION if rows.flagged.any() else palette.GREY
+    tips = np.clip(np.nan_to_num(rows.values, nan=-np.inf), *ax.get_ylim())
+    neighbours: list[list[int]] = []
+    for row in chosen:
+        if neighbours and row - neighbours[-1][-1] < len(tips) / 25:
+            neighbours[-1].append(row)
+        else:
+            neighbours.append([row])
+    for group in neighbours:
+        first, last = chosen.index(group[0]) + 1, chosen.index(group[-1]) + 1
         ax.annotate(
-            f"{names[row]}: {number(values[row])}",
-            (tip, row),
-            xytext=(1.06, 1 - (slot + 0.5) / len(worst)),
-            textcoords="axes fraction",
-            fontsize=8,
+            str(first) if first == last else f"{first}-{last}",
+            ((group[0] + group[-1]) / 2, tips[group].max()),
+            xytext=(0, 9),
+            textcoords="offset points",
+            ha="center",
             va="center",
-            arrowprops={"arrowstyle": "-", "color": "0.4", "linewidth": 0.6, "relpos": (0, 0.5)},
+            fontsize=8,
+            fontweight="bold",
+            color="white",
+            bbox={"boxstyle": "round,pad=0.25", "facecolor": colour, "linewidth": 0},
         )
+    ax.text(1.02, 1, heading, transform=ax.transAxes, va="top", fontsize=9, fontweight="bold")
+    key = [f"{index}. {rows.names[row]}: {number(rows.values[row])}" for index, row in enumerate(chosen, 1)]
+    ax.annotate(
+        "\n".join(key), (1.02, 1), (0, -18), "axes fraction", "offset points", va="top", fontsize=8, linespacing=1.7
+    )

@@ -27,7 +27,11 @@ def arena_figure(found: Memory, method: str, ax: Axes | None) -> Figure:
         if (chosen := (rows["look"] == look).to_numpy()).any():
             ax.add_collection(
                 PolyCollection(
-                    list(corners[chosen]), facecolor=colour, edgecolor="white", linewidth=outlines[chosen], label=name
+                    list(corners[chosen]),
+                    facecolor=colour,
+                    edgecolor=ax.get_facecolor(),
+                    linewidth=outlines[chosen],
+                    label=name,
                 )
             )
     for index in np.flatnonzero((right - left > width / 12) & (top - bottom > height / 30)):

@@ -42,7 +42,7 @@ def impact_by_layer(frame: pd.DataFrame, top: int, ax: Axes | None) -> Figure:
     ax.set(ylim=(len(parts) - 0.4, -0.6), xlabel="relative L2 error in the outputs, with all else in float")
     shown = f"the worst {len(parts)} of {len(layers)} layers" if len(parts) < len(layers) else "every layer"
     ax.set_title(f"What quantizing a layer costs: {shown}", loc="left", fontsize=10)
-    ax.grid(axis="x", color="0.9")
+    ax.grid(axis="x", **style.GRID)
     ax.legend(loc="lower right", frameon=False)
     return figure
 
@@ -57,7 +57,7 @@ def histogram_against_range(tensor: torch.Tensor, qparams: QParams, title: str, 
     if qparams.scale.numel() == 1:
         values, ends = ((side - qparams.zero_point.item()) * qparams.scale.item() for side in (values, ends))
     edges = np.linspace(values.min(initial=ends[0]), values.max(initial=ends[1]), 121).tolist()
-    ax.axvspan(*ends, color="0.93", zorder=0, label=f"the range of {qparams.bits} bits")
+    ax.axvspan(*ends, color=palette.GREY, alpha=0.2, linewidth=0, zorder=0, label=f"the range of {qparams.bits} bits")
     labels = ["within it", f"clipped: {outside.mean():.1%}"]
     ax.hist(
         [values[~outside], values[outside]], edges, stacked=True, color=[palette.BLUE, palette.VERMILION], label=labels

@@ -1,15 +1,21 @@
-"""The one look of all plots."""
+"""The one look of all plots. Text and backgrounds take their colours from matplotlib's current style."""
 
 import io
+from functools import partial
+from typing import Any
 
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from inspector.render import palette
 from inspector.render.text import printable, shortened
+
+GRID: dict[str, Any] = {"color": palette.GREY, "alpha": 0.25}
 
 
 class InlineFigure(Figure):
-    """Shows itself in a notebook without pyplot, which would keep it alive and draw it twice."""
+    """Shows itself in a notebook whichever backend pyplot has."""
 
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()
@@ -19,10 +25,18 @@ class InlineFigure(Figure):
 
 def axes_for(ax: Axes | None, width: float, height: float) -> tuple[Figure, Axes]:
     if ax is None:
-        ax = InlineFigure(figsize=(width, height), dpi=110, layout="constrained").add_subplot()
+        ax = pyplot.figure(figsize=(width, height), dpi=110, layout="constrained", FigureClass=InlineFigure).gca()
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
-    return ax.figure.figure, ax
+    figure = ax.figure.figure
+    vars(figure)["_repr_mimebundle_"] = partial(_close_once_shown, figure)
+    return figure, ax
+
+
+def _close_once_shown(figure: Figure, **_: object) -> None:
+    """A notebook shows a cell's result, and then every open figure, so one that is both would appear twice."""
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)
 
 
 def label(text: object, width: int = 48) -> str:

@@ -23,7 +23,7 @@ def timeline_figure(run: Slices, unit: str, ticks_per_unit: float, ax: Axes | No
         colours = [KINDS[kind][1] for kind in part["kind"]]
         # An outline would hide a slice that is no wider than it.
         outlines = np.where(part["length"] > whole / 500, 0.4, 0)
-        ax.broken_barh(spans, (lane - 0.42, 0.84), facecolors=colours, edgecolor="white", linewidth=outlines)
+        ax.broken_barh(spans, (lane - 0.42, 0.84), facecolors=colours, edgecolor=ax.get_facecolor(), linewidth=outlines)
     for row in rows[rows["length"] > whole / 25].to_dict("records"):
         room = int(row["length"] / whole * 150)
         texts = row["label"][:room], module_name(row["module"])
@@ -46,7 +46,7 @@ def breakdown_figure(profile: pd.DataFrame, depth: int | None, top: int, ax: Axe
     ax.set_yticks(range(len(times)), [style.label(name) for name in times.index], fontsize=8)
     unit = profile["unit"][profile["self_time"].notna()].iloc[0]
     ax.set(ylim=(len(times) - 0.4, -0.6), xlim=(0, left.max() * 1.03 or 1), xlabel=f"{unit} a run")
-    ax.grid(axis="x", color="0.9")
+    ax.grid(axis="x", **style.GRID)
     _legend(ax, set(times.columns))
     return figure
 

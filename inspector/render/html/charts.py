@@ -20,7 +20,7 @@ _MOST_BARS, _DEEPEST = 15, 8
 
 def time_bars(profile: pd.DataFrame) -> dict[str, Any]:
     """Several groupings, for the reader to choose from. The `first` is the finest whose bars name most of the time."""
-    modules = profile["module"].dropna().unique() if "module" in profile else []
+    modules = profile["within"].dropna().unique() if "within" in profile else []
     deepest = max((len(module.split(".")) for module in modules if module), default=0)
     views = {"module": module_times(profile, None, _MOST_BARS)} if deepest else {}
     views |= {

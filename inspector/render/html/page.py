@@ -1,6 +1,7 @@
 """What a report holds, from the top down."""
 
 from base64 import b64encode
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
@@ -18,12 +19,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class ShownRun:
+    operators: dict[str, Any] | None
+    outputs: tuple[str, pd.DataFrame] | None  # under its title
+
+
+@dataclass(frozen=True)
 class Times:
     card: Card
     bars: dict[str, Any] | None
     table: pd.DataFrame
     unit: str
-    timeline: tuple[str, dict[str, Any]] | None = None  # under its title
+    timelines: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # each under its title
 
 
 @dataclass(frozen=True)
@@ -53,8 +60,7 @@ class Page:
     diagnosis: Card | None = None
     diff: Card | None = None
     baseline: str | None = None
-    operators: dict[str, Any] | None = None
-    outputs: tuple[str, pd.DataFrame] | None = None  # under its title
+    runs: list[ShownRun] = field(default_factory=list)
     times: Times | None = None
     quantization: Quantization | None = None
     headroom: Card | None = None
@@ -66,7 +72,26 @@ class Page:
 
 def summary_html(card: Card) -> str:
     """For a notebook: no script, and the colours of its theme."""
-    return _templates().get_template("summary.html").render(card=card)
+    return _for_notebook("summary", card)
+
+
+def frame_html(cells: pd.DataFrame, faulty: list[bool], numbers: Collection[object], caption: str) -> str:
+    """For a notebook. The cells are text already, and `numbers` names the columns to set to the right."""
+    columns = [(name, cells[name].tolist(), name in numbers) for name in cells]
+    return _for_notebook("frame", columns, faulty, caption)
+
+
+def inline_html(cards: list[Card], page: str) -> str:
+    """A whole page for a notebook, with the cards to show where it may not run."""
+    return _for_notebook("report", cards, page)
+
+
+def _for_notebook(macro: str, *arguments: Any) -> str:
+    return str(getattr(_templates().get_template("notebook.html").module, macro)(*arguments))
+
+
+def _cells(frame: pd.DataFrame) -> list[tuple[str, list[str], bool]]:
+    return [(column["title"], column["texts"], bool(column["ranks"])) for column in table_columns(frame)]
 
 
 def page_html(page: Page) -> str:
@@ -103,6 +128,6 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
     )
     environment.globals.update(CODE=CODE, SNIPPET=SNIPPET, palette=palette)
-    environment.filters.update(columns=table_columns, printable=printable)
+    environment.filters.update(cells=_cells, columns=table_columns, printable=printable)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, option
 from inspector.io.source import Source
 from inspector.ir.graph import Graph, Values
 from inspector.ir.memory import MemoryPlan
@@ -158,7 +158,7 @@ class ETDumpRecording(Recording):
         if self._files.program is None:
             raise InspectorError(
                 f"{self.name}: this needs the program; put its .pte file in the folder, "
-                "or give it with program= or --program"
+                f"or give it with {option('program')}"
             )
         self.check_unchanged()
         usage: dict[str, Usage] = {}
@@ -179,7 +179,7 @@ class ETDumpRecording(Recording):
             raise InspectorError(f"{self.name}: a dump of modules has no graph; compare it with another by diff")
         if self.record is None:
             raise InspectorError(
-                f"{self.name}: this needs the model's graph; give its ETRecord with record= or --record"
+                f"{self.name}: this needs the model's graph; give its ETRecord with {option('record')}"
             )
         self._matcher.check_record()
 

@@ -1,11 +1,11 @@
 #!/usr/bin/env python
-"""The captures of benchmarks/scale.py: `python large.py FOLDER CASE...`."""
+"""The captures of benchmarks/scale.py and cost.py: `python large.py FOLDER CASE...`."""
 
 from functools import partial
 
 import torch
 from capture import main
-from make_corpus import Gpt, Pretrained, single, tokens
+from make_corpus import Gpt, Pretrained, resnet50, single, tokens
 from torch import nn
 
 
@@ -18,6 +18,21 @@ class Step(nn.Module):
 
     def forward(self, x):
         return torch.tanh(x * self.gain + x) - 0.1
+
+
+class Recurrent(nn.Module):
+    """Export unrolls it, and every node then has the same debug handle."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 8)
+
+    def forward(self, x):
+        return self.lstm(x)[0]
+
+
+def unrolled(steps):
+    return single(f"an LSTM over {steps} steps", Recurrent(), (torch.randn(steps, 1, 8),), buffer_bytes=0)
 
 
 def chain(nodes, shape, **options):
@@ -44,6 +59,8 @@ LANGUAGE_MODELS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "model.model.layers.17.mlp.down_proj"),
 }
 CASES = {
+    "resnet50_int8": lambda: single("ResNet-50 in int8, delegated", *resnet50(), int8=True, xnnpack=True),
+    **{f"lstm_{steps}": partial(unrolled, steps) for steps in (30, 300)},
     "events_10x": lambda: single("about twelve million events", Gpt(12), tokens(), 10_000, buffer_bytes=0),
     **{f"nodes_{count}": partial(chain, count, (4, 16)) for count in (2000, 20_000)},
     **{f"runs_{count}": lambda count=count: single("many runs", Gpt(), tokens(), count) for count in (50, 500)},

@@ -2,6 +2,7 @@
 import { add, draw, escaped, tail } from "look";
 
 const LONGEST = 48;
+const phone = matchMedia("screen and (max-width: 640px)"); // there each name stands above its bar
 
 export function bars(holder, { axis, stacked, views, first }) {
   if (views.length > 1) {
@@ -11,8 +12,12 @@ export function bars(holder, { axis, stacked, views, first }) {
     choice.onchange = () => show(views[choice.selectedIndex]);
   }
   const chart = add(holder, "div");
+  let current = views[first];
+  phone.addEventListener("change", () => show(current));
 
-  function show({ labels, series }) {
+  function show(view) {
+    const { labels, series } = (current = view);
+    const names = phone.matches ? { ticklabelposition: "inside", ticklabelshift: -17, ticklabeloverflow: "allow" } : { ticklabelstandoff: 6 };
     const places = [...labels.keys()];
     const traces = series.map(({ name, colour, values }) => ({
       type: "bar",
@@ -26,12 +31,13 @@ export function bars(holder, { axis, stacked, views, first }) {
     }));
     const ticktext = labels.map((label) => escaped(tail(label, LONGEST)));
     return draw(chart, traces, {
-      height: 90 + 24 * labels.length,
+      height: 90 + (phone.matches ? 38 : 24) * labels.length,
+      bargap: phone.matches ? 0.6 : 0.2,
       barmode: stacked ? "stack" : "group",
       showlegend: true,
       xaxis: { title: { text: axis }, minexponent: 6, fixedrange: true },
-      yaxis: { tickvals: places, ticktext, ticklabelstandoff: 6, autorange: "reversed", showgrid: false, fixedrange: true },
+      yaxis: { tickvals: places, ticktext, ...names, range: [labels.length - 0.5, phone.matches ? -0.8 : -0.5], showgrid: false, fixedrange: true },
     });
   }
-  return show(views[first]);
+  return show(current);
 }

@@ -2,18 +2,30 @@
 import { arena } from "arena";
 import { bars } from "bars";
 import { dark, pause } from "look";
-import { operators } from "operators";
+import { linkFindings, operators } from "operators";
 import { table } from "table";
 import { timeline } from "timeline";
 import { tokens } from "tokens";
 
 const PARTS = { arena, bars, operators, table, timeline, tokens };
+const paper = matchMedia("print");
 
 document.documentElement.classList.toggle("dark", dark.matches); // for DataTables
-dark.addEventListener("change", () => location.reload());
+dark.addEventListener("change", () => dark.matches !== document.documentElement.classList.contains("dark") && !paper.matches && location.reload());
+
+// A chart keeps the width that it was drawn at, so each is drawn again for the paper, and afterwards for the screen.
+function fit(isPrinting) {
+  document.body.classList.toggle("printing", isPrinting);
+  for (const chart of document.querySelectorAll(".js-plotly-plot")) {
+    Plotly.relayout(chart, isPrinting ? { width: chart.clientWidth } : { width: null });
+  }
+}
+addEventListener("beforeprint", () => fit(true));
+addEventListener("afterprint", () => fit(false));
+paper.addEventListener("change", () => fit(paper.matches));
 
 // Not links: inside a notebook's frame, one would load the notebook.
-for (const button of document.querySelectorAll("nav button")) {
+for (const button of document.querySelectorAll("#sections button")) {
   button.onclick = () => document.getElementById(button.dataset.section).scrollIntoView();
 }
 
@@ -23,4 +35,5 @@ for (const holder of document.querySelectorAll("[data-part]")) {
   await PARTS[holder.dataset.part](holder, data);
   await pause(); // the top of the page answers while the rest is drawn
 }
+linkFindings();
 document.body.dataset.ready = "true";

@@ -1,33 +1,37 @@
-// The error chart, the error table and the close-up, which share one chosen row.
+// One run's error chart, error table and close-up, which share one chosen row.
 import { closeup } from "closeup";
 import { errorChart } from "error-chart";
 import { add, pause } from "look";
 import { table } from "table";
 
+const shownRuns = [];
+
 export async function operators(holder, data) {
   const columns = Object.fromEntries(data.table.map(({ title, texts }) => [title, texts]));
   const run = { ...data, text: (title, row) => columns[title]?.[row] };
-  const [chart, rows, panel] = ["along", "rows", "closeup"].map((id) => Object.assign(add(holder, "div"), { id }));
+  const suffix = shownRuns.length ? `-${data.run}` : "";
+  const [chart, rows, panel] = ["along", "rows", "closeup"].map((name) => Object.assign(add(holder, "div", name), { id: name + suffix }));
   let chosen = null;
 
-  const marker = errorChart(chart, run, choose);
-  const show = closeup(panel, run, choose);
+  const marker = errorChart(chart, run, open);
+  const show = closeup(panel, run, (row) => choose(row).then(() => panel.focus({ preventScroll: true })));
   const grid = table(rows, data.table, {
     rowCallback(element, [row]) {
       element.classList.toggle("faulty", Boolean(data.faulty[row]));
       element.classList.toggle("chosen", row === chosen);
+      element.ariaSelected = row === chosen;
+      element.tabIndex = 0;
     },
   });
-  grid.on("click", "tbody tr", (event) => {
-    const picked = grid.row(event.currentTarget).data();
-    if (picked) choose(picked[0]);
-  });
+  const listed = () => grid.rows({ search: "applied" }).indexes().toArray();
 
   function turnTo(row) {
     chosen = row;
-    const place = () => grid.rows({ search: "applied" }).indexes().indexOf(row);
-    if (place() < 0) grid.search("").draw();
-    grid.page(Math.floor(place() / grid.page.len())).draw("page");
+    if (!listed().includes(row)) {
+      rows.querySelector("input[type=search]").value = "";
+      grid.search("").draw();
+    }
+    grid.page(Math.floor(listed().indexOf(row) / grid.page.len())).draw("page");
   }
 
   function choose(row) {
@@ -35,17 +39,52 @@ export async function operators(holder, data) {
     return Promise.all([marker.then((mark) => mark(row)), show(row)]);
   }
 
-  for (const fact of document.querySelectorAll('#verdict dd[data-label="node"]')) {
-    const own = [...columns.node.keys()].filter((row) => columns.node[row] === fact.textContent);
-    if (!own.length) continue;
-    fact.replaceChildren();
-    add(fact, "button", "link", columns.node[own[0]]).onclick = () => {
-      choose(own.find((row) => data.faulty[row]) ?? own[0]);
-      panel.scrollIntoView();
-    };
+  async function open(row) {
+    await choose(row);
+    panel.scrollIntoView({ block: "nearest" });
+    panel.focus({ preventScroll: true });
   }
+
+  // The arrow keys step through `order`, and Enter goes to the close-up. Returns the row that the key chose.
+  function onKey(event, row, order, [back, forward]) {
+    const place = order.indexOf(row);
+    const next = { [back]: order[place - 1] ?? row, [forward]: order[place + 1] ?? row, Home: order[0], End: order.at(-1), " ": row, Enter: row }[event.key];
+    if (next === undefined) return undefined;
+    event.preventDefault();
+    (event.key === "Enter" ? open : choose)(next);
+    return next;
+  }
+
+  grid.on("click", "tbody tr", (event) => {
+    const picked = grid.row(event.currentTarget).data();
+    if (!picked) return;
+    choose(picked[0]).then(() => panel.firstChild.scrollIntoView({ block: "nearest" }));
+    grid.row(picked[0]).node().focus();
+  });
+  grid.on("keydown", "tbody tr", (event) => {
+    const picked = grid.row(event.currentTarget).data();
+    const next = picked && onKey(event, picked[0], listed(), ["ArrowUp", "ArrowDown"]);
+    if (next !== undefined) grid.row(next).node().focus();
+  });
+  Object.assign(chart, { tabIndex: 0, role: "group", ariaLabel: "Errors by operator. The left and right arrows choose a bar, and Enter opens it." });
+  chart.onkeydown = (event) => onKey(event, chosen, [...data.faulty.keys()], ["ArrowLeft", "ArrowRight"]);
+  panel.tabIndex = -1;
+
+  shownRuns.push({ number: data.run, nodes: columns.node, faulty: data.faulty, open });
   turnTo(data.first);
   await marker;
   await pause();
   await choose(chosen);
+}
+
+// A finding's node opens its close-up. Methods share their nodes' names, so only a run that has the finding will do.
+export function linkFindings() {
+  for (const fact of document.querySelectorAll('#verdict dd[data-label="node"]')) {
+    const [node, numbers] = [fact.textContent, JSON.parse(fact.closest(".entry").dataset.runs)];
+    const run = shownRuns.find(({ number, nodes }) => numbers.includes(number) && nodes.includes(node));
+    if (!run) continue;
+    const own = [...run.nodes.keys()].filter((row) => run.nodes[row] === node);
+    fact.replaceChildren();
+    add(fact, "button", "link", node).onclick = () => run.open(own.find((row) => run.faulty[row]) ?? own[0]);
+  }
 }

@@ -32,7 +32,8 @@ export function timeline(holder, { unit, lanes, series }) {
         hoverinfo: "text",
       };
     });
-    caption.textContent = `${hidden ? `The ${hidden.toLocaleString("en")} shortest are hidden. ` : ""}Drag to zoom; double-click to see all.`;
+    caption.textContent = hidden ? `The ${hidden.toLocaleString("en")} shortest are hidden. ` : "";
+    add(caption, "span", "on-screen", "Drag to zoom; double-click to see all.");
     return draw(chart, traces, {
       height: 85 + 38 * lanes.length,
       barmode: "overlay",

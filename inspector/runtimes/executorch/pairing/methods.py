@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, option
 from inspector.ir.recording import CONSTANT
 from inspector.runtimes.executorch.etdump.events import MISSING, Events
 from inspector.runtimes.executorch.etdump.runs import (
@@ -152,7 +152,7 @@ class MethodMatcher:
         best = [name for name in fitting if len(doubts[name]) == min(map(len, doubts.values()))]
         if wanted not in best and len(best) > 1:
             problem = (
-                f"{self._events.name}: a run could be of method {_either(best)}; say which with method= or --method"
+                f"{self._events.name}: a run could be of method {_either(best)}; say which with {option('method')}"
             )
             return MethodMatch(None, problem=problem)
         name = wanted if wanted in best and wanted is not None else best[0]

@@ -1,0 +1,151 @@
+"""How a wide DataFrame shows itself in a notebook or at a prompt: its main columns, and the rows that matter.
+
+Left to itself, pandas shows the first and last few of each, which are ids and seldom the fault.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import pandas as pd
+
+from inspector.numerics.names import COMPARED
+from inspector.render.errors import as_delegates
+from inspector.render.html.page import frame_html
+from inspector.render.text import WIDTH, cell, counted, paragraph, readable
+
+# The main columns of each table, in the order shown.
+_WHERE = ("instruction", "module", "op")
+ERRORS = (*_WHERE, "faulty", "introduced", "allowed", "rel_l2", "cosine", "max_abs", "nonfinite", "status", "source")
+CULPRITS = ("run", *_WHERE, "cause", "introduced", "allowed", "impact", "source")
+FINDINGS = ("stage", "run", *_WHERE, "cause", "evidence", "source")
+OUTPUTS = ("output", "reference", "shape", "rel_l2", "snr_db", "cosine", "max_abs", "mismatches", "nonfinite", "status")
+PROFILE = ("method", "phase", *_WHERE, "shape", "backend", "share", "self_time", "unit", "p50", "p90", "source")
+EVENTS = ("run", "kind", "instruction", "name", "start", "ticks", "dtype", "shape")
+QUANTIZERS = ("method", "layer", "kind", "granularity", "bits", "impact", "sqnr_db", "clipped", "trouble", "status")
+TOKENS = ("run", "phase", "position", "tokens_per_s", "kl", "top1_agrees", "worst_layer", "worst_layer_error", "status")
+MEMORY = ("method", "kind", "module", "node", "bytes", "dtype", "shape", "location", "at_peak")
+CHANGED_OPERATORS = ("method", "module", "op", "presence", "moved", "baseline", "candidate", "unit", "change", "status")
+CHANGED_VALUES = ("method", "run", "module", "op", "output", "differs", "rel_l2", "allowed", "max_abs", "status")
+COMPARISON = ("name", "passed", "shape", "max_abs", "rel_l2", "cosine", "mismatches", "status", "failure")
+CALLS = ("call", "name", "shapes", "passed", "max_abs", "rel_l2", "time_ms", "reference_ms", "error")
+CALLERS = ("name", "caller", "calls", "pass_rate", "errors", "max_abs", "rel_l2", "speedup")
+
+_ALARMS = {"faulty": True, "differs": True, "passed": False, "top1_agrees": False}
+_USUAL = {"status": (COMPARED, "measured"), "nonfinite": (0,)}  # such a column is left out if it has nothing else
+_SIZES = ("share", "impact", "bytes")  # of a long table, the largest by these are shown
+_NARROW, _ENDS, _MOST_MARKED, _LARGEST = 10, 5, 30, 10
+_GAP, _WIDEST_CELL = "…", 20
+
+
+class _AnyFrame(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        """pandas' `assert_frame_equal` would otherwise refuse a plain DataFrame beside one of ours."""
+        return isinstance(instance, pd.DataFrame)
+
+
+class Table(pd.DataFrame, metaclass=_AnyFrame):
+    """A DataFrame in all but how it is shown. Sorting or filtering keeps that, and choosing columns ends it."""
+
+    _metadata = ["main_columns", "column_types"]  # noqa: RUF012  (pandas' way to keep attributes)
+    main_columns: tuple[str, ...] = ()
+    column_types: Mapping[Any, Any] = MappingProxyType({})  # as it was made
+
+    @property
+    def _constructor(self) -> type["Table"]:
+        return Table
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """What users store must open without this class."""
+        return pd.DataFrame, (pd.DataFrame(self),)
+
+    def __repr__(self) -> str:
+        if not _is_abridged(self):
+            return super().__repr__()
+        cells, _, which = _abridged(self)
+        while len((text := cells.to_string(max_colwidth=_WIDEST_CELL)).partition("\n")[0]) > WIDTH:
+            if cells.columns[-1] not in self.column_types or len(cells.columns) == 1:
+                break  # a column that the user added stays
+            cells = cells.iloc[:, :-1]
+        return f"{text}\n\n{paragraph(_caption(self, cells, which))}"
+
+    def _repr_html_(self) -> Any:
+        if not _is_abridged(self):
+            return super()._repr_html_()  # type: ignore[misc]
+        cells, marked, which = _abridged(self)
+        numbers = list(self.select_dtypes("number"))
+        return frame_html(cells.rename_axis("").reset_index(), marked, numbers, _caption(self, cells, which))
+
+
+def shown(frame: pd.DataFrame, main: tuple[str, ...]) -> pd.DataFrame:
+    if len(frame.columns) <= _NARROW:
+        return frame
+    table = Table(frame)
+    table.main_columns, table.column_types = main, frame.dtypes.to_dict()
+    return table
+
+
+def _is_abridged(table: Table) -> bool:
+    """Not once the user has taken columns away or changed their types, as `isna` and `describe` do."""
+    has_plain_columns = table.columns.is_unique and "" not in table
+    is_whole = bool(table.column_types) and table.column_types.items() <= table.dtypes.to_dict().items()
+    wants_all = pd.get_option("display.max_columns") is None
+    return is_whole and has_plain_columns and len(table) > 0 and not wants_all
+
+
+def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
+    """The cells as text, which of their rows are at fault, and in words which rows they are."""
+    frame = pd.DataFrame(table).reset_index(drop=True)
+    columns = [name for name in table.main_columns if name in frame and _says_something(frame[name])]
+    columns += [name for name in frame.columns if name not in table.column_types]  # the user's own
+    marked = pd.Series(False, frame.index)
+    for name in _ALARMS.keys() & set(frame.columns):
+        marked |= (frame[name] == _ALARMS[name]).fillna(False)
+    positions, which = _rows(frame, marked)
+    texts = _texts(frame.iloc[positions], columns).set_axis([str(label) for label in table.index[positions]])
+
+    rows, flags = [], []
+    for place, position in enumerate(positions):
+        if place and position > positions[place - 1] + 1:
+            rows.append(pd.Series("", columns, name=_GAP))
+            flags.append(False)
+        rows.append(texts.iloc[place])
+        flags.append(bool(marked[position]))
+    return pd.DataFrame(rows), flags, which
+
+
+def _caption(table: Table, cells: pd.DataFrame, which: str) -> str:
+    left_out = ", ".join(str(name) for name in table.columns if name not in cells.columns)
+    return f"{counted(len(table), 'row')}{which}. Names are shortened. Select other columns by name: {left_out}."
+
+
+def _says_something(column: "pd.Series[Any]") -> bool:
+    if column.name == "method":
+        return column.nunique() > 1
+    known = column.dropna()
+    is_verdict = column.name in _ALARMS
+    return is_verdict or not known.isin(_USUAL.get(str(column.name), ())).all()
+
+
+def _rows(frame: pd.DataFrame, marked: "pd.Series[bool]") -> tuple[list[int], str]:
+    """The positions to show, and in words which they are."""
+    if len(frame) <= (pd.get_option("display.max_rows") or len(frame)) or len(frame) <= 2 * _ENDS:
+        return list(frame.index), ""
+    notable, which = frame.index[marked][:_MOST_MARKED], ""
+    if len(notable):
+        count = f"{len(notable)}" if len(notable) == marked.sum() else f"first {len(notable)} of {marked.sum():,}"
+        which = f" and the {count} at fault"
+    elif size := next((name for name in _SIZES if name in frame and pd.api.types.is_numeric_dtype(frame[name])), None):
+        notable, which = frame[size].dropna().nlargest(_LARGEST).index, f" and the largest by {size}"
+    return sorted({*frame.index[:_ENDS], *notable, *frame.index[-_ENDS:]}), f"; shown are both ends{which}"
+
+
+def _texts(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    if {"kind", "modules", "op", "module", "source"} <= set(rows.columns):
+        rows = as_delegates(rows)
+    if {"kind", "name", "op"} <= set(rows.columns):  # a profile, where a backend's events go by their own names
+        rows = rows.assign(op=rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"]))
+    if "cosine" in rows:  # three digits would make nearly all of them 1
+        rows = rows.assign(cosine=rows["cosine"].map("{:.6f}".format, na_action="ignore"))
+    rows = readable(rows[columns].astype(object))
+    return pd.DataFrame({name: [cell(value) for value in rows[name].tolist()] for name in columns})
