@@ -26,13 +26,17 @@ def kinds(notebook):
     return [sorted(output.get("data", [output["output_type"]])) for output in outputs_of(notebook)]
 
 
+def verdicts(notebook):
+    text = "\n".join(output.data["text/plain"] for output in outputs_of(notebook))
+    return re.findall(r"^(?:FAULTY: [^;]*|HEALTHY|\d\. \w+ in [\w.]+)", text, re.MULTILINE)
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_gives_the_outputs_that_it_was_committed_with(path):
     committed, fresh = nbformat.read(path, as_version=4), executed(nbformat.read(path, as_version=4))
     assert kinds(fresh) == kinds(committed) != []
     assert ["stream"] not in kinds(fresh)
-    headlines = r"(?:FAULTY|HEALTHY): [^;]*|\d\. \w+ in [\w.]+"
-    assert re.findall(headlines, str(fresh)) == re.findall(headlines, str(committed))
+    assert verdicts(fresh) == verdicts(committed) != []
 
 
 @pytest.mark.parametrize("case", ["gpt_xnnpack", "fault_masked_xnnpack"])
@@ -107,7 +111,7 @@ def run_all(page):
 
 def test_the_first_notebook_reads_well_untrusted_and_then_runs(lab):
     visit, _ = lab
-    page = visit("lab/workspaces/first/tree/first_look.ipynb")
+    page = visit("lab/workspaces/first/tree/notebooks/first_look.ipynb")
     for _ in ("as committed, which is untrusted", "once run"):
         label, value = (page.get_by_text(text, exact=True).first for text in ("source", "make_corpus.py:17"))
         expect(value).to_be_visible()
@@ -125,13 +129,13 @@ def test_a_report_falls_back_to_a_summary_untrusted_and_in_the_default_export(la
     notebook = notebook_of("import inspector; inspector.report(inspector.demo())", "inspector.demo().errors()")
     nbformat.write(executed(notebook, folder), folder / "shared.ipynb")
 
-    exported = visit("nbconvert/html/shared.ipynb?sanitize_html=true")  # as JupyterLab's dialog asks by default
+    exported = visit("nbconvert/html/notebooks/shared.ipynb?sanitize_html=true")  # as JupyterLab's dialog asks by default
     text = exported.inner_text("body")
     assert "convolution in blocks.0.conv2" in text
     assert "<" not in text
     assert len(exported.content()) < 1_000_000
 
-    page = visit("lab/workspaces/shared/tree/shared.ipynb")
+    page = visit("lab/workspaces/shared/tree/notebooks/shared.ipynb")
     expect(page.get_by_text("1. convolution in blocks.0.conv2")).to_be_visible()
     run_all(page)
     expect(page.frame_locator(".jp-OutputArea iframe").locator("#closeup h3")).to_contain_text("blocks.0.conv2")

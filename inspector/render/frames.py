@@ -16,7 +16,7 @@ from inspector.render.text import WIDTH, cell, counted, paragraph, readable
 
 # The main columns of each table, in the order shown.
 _WHERE = ("instruction", "module", "op")
-ERRORS = (*_WHERE, "faulty", "introduced", "allowed", "rel_l2", "cosine", "max_abs", "nonfinite", "status", "source")
+ERRORS = (*_WHERE, "faulty", "introduced", "allowed", "rel_l2", "cosine", "max_abs", "nonfinite", "status")
 CULPRITS = ("run", *_WHERE, "cause", "introduced", "allowed", "impact", "source")
 FINDINGS = ("stage", "run", *_WHERE, "cause", "evidence", "source")
 OUTPUTS = ("output", "reference", "shape", "rel_l2", "snr_db", "cosine", "max_abs", "mismatches", "nonfinite", "status")
@@ -116,7 +116,7 @@ def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
 
 def _caption(table: Table, cells: pd.DataFrame, which: str) -> str:
     left_out = ", ".join(str(name) for name in table.columns if name not in cells.columns)
-    return f"{counted(len(table), 'row')}{which}. Names are shortened. Select other columns by name: {left_out}."
+    return f"{counted(len(table), 'row')}{which}. Names are shortened, and a dash means no value. Select other columns by name: {left_out}."
 
 
 def _says_something(column: "pd.Series[Any]") -> bool:

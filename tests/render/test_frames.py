@@ -35,7 +35,7 @@ def test_a_long_error_table_shows_its_faults_and_their_errors(errors):
 def test_chosen_and_added_columns_are_shown(errors):
     assert "aten.embedding.default" in errors[["op", "mse"]]._repr_html_()
     assert "ratio" in shown(errors.assign(ratio=errors["introduced"] / errors["allowed"]))
-    for derived in (errors.isna(), errors.describe(), errors.head(0), errors.T, errors.set_index("node")):
+    for derived in (errors.isna(), errors.count().to_frame().T, errors.head(0), errors.T, errors.set_index("node")):
         assert derived._repr_html_() == pd.DataFrame(derived)._repr_html_()
     with pd.option_context("display.max_columns", None):
         assert "debug_handle</th>" in errors._repr_html_()

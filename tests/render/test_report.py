@@ -258,7 +258,8 @@ def test_each_method_is_shown_and_a_culprit_opens_in_its_own(visit, copy_of):
     folder, sound = copy_of("two_methods"), load("two_methods")
     methods = sound.runs().drop_duplicates("method")
     node = next(node for node in sound.errors(methods["run"].iloc[0])["node"] if "addmm" in node)
-    assert node in sound.errors(second := int(methods["run"].iloc[1]))["node"].tolist()
+    second = int(methods["run"].iloc[1])
+    assert node in sound.errors(second)["node"].tolist()
     plant(folder, node, lambda tensor: tensor * 1.01, run=second)
     page = visit(inspector.report(folder, run=0))
     assert page.locator(".rows").count() == page.locator("[data-part=timeline]").count() == 2
@@ -289,7 +290,7 @@ def test_a_close_up_comes_into_view_and_an_old_search_is_cleared(visit):
     assert page.locator("#rows nav").evaluate("pager => getComputedStyle(pager).position") == "static"
 
     page.locator("#sections button", has_text="Errors").click()
-    page.locator("#along .barlayer .trace").nth(1).locator(".point").first.click(position={"x": 3, "y": 20}, force=True)
+    page.locator("#along .barlayer .trace").nth(1).locator(".point").nth(4).click(position={"x": 3, "y": 20}, force=True)
     expect(page.locator("#closeup h3")).to_contain_text("blocks.0.qkv")
     expect(page.locator("#closeup .pictures")).to_be_in_viewport()
 

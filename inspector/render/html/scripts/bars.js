@@ -17,7 +17,6 @@ export function bars(holder, { axis, stacked, views, first }) {
 
   function show(view) {
     const { labels, series } = (current = view);
-    const names = phone.matches ? { ticklabelposition: "inside", ticklabelshift: -17, ticklabeloverflow: "allow" } : { ticklabelstandoff: 6 };
     const places = [...labels.keys()];
     const traces = series.map(({ name, colour, values }) => ({
       type: "bar",
@@ -30,13 +29,15 @@ export function bars(holder, { axis, stacked, views, first }) {
       hovertemplate: `%{customdata}<br>${name}: %{x:.3g}<extra></extra>`,
     }));
     const ticktext = labels.map((label) => escaped(tail(label, LONGEST)));
+    const above = (text, y) => ({ text, y, x: 0, xref: "paper", xanchor: "left", yanchor: "bottom", yshift: 6, showarrow: false });
     return draw(chart, traces, {
       height: 90 + (phone.matches ? 38 : 24) * labels.length,
       bargap: phone.matches ? 0.6 : 0.2,
       barmode: stacked ? "stack" : "group",
+      annotations: phone.matches ? ticktext.map(above) : [],
       showlegend: true,
       xaxis: { title: { text: axis }, minexponent: 6, fixedrange: true },
-      yaxis: { tickvals: places, ticktext, ...names, range: [labels.length - 0.5, phone.matches ? -0.8 : -0.5], showgrid: false, fixedrange: true },
+      yaxis: { tickvals: places, ticktext, showticklabels: !phone.matches, ticklabelstandoff: 6, range: [labels.length - 0.5, phone.matches ? -0.8 : -0.5], showgrid: false, fixedrange: true },
     });
   }
   return show(current);

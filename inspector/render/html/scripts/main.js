@@ -14,10 +14,15 @@ document.documentElement.classList.toggle("dark", dark.matches); // for DataTabl
 dark.addEventListener("change", () => dark.matches !== document.documentElement.classList.contains("dark") && !paper.matches && location.reload());
 
 // A chart keeps the width that it was drawn at, so each is drawn again for the paper, and afterwards for the screen.
+// Paper cannot scroll, so a wide table is made smaller.
 function fit(isPrinting) {
   document.body.classList.toggle("printing", isPrinting);
   for (const chart of document.querySelectorAll(".js-plotly-plot")) {
     Plotly.relayout(chart, isPrinting ? { width: chart.clientWidth } : { width: null });
+  }
+  for (const element of document.querySelectorAll("main table")) {
+    element.style.zoom = "";
+    if (isPrinting && element.offsetWidth > element.parentNode.clientWidth) element.style.zoom = (0.97 * element.parentNode.clientWidth) / element.offsetWidth;
   }
 }
 addEventListener("beforeprint", () => fit(true));
