@@ -129,7 +129,9 @@ def test_a_report_falls_back_to_a_summary_untrusted_and_in_the_default_export(la
     notebook = notebook_of("import inspector; inspector.report(inspector.demo())", "inspector.demo().errors()")
     nbformat.write(executed(notebook, folder), folder / "shared.ipynb")
 
-    exported = visit("nbconvert/html/notebooks/shared.ipynb?sanitize_html=true")  # as JupyterLab's dialog asks by default
+    exported = visit(
+        "nbconvert/html/notebooks/shared.ipynb?sanitize_html=true"
+    )  # as JupyterLab's dialog asks by default
     text = exported.inner_text("body")
     assert "convolution in blocks.0.conv2" in text
     assert "<" not in text

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch.nn import functional
@@ -13,7 +14,7 @@ from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import Node
 from inspector.numerics.blocks import numeric
-from inspector.numerics.magnitudes import errors_of
+from inspector.numerics.magnitudes import errors_of, widened
 from inspector.replay.operators import is_pointwise
 
 _ROWS, _COLUMNS, _BINS, _WORST = 32, 40, 41, 6
@@ -39,7 +40,7 @@ class Contrast:
     def worst(self, count: int) -> pd.DataFrame:
         """The elements with the largest errors; 0 asks for all that differ."""
         errors = self.errors.flatten()
-        differing = int((errors > 0).sum())
+        differing = int(errors.count_nonzero())
         return self._elements(errors.topk(min(count or differing, differing)).indices)
 
     def nonfinite(self, count: int) -> pd.DataFrame:
@@ -51,7 +52,8 @@ class Contrast:
     def _elements(self, chosen: torch.Tensor) -> pd.DataFrame:
         sides = {"device": self.actual, "reference": self.expected, "error": self.errors, "wrong": self.wrong}
         sides |= self.inputs
-        indices = torch.stack(torch.unravel_index(chosen, numeric(self.actual).shape or (1,)), -1).tolist()
+        shape = numeric(self.actual).shape or (1,)
+        indices = np.stack(np.unravel_index(chosen.cpu().numpy(), shape), -1).tolist()
         columns = {name: numeric(side).flatten()[chosen].tolist() for name, side in sides.items()}
         return pd.DataFrame({"index": indices, **columns})
 
@@ -70,13 +72,12 @@ class TensorSummary:
 
 
 def summarise(contrast: Contrast) -> TensorSummary:
-    actual, expected = numeric(contrast.actual).double(), numeric(contrast.expected).double()
-    errors = contrast.errors
-    nonfinite, differing = int((~actual.isfinite()).sum()), int((errors > 0).sum())
+    actual, expected, errors = widened(contrast.actual), widened(contrast.expected), contrast.errors
+    nonfinite, differing = actual.numel() - len(_finite(actual)), int(errors.count_nonzero())
     return TensorSummary(
         count=errors.numel(),
         differing=differing,
-        wrong=int(contrast.wrong.sum()),
+        wrong=int(contrast.wrong.count_nonzero()),
         nonfinite=nonfinite,
         maps=_maps(errors) if differing and errors.ndim else [],
         errors=_histogram({"device - reference": actual - expected}) if differing else None,
@@ -115,20 +116,28 @@ def _maps(errors: torch.Tensor) -> list[dict[str, Any]]:
 def _map(errors: torch.Tensor, down: str, across: str) -> dict[str, Any]:
     """Each cell has the worst error that it covers, in hundredths of the peak; None for a one-sided NaN or Inf."""
     block = math.ceil(errors.shape[0] / _ROWS), math.ceil(errors.shape[1] / _COLUMNS)
-    pooled = functional.max_pool2d(errors[None].double(), block, ceil_mode=True)[0]
+    pooled = functional.max_pool2d(errors[None], block, ceil_mode=True)[0].double()
     peak = float(pooled.nan_to_num(0, 0).max())
     shares = (pooled / (peak or 1) * 100).ceil().tolist()  # up, so that no error reads as none
     cells = [[int(share) if math.isfinite(share) else None for share in row] for row in shares]
     return {"cells": cells, "peak": peak, "block": block, "down": down, "across": across}
 
 
+def _finite(values: torch.Tensor) -> torch.Tensor:
+    """Flat. Picking elements is slow, and a finite sum shows that there is no need."""
+    return values.flatten() if values.sum().isfinite() else values[values.isfinite()]
+
+
 def _histogram(sides: dict[str, torch.Tensor]) -> dict[str, Any] | None:
     """Of the finite values, on bins that the sides share."""
-    finite = {name: values[values.isfinite()] for name, values in sides.items()}
+    finite = {name: _finite(values) for name, values in sides.items()}
     ends = [float(end) for values in finite.values() if len(values) for end in values.aminmax()]
     if not ends:
         return None
     low, width = min(ends), max(ends) / _BINS - min(ends) / _BINS
-    bins = {name: (values / width - low / width if width else values * 0) for name, values in finite.items()}
-    counts = {name: places.long().clamp(0, _BINS - 1).bincount().tolist() for name, places in bins.items()}
+    counts = {}
+    for name, values in finite.items():
+        wide = values.to(torch.float64, copy=True)
+        bins = wide.div_(width).sub_(low / width) if width else wide.zero_()
+        counts[name] = bins.clamp_(0, _BINS - 1).to(torch.uint8).bincount().tolist()
     return {"low": low, "width": width, "counts": counts}

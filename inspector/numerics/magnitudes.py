@@ -43,6 +43,8 @@ def spread(tensor: torch.Tensor, relative: float, typical_size: float | None = N
 def errors_of(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Each element's absolute error: 0 where both sides are the same NaN or Inf, infinite where only one is."""
     a, e = widened(actual), widened(expected)
-    error = (a - e).abs().nan_to_num(math.inf, math.inf).masked_fill((a == e) | (a.isnan() & e.isnan()), 0)
+    error = (a - e).abs_()
+    if not error.sum().isfinite():
+        error = error.nan_to_num(math.inf, math.inf).masked_fill((a == e) | (a.isnan() & e.isnan()), 0)
     # float64 cannot tell the largest integers apart.
     return error.maximum((actual != expected).to(error.dtype)) if actual.dtype == torch.int64 else error

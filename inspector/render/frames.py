@@ -116,7 +116,8 @@ def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
 
 def _caption(table: Table, cells: pd.DataFrame, which: str) -> str:
     left_out = ", ".join(str(name) for name in table.columns if name not in cells.columns)
-    return f"{counted(len(table), 'row')}{which}. Names are shortened, and a dash means no value. Select other columns by name: {left_out}."
+    forms = "Names are shortened, and a dash means no value."
+    return f"{counted(len(table), 'row')}{which}. {forms} Select other columns by name: {left_out}."
 
 
 def _says_something(column: "pd.Series[Any]") -> bool:

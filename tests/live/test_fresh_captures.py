@@ -96,3 +96,14 @@ def test_the_graph_after_transform_passes_is_the_one_replayed(tmp_path):
     assert "aten.tanh.default" in set(errors["op"])
     assert set(errors["status"]) == {"compared"}
     assert errors["rel_l2"].max() < 1e-5
+
+
+@pytest.mark.parametrize("with_program", [False, True])
+def test_each_time_step_of_a_long_lstm_is_paired_with_its_own_nodes(with_program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, inputs = torch.nn.LSTM(4, 4).eval(), (torch.randn(40, 1, 4),)
+    exec(blocks("docs/capturing.md", "python")[0], {"model": model, "inputs": inputs})
+    if not with_program:
+        (tmp_path / "model.pte").unlink()
+    diagnosis = inspector.load(tmp_path).diagnose()
+    assert (diagnosis.verdict, len(diagnosis.unchecked)) == ("healthy", 0)

@@ -290,7 +290,9 @@ def test_a_close_up_comes_into_view_and_an_old_search_is_cleared(visit):
     assert page.locator("#rows nav").evaluate("pager => getComputedStyle(pager).position") == "static"
 
     page.locator("#sections button", has_text="Errors").click()
-    page.locator("#along .barlayer .trace").nth(1).locator(".point").nth(4).click(position={"x": 3, "y": 20}, force=True)
+    page.locator("#along .barlayer .trace").nth(1).locator(".point").nth(4).click(
+        position={"x": 3, "y": 20}, force=True
+    )
     expect(page.locator("#closeup h3")).to_contain_text("blocks.0.qkv")
     expect(page.locator("#closeup .pictures")).to_be_in_viewport()
 

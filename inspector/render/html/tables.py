@@ -1,8 +1,10 @@
 """A frame as a page shows it: a text for each cell, and for numbers an order that rounding has not touched."""
 
 import math
+import re
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from inspector.render.text import cell, readable
@@ -19,12 +21,17 @@ def table_columns(frame: pd.DataFrame) -> list[dict[str, Any]]:
 
 def _ranks(values: "pd.Series[Any]", texts: list[str]) -> list[int | None] | None:
     """None for a column of words. Numbers that are text already, such as +1,200.5%, count as numbers."""
-    if not pd.api.types.is_numeric_dtype(values) or pd.api.types.is_bool_dtype(values):
-        written = pd.Series(texts, dtype=object)
-        values = pd.to_numeric(written.str.replace(r"[%,]", "", regex=True), errors="coerce")
-        if values.isna().all() or (values.isna() & (written != "-")).any():
+    if pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values):
+        numbers = values.to_numpy(float, na_value=math.nan)
+    else:
+        try:
+            numbers = np.array([math.nan if text == "-" else float(re.sub("[%,]", "", text)) for text in texts])
+        except ValueError:
             return None
-    return [None if math.isnan(rank) else int(rank) for rank in values.astype(float).rank(method="dense")]
+        if np.isnan(numbers).all():
+            return None
+    ranks = np.unique(numbers, return_inverse=True)[1] + 1
+    return [None if math.isnan(number) else int(rank) for number, rank in zip(numbers, ranks, strict=True)]
 
 
 def plotted(values: "pd.Series[Any]", digits: int = 4) -> list[float | str | None]:

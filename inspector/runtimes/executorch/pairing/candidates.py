@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from inspector.ir.graph import Graph, Node
+from inspector.runtimes.executorch.etdump.events import TensorRef, flatten
 from inspector.runtimes.executorch.etdump.runs import KERNEL_CALL, Step
 from inspector.runtimes.executorch.etrecord.record import Method
 from inspector.runtimes.executorch.pairing.links import Link, fits, is_copy, kernel_link, kernel_op, shapes_fit
@@ -35,12 +36,17 @@ def nodes_by_handle(graph: Graph) -> dict[int | None, list[Node]]:
 
 
 def kernel_choices(graph: Graph, method: Method, steps: dict[int, Step], linked: Collection[int]) -> dict[int, Choices]:
-    """By instruction, for all kernels but those that are already `linked`."""
-    by_handle = nodes_by_handle(graph)
-    plain = {
-        instruction: _fitting(graph, steps.get(instruction, Step(instruction, 0)), by_handle.get(handle, []))
-        for instruction, handle in method.kernels.items()
-    }
+    """By instruction, for all kernels but those that are already `linked`.
+
+    Look-alikes share one object. An unrolled LSTM has thousands under one handle, and each could be any of them.
+    """
+    by_handle, looks = nodes_by_handle(graph), {}
+    plain: dict[object, list[Node]] = {}
+    for instruction, handle in method.kernels.items():
+        step = steps.get(instruction, Step(instruction, 0))
+        looks[instruction] = look = handle, _look(step)
+        if look not in plain:
+            plain[look] = _fitting(graph, step, by_handle.get(handle, []))
     claimed = {node for nodes in plain.values() for node in nodes}
     delegated = {handle for delegate in method.delegates.values() for handle in delegate.handles}
     free = [node for handle, nodes in by_handle.items() for node in nodes if node not in claimed]
@@ -49,15 +55,22 @@ def kernel_choices(graph: Graph, method: Method, steps: dict[int, Step], linked:
     made_later = {
         instruction: leftovers.choices(step, method.kernels.get(instruction))
         for instruction, step in steps.items()
-        if step.kernel and not is_copy(step) and not plain.get(instruction)
+        if step.kernel and not is_copy(step) and not plain.get(looks.get(instruction))
         if instruction not in linked and instruction not in method.delegates
     }
     absorbed = {node for choices in made_later.values() for link in choices.values() for node in link.nodes}
-    found = {}
-    for instruction, nodes in plain.items():
+    shared = {}
+    for kind, nodes in plain.items():
         links = map(leftovers.with_batch_norm, [node for node in nodes if node not in absorbed] or nodes)
-        found[instruction] = {link.nodes[-1]: link for link in links}
+        shared[kind] = {link.nodes[-1]: link for link in links}
+    found = {instruction: shared[look] for instruction, look in looks.items()}
     return found | {instruction: choices for instruction, choices in made_later.items() if choices}
+
+
+def _look(step: Step) -> tuple[object, ...]:
+    """All that decides which nodes a step fits."""
+    values = tuple((one.dtype, one.shape) if isinstance(one, TensorRef) else None for one in flatten(step.values))
+    return step.call, step.kernel, step.partial, step.failed, len(step.values), values
 
 
 def _fitting(graph: Graph, step: Step, nodes: list[Node]) -> list[Node]:

@@ -7,6 +7,7 @@ are a view or a plain copy of.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from inspector.ir.graph import Graph, Node, Ref, outside_inputs, references
@@ -17,6 +18,7 @@ from inspector.runtimes.executorch.program.reader import CompiledMethod, Planned
 
 _VIEW = "executorch_prim::et_view.default"
 _KEEP_VALUES = ("view_copy", "et_view", "alias_copy", *COPIES)
+_MANY = 32  # choices, which are too many to try each, as among the time steps of an LSTM
 _SWEEPS = 4  # forwards and backwards in turn; what is still open then is settled as the instructions are linked
 
 
@@ -78,10 +80,29 @@ class Dataflow:
 
     def agreeing(self, instruction: int, choices: Choices) -> Choices:
         """All of them if none agrees, as when a pass has changed the kernel's arguments."""
+        if len(choices) > _MANY:
+            choices = self._neighbours(instruction, choices) or choices
         for test in (self._same_values, self._same_numbers):
             if len(choices) > 1:
                 choices = {node: link for node, link in choices.items() if test(instruction, link)} or choices
         return choices
+
+    def _neighbours(self, instruction: int, choices: Choices) -> Choices:
+        """Those that read or make the least used of the instruction's known values, and have its numbers."""
+        known = (self._known.get(self._origins.get(at, at)) for at in self._positions(instruction))
+        nodes = min((self._touching[origin] for origin in known if origin in self._touching), key=len, default=[])
+        near = {node: choices[node] for node in nodes if node in choices}
+        if any(link.main for link in near.values()):
+            return {}  # a fused kernel reads the value in another node than its last
+        return {node: link for node, link in near.items() if self._same_numbers(instruction, link)}
+
+    @cached_property
+    def _touching(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self._graph.nodes:
+            for origin in {origin_of(self._graph, name) for name in (*node.inputs, *node.outputs)}:
+                found.setdefault(origin, []).append(node)
+        return found
 
     def learn(self, instruction: int, link: Link) -> None:
         self._note(self._pairs(instruction, link))

@@ -123,7 +123,7 @@ def _link_in_order(
             choices = flow.agreeing(instruction, kernels[instruction]) if flow else kernels[instruction]
             # A mapped node may run twice, since a partitioner can copy it. A second copy is one that was inserted.
             may_repeat = len(choices) == 1 and instruction in method.kernels and not is_copy(step)
-            if (node := schedule.next_among(list(choices), may_repeat)) is None:
+            if (node := schedule.next_among(choices, may_repeat)) is None:
                 continue
             link = choices[node]
         if flow and link.certain:
