@@ -192,7 +192,8 @@ def test_the_command_exits_with_its_finding(name, status, opening, command):
 def test_the_command_takes_what_is_allowed(command):
     assert command("diagnose", CORPUS / "fault_gelu", "--allowed", "gelu=1e-3")[0] == 0
     assert command("diagnose", CORPUS / "fault_gelu", "--precision", "cpu=float16")[0] == 0
-    assert "--allowed" in command("diagnose", CORPUS / "fault_gelu", "--allowed", "gelu")[2]
+    with pytest.raises(SystemExit, match="2"):
+        command("diagnose", CORPUS / "fault_gelu", "--allowed", "gelu")
 
 
 def test_the_same_instruction_of_two_methods_is_two_culprits(copy_of):

@@ -161,7 +161,7 @@ def test_thresholds_come_from_pyproject_and_flags_win(command, tmp_path, monkeyp
         ("[tool.inspector]\nmax-slowdwn = 0.1", "did you mean max-slowdown?"),
         ("[tool.inspecter]\nwarmup = 1", "did you mean [tool.inspector]?"),
         ("[tools.inspector]\nwarmup = 1", "did you mean [tool.inspector]?"),
-        ("[tool.inspector]\nwarmup = true", "give a whole number"),
+        ("[tool.inspector]\nwarmup = true", "is not a whole number"),
         ("[tool.inspector]\nmax-error = -1", "from 0 up"),
         ("[tool.inspector", "cannot be read as TOML"),
     ],
