@@ -10,7 +10,7 @@ demo: .venv/installed
 
 # JupyterLab refuses to run as root, as one is in most containers, unless it is told to.
 notebook: .venv/installed-notebook
-	$(BIN)/jupyter lab --allow-root --notebook-dir . $(JUPYTER_FLAGS) notebooks/first_look.ipynb
+	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/first_look.ipynb $(JUPYTER_FLAGS)
 
 notebook-outputs: .venv/installed-dev
 	$(BIN)/python tests/support/documents.py

@@ -27,7 +27,7 @@ def kinds(notebook):
 
 
 def verdicts(notebook):
-    text = "\n".join(output.data["text/plain"] for output in outputs_of(notebook))
+    text = "\n".join(output.data["text/plain"] for output in outputs_of(notebook) if "data" in output)
     return re.findall(r"^(?:FAULTY: [^;]*|HEALTHY|\d\. \w+ in [\w.]+)", text, re.MULTILINE)
 
 
@@ -35,7 +35,7 @@ def verdicts(notebook):
 def test_a_notebook_gives_the_outputs_that_it_was_committed_with(path):
     committed, fresh = nbformat.read(path, as_version=4), executed(nbformat.read(path, as_version=4))
     assert kinds(fresh) == kinds(committed) != []
-    assert ["stream"] not in kinds(fresh)
+    assert all(output.get("name") != "stderr" for output in outputs_of(fresh))
     assert verdicts(fresh) == verdicts(committed) != []
 
 
@@ -111,7 +111,7 @@ def run_all(page):
 
 def test_the_first_notebook_reads_well_untrusted_and_then_runs(lab):
     visit, _ = lab
-    page = visit("lab/workspaces/first/tree/notebooks/first_look.ipynb")
+    page = visit("")
     for _ in ("as committed, which is untrusted", "once run"):
         label, value = (page.get_by_text(text, exact=True).first for text in ("source", "make_corpus.py:17"))
         expect(value).to_be_visible()

@@ -134,7 +134,7 @@ def job_for(model: Model, inputs: Any, target: Target, repeats: int = 1) -> Job:
     """Exports the model, and runs it eagerly, for the export to be checked against."""
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module or an ExportedProgram")
-    if not callable(target):
+    if not callable(target) or isinstance(target, torch.nn.Module):
         raise InspectorError(f"the target is a {type(target).__name__}; give one such as inspector.targets.eager()")
     if any(target is getattr(targets, name) for name in targets.__all__):
         raise InspectorError(f"that function makes a target, so call it: {target.__name__}()")
@@ -145,9 +145,10 @@ def job_for(model: Model, inputs: Any, target: Target, repeats: int = 1) -> Job:
         return Job(exported(model, *calls[0]), calls, target, [])
     model = _uncompiled(model)
     _warn_of_training(model)
+    eager_outputs = _eager_outputs(model, calls)  # first, or wrong inputs would be blamed on the export
     with _restored(model):
         program = exported(model, *calls[0])
-    return Job(program, calls, target, _eager_outputs(model, calls))
+    return Job(program, calls, target, eager_outputs)
 
 
 def _eager_outputs(model: torch.nn.Module, calls: list[Call]) -> list[list[torch.Tensor]]:
@@ -157,8 +158,12 @@ def _eager_outputs(model: torch.nn.Module, calls: list[Call]) -> list[list[torch
             try:
                 outputs = torch.func.functional_call(model, buffers, *copied(call, to_host=False))
             except Exception as error:  # the model may raise any kind
+                form = (
+                    ". A list has one entry for each run, and a tuple has one run's arguments" if len(calls) > 1 else ""
+                )
                 raise InspectorError(
-                    f"the model itself fails on the inputs of run {run}: {first_line(error)}; give inputs that it takes"
+                    f"the model itself fails on the inputs of run {run}: {first_line(error)}; "
+                    f"give inputs that it takes{form}"
                 ) from error
             found.append([leaf.clone() for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)])
     return found

@@ -17,7 +17,7 @@ from inspector.capturing.capture import capture_on_target, job_for
 from inspector.capturing.on_target import Job, TargetError
 from inspector.capturing.taps import Model, candidates, module_borders
 from inspector.dump import session_of
-from inspector.exceptions import public
+from inspector.exceptions import public, worded
 from inspector.ir.graph import MOST_LAYERS
 from inspector.numerics.metrics import relative_error
 from inspector.progress import progress
@@ -29,6 +29,7 @@ from inspector.targets.runner import Target
 _TIGHT = 1e-3
 # Each capture costs a lowering, so a search for a fused group ends after so many.
 _MOST_CAPTURES = 24
+_CHECK = "check that the target reads this layer's weights and arguments as they are"
 
 
 @public
@@ -64,10 +65,13 @@ def located(
         findings = search.best.findings  # while its files are there
     notes = [*findings.notes, *search.notes]
     if folder is not None:
-        notes.append(f"This is the diagnosis of {search.best.folder}.")
+        notes.append(f"For its tables, a report or a repro, load the capture that was diagnosed: {search.best.folder}.")
     rows = findings.rows
     # The search has been made, so a fault that is still wide gets the remedy for its cause.
-    remedies = rows["remedy"].mask(rows["stage"] == KERNEL, rows["cause"].map(remedy_for))
+    remedies = rows["remedy"].mask(rows["stage"] == KERNEL, [remedy_for(cause, _CHECK) for cause in rows["cause"]])
+    if folder is None:
+        hint = f", from the capture that {worded('folder=', '--output')} keeps"
+        remedies = remedies.map(lambda text: text + hint if text.endswith("repro writes") else text)
     return replace(findings, notes=notes, rows=rows.assign(remedy=remedies))
 
 

@@ -35,7 +35,7 @@ def exported(model: Model, arguments: tuple[Any, ...], keywords: Mapping[str, An
     except Exception as error:  # the exporter raises many kinds, and so may the model
         raise InspectorError(
             f"torch.export cannot export the model: {first_line(error)}. Give an ExportedProgram of your own, or the "
-            "submodule that you suspect; capture without on= and diff need no export"
+            "submodule that you suspect. Or capture it on each device without on=, and diff the two"
         ) from error
 
 

@@ -115,8 +115,8 @@ def _headline(findings: Findings) -> str:
 def _blind_spot(row: dict[str, Any] | None) -> str:
     if row is None or not row["allowed"]:
         return ""
-    where = f"{number(row['allowed'])}, at {place(row)}"
-    return f" A fault within an output's bound would have gone unseen; the widest is a relative error of {where}."
+    most = f"a relative error of {number(row['allowed'])}, at {place(row)}"
+    return f" A fault no larger than rounding would have gone unseen: the most that was allowed is {most}."
 
 
 def place(row: Any) -> str:
@@ -174,7 +174,8 @@ def _culprit_facts(rows: pd.DataFrame, run_count: int) -> list[tuple[str, str]]:
     facts = [("layers", layer_list(row["layers"]))] if len(row["layers"]) > 1 else []
     error = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
     if not row["introduced"] > row["allowed"]:
-        error = "some elements are wrong" + (f", though overall it only {error}" if row["introduced"] > 0 else "")
+        error = "some elements are wrong, though the relative error of its finite ones is within what is allowed"
+        error = error if row["introduced"] > 0 else "some elements are wrong"
     facts.append(("error", error + (f", in {_runs(rows['run'])}" if run_count > 1 else "")))
     facts.append(("cause", f"{row['cause']}: {row['evidence']}"))
     share = row["impact"]

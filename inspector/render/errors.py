@@ -1,6 +1,8 @@
 """An error table in words: the rows that matter most first, and a line on what is left out."""
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from inspector.ir.graph import MOST_LAYERS, common_module
 from inspector.numerics.names import COMPARED, LIKENESSES
@@ -19,7 +21,7 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
         lines.append(f"{counted(nonfinite, 'output')} with NaN or Inf; metrics cover the finite pairs.")
     if faulty := int(errors["faulty"].sum()):
         lines.append(f"{counted(faulty, 'output')}, marked !, added more error than allowed; diagnose explains.")
-    is_empty = compared["shape"].map(lambda shape: 0 in shape).astype(bool)
+    is_empty = empty_outputs(compared)
     if is_empty.any():
         lines[0] += f" The {is_empty.sum():,} with no elements are not listed."
     compared = compared[~is_empty]
@@ -47,6 +49,12 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
         axis=1,
     )
     return "\n".join([*lines, "", paragraph(f"Device against {against}, {order}:"), top_rows(shown, top)])
+
+
+def empty_outputs(errors: pd.DataFrame) -> NDArray[np.bool_]:
+    """The rows of tensors with no elements, such as two of batch norm's three outputs."""
+    shapes = errors.get("shape", [None] * len(errors))
+    return np.array([isinstance(shape, tuple) and 0 in shape for shape in shapes], bool)
 
 
 def as_delegates(errors: pd.DataFrame) -> pd.DataFrame:

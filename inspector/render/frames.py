@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from inspector.numerics.names import COMPARED
-from inspector.render.errors import as_delegates
+from inspector.render.errors import as_delegates, empty_outputs
 from inspector.render.html.page import frame_html
-from inspector.render.text import WIDTH, cell, counted, paragraph, readable
+from inspector.render.text import WIDTH, cell, counted, paragraph, readable, short_op
 
 # The main columns of each table, in the order shown.
 _WHERE = ("instruction", "module", "op")
@@ -95,14 +95,16 @@ def _is_abridged(table: Table) -> bool:
 
 def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
     """The cells as text, which of their rows are at fault, and in words which rows they are."""
-    frame = pd.DataFrame(table).reset_index(drop=True)
+    is_empty = empty_outputs(table)
+    is_empty &= "faulty" in table and not is_empty.all()
+    frame, labels = pd.DataFrame(table)[~is_empty].reset_index(drop=True), table.index[~is_empty]
     columns = [name for name in table.main_columns if name in frame and _says_something(frame[name])]
     columns += [name for name in frame.columns if name not in table.column_types]  # the user's own
     marked = pd.Series(False, frame.index)
     for name in _ALARMS.keys() & set(frame.columns):
         marked |= (frame[name] == _ALARMS[name]).fillna(False)
     positions, which = _rows(frame, marked)
-    texts = _texts(frame.iloc[positions], columns).set_axis([str(label) for label in table.index[positions]])
+    texts = _texts(frame.iloc[positions], columns).set_axis([str(label) for label in labels[positions]])
 
     rows, flags = [], []
     for place, position in enumerate(positions):
@@ -111,13 +113,19 @@ def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
             flags.append(False)
         rows.append(texts.iloc[place])
         flags.append(bool(marked[position]))
+    if is_empty.any():
+        which += f"; {is_empty.sum():,} for empty tensors are not shown"
     return pd.DataFrame(rows), flags, which
 
 
 def _caption(table: Table, cells: pd.DataFrame, which: str) -> str:
     left_out = ", ".join(str(name) for name in table.columns if name not in cells.columns)
-    forms = "Names are shortened, and a dash means no value."
-    return f"{counted(len(table), 'row')}{which}. {forms} Select other columns by name: {left_out}."
+    shortened = (op for op in table.get("op", ()) if isinstance(op, str) and op != short_op(op))
+    op = next(shortened, None)
+    forms = [f"{short_op(op)} is {op!r}"] if op else []
+    forms += ["(model) is ''"] if "module" in cells and (cells["module"] == "(model)").any() else []
+    filtering = f" To filter, use the full values: {', and '.join(forms)}." if forms else ""
+    return f"{counted(len(table), 'row')}{which}.{filtering} Select other columns by name: {left_out}."
 
 
 def _says_something(column: "pd.Series[Any]") -> bool:
@@ -148,5 +156,8 @@ def _texts(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
         rows = rows.assign(op=rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"]))
     if "cosine" in rows:  # three digits would make nearly all of them 1
         rows = rows.assign(cosine=rows["cosine"].map("{:.6f}".format, na_action="ignore"))
+    outputs = rows.get("output") if "op" in columns and "output" not in columns else None
     rows = readable(rows[columns].astype(object))
+    if outputs is not None:
+        rows["op"] = rows["op"].mask(outputs.fillna(0) > 0, rows["op"].astype(str) + "[" + outputs.astype(str) + "]")
     return pd.DataFrame({name: [cell(value) for value in rows[name].tolist()] for name in columns})

@@ -32,7 +32,9 @@ def printable(text: object) -> str:
 def first_line(error: BaseException) -> str:
     """Of another library's error, for a message of ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {lines[0][:300].rstrip('.')}" if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return f"{type(error).__name__}: {textwrap.shorten(lines[0], 300, placeholder=' …').rstrip('.')}"
 
 
 def paragraph(text: str, lead: str = "") -> str:

@@ -15,6 +15,8 @@ from inspector.targets.runner import Runner, Target
 
 def eager(*, device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Target:
     """Runs the program operator by operator on `device`, with `dtype` in place of float32."""
+    if not isinstance(dtype, torch.dtype | None):
+        raise InspectorError(f"dtype is {dtype!r}; give one of torch's, such as torch.float16")
     try:
         torch.empty(0, device=device, dtype=dtype)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

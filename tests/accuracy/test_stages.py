@@ -131,7 +131,7 @@ class TestHealthyNeedsEveryLink:
     def test_it_says_how_large_a_fault_could_hide_and_where(self):
         errors, text = load("cnn_int8_xnnpack").errors(), " ".join(repr(load("cnn_int8_xnnpack").diagnose()).split())
         widest = errors.loc[errors["allowed"].idxmax()]
-        size, instruction = re.search(r"widest is a relative error of (\S+), at .*instruction (\d+)", text).groups()
+        size, instruction = re.search(r"allowed is a relative error of (\S+), at .*instruction (\d+)", text).groups()
         assert (float(size), int(instruction)) == (pytest.approx(widest["allowed"], rel=0.3), widest["instruction"])
 
     def test_a_nan_of_the_models_own_is_not_headlined_as_healthy(self):

@@ -317,3 +317,16 @@ class TestCompiledModels:
             compiled(X)
         assert files
         assert not any("/inspector/" in trace for trace in files)
+
+
+def test_a_newcomers_mistakes_are_named():
+    model, x, eager = torch.nn.Linear(2, 2).eval(), torch.ones(2), inspector.targets.eager
+    mistakes = {
+        "such as torch.float16": lambda: eager(dtype="float16"),
+        "the target is a Linear": lambda: inspector.locate(model, x, on=model),
+        "the model itself fails on the inputs": lambda: inspector.locate(model, x.long(), on=eager()),
+        "A list has one entry for each run": lambda: inspector.locate(model, [x, 1.0], on=eager()),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(inspector.InspectorError, match=message):
+            mistake()

@@ -32,6 +32,15 @@ def test_a_long_error_table_shows_its_faults_and_their_errors(errors):
         assert max(map(len, repr(table).splitlines())) <= 100
 
 
+def test_what_is_shortened_or_left_out_is_said():
+    errors = inspector.demo().errors()
+    assert "layer_norm[2]" in shown(errors)["op"].tolist()
+    assert len(shown(errors)) == len(errors) - 8
+    caption = " ".join(repr(errors).split())
+    assert "8 for empty tensors are not shown" in caption
+    assert "convolution is 'aten.convolution.default', and (model) is ''" in caption
+
+
 def test_chosen_and_added_columns_are_shown(errors):
     assert "aten.embedding.default" in errors[["op", "mse"]]._repr_html_()
     assert "ratio" in shown(errors.assign(ratio=errors["introduced"] / errors["allowed"]))

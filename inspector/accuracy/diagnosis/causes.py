@@ -33,8 +33,9 @@ _REMEDIES = {
 }
 
 
-def remedy_for(cause: str) -> str:
-    return _REMEDIES.get(cause, f"check that the program has the record's weights; if it does, {_REPORT}")
+def remedy_for(cause: str, first_check: str = "check that the program has the record's weights") -> str:
+    """`first_check` is for a cause with no remedy of its own."""
+    return _REMEDIES.get(cause, f"{first_check}; if it does, {_REPORT}")
 
 
 def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:

@@ -18,7 +18,9 @@ from inspector.accuracy.stages.failure import failure_finding, unstarted_finding
 from inspector.accuracy.stages.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding, Place
 from inspector.accuracy.stages.inputs import refusal_finding, size_finding
 from inspector.accuracy.tables import as_table, check_of, error_row, labels
+from inspector.backends.in_process import torch_backend
 from inspector.backends.registry import target_for
+from inspector.exceptions import option
 from inspector.ir.graph import Origin, Ref, common_module
 from inspector.ir.recording import CONSTANT, Run
 from inspector.ir.trace import DELEGATE, INSIDE_DELEGATE, Observation, Trace, ValueKey
@@ -97,9 +99,11 @@ def examine(results: RunResults) -> Findings:
 
 def _narrow_note(backend: str | None, types: set[str]) -> str:
     coarsest = "bfloat16" if "bfloat16" in types else "float16"
+    if backend == torch_backend("cpu", coarsest):  # the user asked for that type
+        return f"Each layer is allowed the rounding of {coarsest}, which hides smaller faults."
     return (
         f"{backend} is off by as much as computing in {coarsest} explains, so it is judged at that precision, which "
-        "hides smaller faults. If it should compute in float32, state that precision."
+        f"hides smaller faults. If it should compute in float32, say so with {option('precision')}."
     )
 
 

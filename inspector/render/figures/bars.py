@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from inspector.exceptions import InspectorError
 from inspector.numerics.names import LIKENESSES, METRICS
 from inspector.render import palette
-from inspector.render.errors import as_delegates, suspect
+from inspector.render.errors import as_delegates, empty_outputs, suspect
 from inspector.render.exports import numeric_column
 from inspector.render.figures import style
 from inspector.render.text import counted, module_name, number, short_op
@@ -45,7 +45,7 @@ class _Rows:
 
 def bars_figure(frame: pd.DataFrame, metric: str, ax: Axes | None, log: bool | None) -> Figure:
     numeric_column(frame, metric)  # a wrong name is the likelier mistake
-    is_empty = np.array([isinstance(shape, tuple) and 0 in shape for shape in frame.get("shape", [None] * len(frame))])
+    is_empty = empty_outputs(frame)
     if is_empty.all():
         raise InspectorError("the table has no rows to plot")
     frame = frame[~is_empty]

@@ -9,14 +9,14 @@ from inspector.accuracy.tensor_summary import TensorSummary
 from inspector.ir.trace import Trace
 from inspector.numerics.names import COMPARED
 from inspector.render.closeup import worst_cells
-from inspector.render.errors import as_delegates
+from inspector.render.errors import as_delegates, empty_outputs
 from inspector.render.html.tables import plotted, table_columns
 
 
 def operators(errors: pd.DataFrame, trace: Trace, closeups: RunCloseups) -> dict[str, Any] | None:
     """`errors` has a row for each of the trace's observations. The result names its table's rows by position."""
     keys = [one.key if trace.observed.get(one.key) is one else None for one in trace.observations]
-    is_empty = errors["shape"].map(lambda shape: isinstance(shape, tuple) and 0 in shape)
+    is_empty = empty_outputs(errors)
     errors = errors.assign(key=pd.Series(keys, dtype=object))[~is_empty].reset_index(drop=True)
     if errors.empty:
         return None
