@@ -32,6 +32,7 @@ os.environ["CI"] = "true"  # OpenVINO then sends no usage statistics
 RESULTS = ROOT / "build" / "locate.jsonl"
 SMALL, PRETRAINED = ("residual", "mobile", "encoder", "llama"), ("resnet50", "minilm")
 BACKENDS = ("XNNPACK float32", "XNNPACK float16", "XNNPACK int8", "OpenVINO", "ONNX Runtime", "torch.compile")
+INERT = 1e-5  # a change in the float32 output that is only rounding, as from a key's bias, which softmax cancels
 BROKEN = 1  # a relative error that no rounding explains
 SENTENCE = "A fault in one layer of a deep model makes every layer after it wrong, so the first is hard to find."
 
@@ -127,16 +128,15 @@ def device_error(model, inputs: tuple, target) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
-def trial(model, inputs, program, backend: str, fault: str, chooser: random.Random) -> dict:
-    """With no module if the fault has no place in the model where it changes the output."""
+def trial(model, inputs, witness, backend: str, fault: str, chooser: random.Random) -> dict:
+    """With no module if the fault has no place where it changes the output of the `witness`, a program and its inputs."""
+    program = witness[0]
     target, row = target_for(backend), {"module": None}
     if fault != "none":
         places, plant = FAULTS[fault]
         nodes = places(program)
-        effects = (
-            (node, output_error(program, inputs, plant, node.name)) for node in chooser.sample(nodes, len(nodes))[:4]
-        )
-        node, error = next((pair for pair in effects if pair[1] > 0), (None, 0))
+        effects = ((node, output_error(*witness, plant, node.name)) for node in chooser.sample(nodes, len(nodes))[:4])
+        node, error = next((pair for pair in effects if pair[1] > INERT), (None, 0))
         if node is None:
             return row
         target, row = faulty(target, plant, node.name), {"module": module_of(node), "output_error": error}
@@ -162,18 +162,26 @@ def run(arguments: argparse.Namespace) -> None:
     for name in arguments.models:
         for backend in arguments.backends:
             model, inputs = prepared(name, backend, arguments.seed)
-            program = exported(model, inputs, {})
+            exact = prepared(name, BACKENDS[0], arguments.seed) if backend.endswith("float16") else (model, inputs)
+            witness = exported(*exact, {}), exact[1]
             for fault in arguments.faults:
                 key = {"model": name, "backend": backend, "fault": fault, "seed": arguments.seed}
                 if not any(key.items() <= row.items() for row in results()):
-                    row = key | trial(model, inputs, program, backend, fault, random.Random(str(key)))
+                    row = key | trial(model, inputs, witness, backend, fault, random.Random(str(key)))
                     with RESULTS.open("a") as file:
                         file.write(json.dumps(row) + "\n")
                     print({column: value for column, value in row.items() if column != "text"}, flush=True)
 
 
+def own_bugs(row: dict) -> list:
+    """The culprits of the same model and backend with nothing planted, if plain torch shows that run to be broken."""
+    same = (one for one in results() if all(one[key] == row[key] for key in ("model", "backend", "seed")))
+    return next((one["culprits"] for one in same if one["fault"] == "none" and not one["output_error"] < BROKEN), [])
+
+
 def scored(row: dict) -> dict:
     hits = [layers for layers in row["culprits"] if row["module"] in layers]
+    true_alarms = [layers for layers in row["culprits"] if layers in own_bugs(row) and layers not in hits]
     is_sound = row["fault"] == "none" and row["output_error"] < BROKEN
     is_own_bug = row["fault"] == "none" and not is_sound
     return {
@@ -184,7 +192,7 @@ def scored(row: dict) -> dict:
         "of those, pretrained": row["fault"] != "none" and row["model"] in PRETRAINED,
         "found": bool(hits),
         "pinned": any(len(layers) <= 3 for layers in hits),
-        "false alarms": 0 if is_own_bug else len(row["stages"]) - len(hits),
+        "false alarms": 0 if is_own_bug else len(row["stages"]) - len(hits) - len(true_alarms),
         "the runtime's own bugs": is_own_bug,
     }
 

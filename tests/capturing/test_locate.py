@@ -330,3 +330,20 @@ def test_a_newcomers_mistakes_are_named():
     for message, mistake in mistakes.items():
         with pytest.raises(inspector.InspectorError, match=message):
             mistake()
+
+
+def test_attention_that_rounds_its_scores_to_bfloat16_is_sound():
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    def stepwise(*inputs):
+        q, k, v = (tensor.bfloat16() for tensor in inputs)
+        return ((q @ k.mT / 8).softmax(-1) @ v).float()
+
+    torch.manual_seed(0)
+    shared = torch.randn(1, 4, 1, 64)  # as in trained models, it makes every score large
+    inputs = tuple(shared + torch.randn(1, 4, 32, 64) * 0.5 for _ in range(2)) + (torch.randn(1, 4, 32, 64),)
+    assert inspector.locate(Attention().eval(), inputs, on=lambda _: stepwise).verdict == "healthy"
+    wrong = inspector.locate(Attention().eval(), inputs, on=lambda _: lambda q, k, v: stepwise(q * 1.2, k, v))
+    assert wrong.verdict == "faulty"

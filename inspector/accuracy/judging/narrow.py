@@ -12,7 +12,7 @@ import torch
 
 from inspector.accuracy.judging.rounding import rounding, sum_length
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.judging.verdict import ErrorBounds, Verdict
+from inspector.accuracy.judging.verdict import ErrorBounds, Verdict, with_neighbours
 from inspector.backends.registry import backend_for
 from inspector.ir.graph import HALF_TYPES, Node, Values
 from inspector.ir.trace import DELEGATE
@@ -62,7 +62,8 @@ def check_in(subgraph: Subgraph, dtype: torch.dtype | None) -> Verdict | None:
     replay_error = norm(torch.stack(errors)) / math.sqrt(_REPLAYS) / (finite_norm(subgraph.expected) or 1)
     replay_error = max(replay_error, rounding(dtype or subgraph.expected.dtype))
     safety_factor = _WHOLE + _FEW_ELEMENTS / math.sqrt(max(subgraph.expected.numel(), 1))
-    limits = _ELEMENT * torch.stack([*errors, bounds.element_errors(replay_error)]).amax(0)
+    deviations = with_neighbours(torch.stack(errors).amax(0))
+    limits = _ELEMENT * deviations.maximum(bounds.element_errors(replay_error))
     return bounds.verdict(safety_factor * replay_error, limits.clone)
 
 
@@ -75,6 +76,8 @@ class _Rounder:
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
         operands = {name: self._rounded(name, values[name]) for name in node.inputs}
+        if node.info.is_attention:
+            operands |= {name: self._by_row(name, operands[name]) for name in node.inputs[:3]}
         results = self._evaluate(node, operands)
         is_wide = node.family in backend_for(self._subgraph.observation.backend).float32_sums
         length = sum_length(node, operands, results) if torch.is_tensor(results[0]) and not is_wide else 0
@@ -92,6 +95,13 @@ class _Rounder:
     def _rounded(self, name: str, value: Any) -> Any:
         dtype = self._type_of(name, value)
         return value if dtype is None else value.to(dtype).float()
+
+    def _by_row(self, name: str, value: Any) -> Any:
+        """Attention rounds its scores and its weights on the way. Moving whole keys and values has the same effect."""
+        if (dtype := self._type_of(name, value)) is None:
+            return value
+        shift = torch.rand((*value.shape[:-1], 1), generator=self._generator) - 0.5
+        return value * (1 + shift * torch.finfo(dtype).eps)
 
     def _moved(self, name: str, value: Any, length: int) -> Any:
         if (dtype := self._type_of(name, value)) is None:

@@ -121,15 +121,19 @@ def _probed_limits(deviations: torch.Tensor, is_quantized: bool, is_continuous: 
     """From the most that probes moved each element, how far each may be off."""
     if not deviations.numel():
         return deviations
-    finite = deviations.nan_to_num(0, 0, 0)
     if is_quantized:
-        return deviations.clamp(min=_WORST_STEP * float(finite.max()))
+        return deviations.clamp(min=_WORST_STEP * float(deviations.nan_to_num(0, 0, 0).max()))
     if not is_continuous:
         return deviations
-    if deviations.ndim:  # a few probes say little about one element, and more about its row
-        rows = torch.linalg.vector_norm(finite, dim=-1, keepdim=True, dtype=torch.float64)
-        deviations = deviations.maximum((rows / math.sqrt(deviations.shape[-1])).to(deviations.dtype))
-    return _ELEMENT * deviations
+    return _ELEMENT * with_neighbours(deviations)
+
+
+def with_neighbours(deviations: torch.Tensor) -> torch.Tensor:
+    """Each is raised to the root mean square of its row. A few draws say little about one element, and more of many."""
+    if not (deviations.ndim and deviations.numel()):
+        return deviations
+    rows = torch.linalg.vector_norm(deviations.nan_to_num(0, 0, 0), dim=-1, keepdim=True, dtype=torch.float64)
+    return deviations.maximum((rows / math.sqrt(deviations.shape[-1])).to(deviations.dtype))
 
 
 def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> Verdict:
