@@ -129,7 +129,7 @@ def device_error(model, inputs: tuple, target) -> float:
 
 
 def trial(model, inputs, witness, backend: str, fault: str, chooser: random.Random) -> dict:
-    """With no module if the fault has no place where it changes the output of the `witness`, a program and its inputs."""
+    """With no module if the fault nowhere changes the output of the `witness`, a program with its inputs."""
     program = witness[0]
     target, row = target_for(backend), {"module": None}
     if fault != "none":

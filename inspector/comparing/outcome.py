@@ -19,6 +19,7 @@ from inspector.numerics.metrics import Scan, measure
 from inspector.numerics.names import COMPARED, METRICS, ONLY_ACTUAL, ONLY_EXPECTED
 
 WORST = 10
+_TINY = 4096  # elements; so few are copied sooner than listed
 
 Worst = dict[str, list[dict[str, Any]]]  # the elements with the largest errors, by "abs" and by "rel"
 
@@ -69,12 +70,13 @@ def hold(path: str, actual: Any, expected: Any, tolerance: Tolerance, inputs: di
     metrics |= {bound.name: float(bound.function(a, reference)) for bound in rules.bounds(tolerance) if bound.function}
     failures, remedies = _judge(scan, metrics, tolerance, a.dtype)
     is_wrong = bool(failures or scan.mismatches)
-    # For a small tensor, listing costs more than the scan, and few of thousands are ever shown.
-    can_wait = is_wrong and len(scan.blocks) == 1 and not inputs
+    # For a small tensor, listing its worst elements costs more than the scan, and few of thousands are ever shown.
+    is_tiny = a.numel() <= _TINY and a.is_cpu and e.is_cpu
+    can_wait = (is_wrong or is_tiny) and len(scan.blocks) == 1 and not inputs
     listed = None if can_wait else _worst(scan, numeric(a).shape, inputs)
     count = len(scan.blocks.sides[0])
     outcome = Outcome(COMPARED, failures, metrics, count, listed, remedies, a, e, reference, closeness, quantized)
-    return with_copies(outcome) if is_wrong else outcome
+    return with_copies(outcome) if is_wrong or can_wait else outcome
 
 
 def _unlike(path: str, actual: Any, expected: Any) -> Outcome:

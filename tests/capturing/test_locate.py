@@ -343,7 +343,7 @@ def test_attention_that_rounds_its_scores_to_bfloat16_is_sound():
 
     torch.manual_seed(0)
     shared = torch.randn(1, 4, 1, 64)  # as in trained models, it makes every score large
-    inputs = tuple(shared + torch.randn(1, 4, 32, 64) * 0.5 for _ in range(2)) + (torch.randn(1, 4, 32, 64),)
+    inputs = (*(shared + torch.randn(1, 4, 32, 64) * 0.5 for _ in range(2)), torch.randn(1, 4, 32, 64))
     assert inspector.locate(Attention().eval(), inputs, on=lambda _: stepwise).verdict == "healthy"
     wrong = inspector.locate(Attention().eval(), inputs, on=lambda _: lambda q, k, v: stepwise(q * 1.2, k, v))
     assert wrong.verdict == "faulty"
