@@ -34,7 +34,7 @@ bindings: .venv-runtime/installed
 	$(RUNTIME)/python schema/generate.py
 
 bench: .venv-runtime/installed
-	for name in speed cost compare keep_float advice tokens; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
+	for name in speed cost compare advice tokens; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 # Its captures take 20 GB of disk, and the largest needs over 8 GB of memory to make.
 bench-scale: .venv-runtime/installed
