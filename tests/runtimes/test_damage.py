@@ -2,6 +2,7 @@
 
 import json
 import random
+import warnings
 
 import dump_builder
 import pytest
@@ -40,6 +41,13 @@ def test_flipped_files_through_every_question(target):
     seeds = targets.seeds(target)
     damaged = (flipped(seeds[seed % len(seeds)].ljust(4), seed, spare=3) for seed in range(150))
     assert set(map(getattr(targets, target), damaged)) == {True, False}
+
+
+def test_a_graph_that_returns_what_nothing_makes_is_refused(copy_of):
+    folder = copy_of("cnn")
+    edit_nodes(folder, lambda nodes: list(nodes.values())[-1].update(outputs=[{"as_int": 2}]))
+    with pytest.raises(inspector.InspectorError, match="which nothing makes"), warnings.catch_warnings(action="ignore"):
+        inspector.load(folder).errors()
 
 
 def test_an_unknown_event_kind_and_field_cost_nothing_else(monkeypatch):

@@ -1,6 +1,6 @@
 """Quantized models in the forms that users make them: `python quantized.py FOLDER CASE...`.
 
-`minilm` needs transformers. Each capture also keeps the float model's outputs, as float_outputs.pt.
+Each capture also keeps the float model's outputs, as float_outputs.pt.
 """
 
 import copy
@@ -9,7 +9,6 @@ from collections.abc import Collection
 from pathlib import Path
 
 import executorch.kernels.quantized  # noqa: F401  (registers the out variants)
-import make_corpus
 import torch
 from capture import shorten_source_paths
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -18,12 +17,6 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-TEXT = (
-    "The bridge over the river was closed for repairs, so the buses took the long road round the harbour. "
-    "Stir the flour into the melted butter, then add the milk a little at a time until the sauce is smooth. "
-    "After three failed launches the engineers traced the fault to a single valve that froze on the pad."
-)
 
 
 class LayerQuantizer(xq.XNNPACKQuantizer):
@@ -73,19 +66,6 @@ def run(model, quantized, runs, folder: Path, *, xnnpack=True, float_graph=False
     torch.save([model(*inputs) for inputs in runs], folder / "float_outputs.pt")
 
 
-def minilm(folder: Path, keep_float: Collection[str] = (), text: bool = False) -> None:
-    """On the 64 random tokens of make_corpus.py's MiniLM cases, or on 64 tokens of `text`."""
-    torch.manual_seed(0)
-    model, inputs = make_corpus.minilm()
-    if text:
-        import transformers
-
-        tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-        inputs = (tokenizer(TEXT, return_tensors="pt", max_length=64, truncation=True).input_ids,)
-    quantized = quantize(model.eval(), [inputs], dynamic=True, keep_float=keep_float)
-    run(model, quantized, [inputs], folder, buffer_bytes=200 << 20)
-
-
 class Troubled(nn.Module):
     """`wide` has one output channel far larger than the rest, and `spiky` makes a few very large activations."""
 
@@ -132,7 +112,6 @@ def int4_by_group(folder: Path, **options) -> None:
 
 
 CASES = {
-    "minilm": minilm,
     "troubled": lambda folder: troubled(folder, xnnpack=False, float_graph=True),
     "troubled_xnnpack": troubled,
     "troubled_kept": lambda folder: troubled(folder, keep_float=["wide", "spiky"]),

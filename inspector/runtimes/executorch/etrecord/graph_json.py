@@ -124,6 +124,9 @@ def _check_flow(graph: Graph) -> None:
         if not known.isdisjoint(node.outputs) or len(set(node.outputs)) < len(node.outputs):
             raise ValueError(f"{node.name} makes a value that is already in use")
         known.update(node.outputs)
+    made = {placeholder.name for placeholder in graph.placeholders}.union(*(node.outputs for node in graph.nodes))
+    if missing := graph.returned - made:
+        raise ValueError(f"it returns {min(missing)}, which nothing makes")
 
 
 def read_number(value: Any) -> int:
