@@ -23,6 +23,9 @@ from inspector.replay.interpreter import in_float32
 # more it varies, so it may be 1.5 + 3 / sqrt(elements) times theirs. OpenVINO in bfloat16 had 0.9 times.
 _WHOLE, _FEW_ELEMENTS = 1.5, 3
 _ELEMENT = 8  # one element may have this many times the replays' error
+# Or this many times their worst in its channel. A batch norm gives each channel an error of its own size, and a ReLU
+# hides most of that from the replays. The worst of thousands is about 4 deviations, so this is as wide as the above.
+_CHANNEL = 3
 _REPLAYS = 6
 # A float16 sum of K terms is off by this many sqrt(K) units of roundoff, as measured on a kernel that sums in
 # float16. GPUs may do that. bfloat16 is always summed in float32.
@@ -62,8 +65,10 @@ def check_in(subgraph: Subgraph, dtype: torch.dtype | None) -> Verdict | None:
     replay_error = norm(torch.stack(errors)) / math.sqrt(_REPLAYS) / (finite_norm(subgraph.expected) or 1)
     replay_error = max(replay_error, rounding(dtype or subgraph.expected.dtype))
     safety_factor = _WHOLE + _FEW_ELEMENTS / math.sqrt(max(subgraph.expected.numel(), 1))
-    deviations = with_neighbours(torch.stack(errors).amax(0))
-    limits = _ELEMENT * deviations.maximum(bounds.element_errors(replay_error))
+    deviations = torch.stack(errors).amax(0)
+    limits = _ELEMENT * with_neighbours(deviations).maximum(bounds.element_errors(replay_error))
+    if deviations.ndim > 3 and deviations.numel():
+        limits = limits.maximum(_CHANNEL * deviations.amax(tuple(range(2, deviations.ndim)), keepdim=True))
     return bounds.verdict(safety_factor * replay_error, limits.clone)
 
 
