@@ -125,7 +125,7 @@ def _check_flow(graph: Graph) -> None:
             raise ValueError(f"{node.name} makes a value that is already in use")
         known.update(node.outputs)
     made = {placeholder.name for placeholder in graph.placeholders}.union(*(node.outputs for node in graph.nodes))
-    if missing := graph.returned - made:
+    if missing := {*references(list(graph.results)), *graph.writes.values()} - made:
         raise ValueError(f"it returns {min(missing)}, which nothing makes")
 
 
