@@ -72,7 +72,7 @@ fuzz: .venv/installed
 
 .venv-runtime/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-runtime
-	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest
+	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest nbclient
 	touch $@
 
 # The headers and libraries that tests/support/capturing/arm64.py builds against.
