@@ -72,7 +72,7 @@ class Counter(nn.Module):
 
 
 def test_a_buffer_whose_first_values_never_reached_the_device(tmp_path):
-    assert diagnosed(tmp_path, Counter(), (torch.randn(8),)).culprits["cause"].tolist() == ["unset state"]
+    assert diagnosed(tmp_path, Counter(), (torch.randn(8),)).findings["cause"].tolist() == ["unset state"]
 
 
 @pytest.mark.parametrize(("window", "stride"), [(1, 1), (1, 2), (3, 1)])

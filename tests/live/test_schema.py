@@ -77,6 +77,7 @@ def test_memory_totals_are_those_of_executorchs_reader(path):
         if plan.name in found.arenas:
             assert totals[plan.name, "arena"] == sum(plan.non_const_buffer_sizes[1:])
             stored = (value.val for value in plan.values if hasattr(value.val, "sizes"))
+            stored = (one for one in stored if not (one.extra_tensor_info and one.extra_tensor_info.location))
             buffers = {one.data_buffer_idx for one in stored if one.data_buffer_idx and one.allocation_info is None}
             own = tensors[(tensors["method"] == plan.name) & (tensors["location"] == "program")]
             padding = sum(len(file.program.constant_buffer[index].storage) for index in buffers) - own["bytes"].sum()

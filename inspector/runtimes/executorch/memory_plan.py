@@ -99,6 +99,9 @@ class _Planner:
         for index in range(len(self._method.instructions)):
             for identity, allocation in (*self._constants(index), *self._delegates_data(index)):
                 found[identity] = replace(found.get(identity, allocation), last=index)
+        for tensor in self._method.values:  # what no instruction reads takes room too, as a folded batch norm's weights
+            if isinstance(tensor, PlannedTensor) and tensor.is_constant and not tensor.is_external:
+                found.setdefault((IN_PROGRAM, tensor.buffer), _described(WEIGHTS, IN_PROGRAM, tensor))
         yield from found.items()
 
     def planned(self) -> Iterator[tuple[object, Allocation]]:
