@@ -59,6 +59,8 @@ def empty_outputs(errors: pd.DataFrame) -> NDArray[np.bool_]:
 
 def as_delegates(errors: pd.DataFrame) -> pd.DataFrame:
     """A row that covers many layers goes by its delegate and the module that holds them, and has no one line."""
+    if not {"kind", "modules", "op", "module", "source"} <= set(errors):
+        return errors  # another table, or only some of its columns
     is_wide = (errors["kind"] == "delegate") & (errors["modules"].map(len) > MOST_LAYERS)
     names = "delegate of " + errors["modules"].map(len).astype(str) + " layers"
     return errors.assign(

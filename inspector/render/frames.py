@@ -150,8 +150,7 @@ def _rows(frame: pd.DataFrame, marked: "pd.Series[bool]") -> tuple[list[int], st
 
 
 def _texts(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
-    if {"kind", "modules", "op", "module", "source"} <= set(rows.columns):
-        rows = as_delegates(rows)
+    rows = as_delegates(rows)
     if {"kind", "name", "op"} <= set(rows.columns):  # a profile, where a backend's events go by their own names
         rows = rows.assign(op=rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"]))
     if "cosine" in rows:  # three digits would make nearly all of them 1

@@ -85,10 +85,8 @@ def _rows(frame: pd.DataFrame, metric: str) -> _Rows:
         flagged = frame["faulty"].fillna(False)
     elif {"nonfinite", "mismatches"} <= set(frame):
         flagged, flag = suspect(frame), "NaN or Inf with mismatches"
-    if {"kind", "modules", "op", "module", "source"} <= set(frame):
-        frame = as_delegates(frame)
     several = {key for key in ("method", "phase", "run", "iteration") if key in frame and frame[key].nunique() > 1}
-    names = [_name(row, several) for row in frame.to_dict("records")]
+    names = [_name(row, several) for row in as_delegates(frame).to_dict("records")]
     bounds = numeric_column(frame, "allowed") if metric == "introduced" and "allowed" in frame else None
     return _Rows(values, names, flagged.to_numpy(bool), flag, bounds)
 
