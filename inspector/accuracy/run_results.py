@@ -21,13 +21,13 @@ from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.reference import Reference
 from inspector.accuracy.stages.export import ExportCheck, stored_outputs_finding
 from inspector.accuracy.stages.failure import failure_finding
-from inspector.accuracy.stages.finding import INPUT, Finding, Note
 from inspector.accuracy.stages.inputs import logged_input_finding, size_finding
 from inspector.accuracy.stages.precision import precision_finding, rounding_finding
 from inspector.accuracy.state import Checkpoints, State, common_buffers
 from inspector.accuracy.tables import compared, error_table, output_table
 from inspector.backends.in_process import UNNAMED
 from inspector.exceptions import InspectorError
+from inspector.ir.finding import INPUT, Finding, Note
 from inspector.ir.graph import MOST_LAYERS, Node, layers, main_layer
 from inspector.ir.inputs import leaves
 from inspector.ir.recording import Recording

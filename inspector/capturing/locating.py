@@ -12,12 +12,12 @@ from typing import Any
 from inspector.accuracy.diagnosis.causes import remedy_for
 from inspector.accuracy.diagnosis.findings import HEALTHY, Findings
 from inspector.accuracy.judging.policy import Allowed, Precision
-from inspector.accuracy.stages.finding import FAILURE, KERNEL
 from inspector.capturing.capture import capture_on_target, job_for
 from inspector.capturing.on_target import Job, TargetError
 from inspector.capturing.taps import Model, candidates, module_borders
 from inspector.dump import session_of
 from inspector.exceptions import public, worded
+from inspector.ir.finding import FAILURE, KERNEL
 from inspector.ir.graph import MOST_LAYERS
 from inspector.numerics.metrics import relative_error
 from inspector.progress import progress

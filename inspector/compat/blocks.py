@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from inspector.aten.origins import module_stack
 from inspector.compat.events import Event, EventBlock, MetadataParser, PerfData, TimeScale
 from inspector.exceptions import warn
 from inspector.ir.graph import Graph, Node
@@ -21,7 +22,6 @@ from inspector.runtimes.executorch.etdump.events import (
     elapsed,
 )
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, RunRows, rows_between, run_outputs
-from inspector.runtimes.executorch.etrecord.origins import module_stack
 from inspector.runtimes.executorch.pairing.inside import nodes_inside
 from inspector.runtimes.executorch.pairing.links import InstructionMap
 from inspector.runtimes.executorch.recording import ETDumpRecording

@@ -25,6 +25,8 @@ _LEFT_FACTORS = {"linear": "input", "addmm": "mat1", "baddbmm": "batch1", "mm": 
 _LEFT_FACTORS |= {"mixed_linear": "input", "mixed_mm": "input"}
 _CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 _DRAWS = ("rand", "bernoulli", "normal", "uniform", "multinomial", "exponential", "dropout", "native_dropout")
+_FUSABLE = ("batch_norm", "relu", "hardtanh", "clamp", "dropout")
+_EXACT_LAYERS = ("pool", "embedding", "upsample", "pad")
 _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax", "softmax", "log_softmax")
 
 
@@ -40,6 +42,9 @@ class OpInfo:
     is_softmax: bool
     is_attention: bool
     may_draw: bool  # random numbers
+    only_moves: bool  # it is exact and no layer: pooling, lookups and activations are exact too, but are layers
+    is_fusable: bool  # backends fuse it into the layer before it
+    is_dropout: bool
 
     @property
     def is_product(self) -> bool:
@@ -58,8 +63,12 @@ def op_info(family: str) -> OpInfo:
     family = family.removesuffix("_")  # the in-place form
     role = next((role for role in (QUANTIZE, DEQUANTIZE, CHOOSE_QPARAMS) if family.startswith(role)), None)
     rounds_before_step = role == QUANTIZE or family in _DIVIDING_STEPS
+    is_exact = family in _EXACT or family.removesuffix("_copy") in _EXACT
     return OpInfo(
-        is_exact=family in _EXACT or family.removesuffix("_copy") in _EXACT,
+        is_exact=is_exact,
+        only_moves=is_exact and not any(name in family for name in (*_FUSABLE, *_EXACT_LAYERS)),
+        is_fusable=any(name in family for name in _FUSABLE),
+        is_dropout=family == "dropout",
         is_view=family.removesuffix("_copy") in _VIEWS,
         is_step=rounds_before_step or family in _STEPS,
         rounds_before_step=rounds_before_step,

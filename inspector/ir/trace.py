@@ -13,6 +13,8 @@ from inspector.ir.graph import Graph, Node, Origin, Values, layers, outside_inpu
 if TYPE_CHECKING:
     import torch
 
+    from inspector.ir.finding import Finding
+
 CPU = "cpu"  # the backend of a kernel
 # What made an observation. A backend's own is a tensor from inside a delegate, which is compared but not judged.
 KERNEL, DELEGATE, INSIDE_DELEGATE, MODULE = "kernel", "delegate", "backend", "module"
@@ -88,6 +90,10 @@ class Trace:
     addresses: dict[str, Address] = field(default_factory=dict)  # of values, if the files have the memory plan
     # A kernel's node with the numbers and constant tensors that its instruction really has, if the files say.
     compiled: Callable[[Observation], Node | None] = lambda observation: None
+    is_own: bool = False  # we ran the model ourselves, so no file can have been mixed up
+    findings: tuple[Finding, ...] = ()  # what experiments on the live model showed, which no replay can repeat
+    unchecked: tuple[str, ...] = ()  # what of the run's results could not be seen, so that it cannot be healthy
+    bounds: dict[str, float] = field(default_factory=dict)  # by value: allowed errors measured on the live model
 
     @cached_property
     def observed(self) -> dict[ValueKey, Observation]:

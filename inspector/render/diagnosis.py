@@ -8,8 +8,8 @@ from typing import Any, Literal
 import pandas as pd
 
 from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
-from inspector.accuracy.stages.finding import KERNEL
 from inspector.exceptions import option, worded
+from inspector.ir.finding import KERNEL
 from inspector.ir.graph import MOST_LAYERS
 from inspector.ir.names import MODULE
 from inspector.render.checks import GateCheck

@@ -8,8 +8,8 @@ from cases import CASES, CORPUS, GRAPH, edit_nodes, load, members, rewrite_recor
 
 import inspector
 from inspector import InspectorError, InspectorWarning
+from inspector.aten.origins import read_origin
 from inspector.ir.graph import Origin
-from inspector.runtimes.executorch.etrecord.origins import read_origin
 from inspector.runtimes.executorch.pairing.schedule import Schedule
 
 

@@ -15,12 +15,12 @@ from inspector.accuracy.judging.judge import Check, Judge
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.run_results import Explanation, RunResults
 from inspector.accuracy.stages.failure import failure_finding, unstarted_finding
-from inspector.accuracy.stages.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding, Place
 from inspector.accuracy.stages.inputs import refusal_finding, size_finding
 from inspector.accuracy.tables import as_table, check_of, error_row, labels
 from inspector.backends.in_process import torch_backend
 from inspector.backends.registry import target_for
 from inspector.exceptions import option
+from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding, Place
 from inspector.ir.graph import Origin, Ref, common_module
 from inspector.ir.recording import CONSTANT, Run
 from inspector.ir.trace import DELEGATE, INSIDE_DELEGATE, Observation, Trace, ValueKey

@@ -12,9 +12,9 @@ from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.rounding import node_rounding, rounding
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.stages.finding import Finding
 from inspector.accuracy.stages.hypotheses import Hypotheses
 from inspector.accuracy.stages.memory import changed_before_return
+from inspector.ir.finding import Finding
 from inspector.ir.graph import INPUT_UNKNOWN, Node, Ref, Unknown, Values, outside_inputs
 from inspector.ir.trace import CPU, INSIDE_DELEGATE, KERNEL, NO_NODE, Observation, StoredTensor, Trace, ValueKey, loaded
 from inspector.numerics.blocks import numeric

@@ -9,8 +9,8 @@ import torch
 
 from inspector.accuracy.judging.judge import Check, Judge
 from inspector.accuracy.judging.policy import Policy
-from inspector.accuracy.stages.finding import EXPORT, Finding, Note, Place
 from inspector.accuracy.stages.forms import Form, dtype_of, earlier_form, first_parting, paired_results
+from inspector.ir.finding import EXPORT, Finding, Note, Place
 from inspector.ir.graph import Ref, Unknown, Values
 from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, Recording
 from inspector.ir.trace import Trace, loaded

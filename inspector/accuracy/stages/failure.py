@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.stages.finding import FAILURE, Finding, Place
 from inspector.backends.cpu import KERNELS
+from inspector.ir.finding import FAILURE, Finding, Place
 from inspector.ir.graph import Node, Unknown, Values, outside_inputs
 from inspector.ir.trace import DELEGATE, Trace
 from inspector.numerics.layouts import DimOrder, contiguous_order, dim_order, order_name

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.stages.finding import INPUT, Finding, Hypothesis
 from inspector.accuracy.stages.inputs import input_hypotheses
 from inspector.accuracy.stages.memory import memory_hypotheses
 from inspector.accuracy.stages.program import program_hypotheses
+from inspector.ir.finding import INPUT, Finding, Hypothesis
 from inspector.ir.graph import Values
 from inspector.numerics.metrics import measure
 

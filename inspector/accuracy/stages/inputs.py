@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.stages.finding import INPUT, Finding, Hypothesis, Place
 from inspector.accuracy.stages.memory import overwritten_input
 from inspector.ir.constraints import Violation, size_violation
+from inspector.ir.finding import INPUT, Finding, Hypothesis, Place
 from inspector.ir.graph import Graph, Values, outside_inputs
 from inspector.ir.trace import Observation, Trace
 from inspector.numerics.blocks import numeric

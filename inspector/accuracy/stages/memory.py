@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.stages.finding import MEMORY, Finding, Hypothesis, Place
+from inspector.ir.finding import MEMORY, Finding, Hypothesis, Place
 from inspector.ir.graph import Values, outside_inputs
 from inspector.ir.trace import Observation, Trace
 from inspector.numerics.blocks import numeric

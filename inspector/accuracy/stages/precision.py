@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from inspector.accuracy.judging.masks import masked_values, without_mask
-from inspector.accuracy.stages.finding import PRECISION, Finding, Place
 from inspector.accuracy.tables import error_growth
+from inspector.ir.finding import PRECISION, Finding, Place
 from inspector.ir.graph import Node, Values
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.metrics import relative_error

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.stages.finding import EXPORT, Finding, Hypothesis, Place
+from inspector.ir.finding import EXPORT, Finding, Hypothesis, Place
 from inspector.ir.graph import Ref
 from inspector.ir.trace import NO_NODE, Observation
 from inspector.numerics.metrics import measure

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from inspector.aten import mutation
+from inspector.aten.mutation import with_loop_copies, with_write_backs
+from inspector.aten.origins import read_origin, with_borrowed_origins
 from inspector.io import limits
 from inspector.ir.graph import (
     TAP,
@@ -20,9 +23,7 @@ from inspector.ir.graph import (
     references,
     renamed,
 )
-from inspector.runtimes.executorch.etrecord import late_graph, mutation
-from inspector.runtimes.executorch.etrecord.mutation import with_loop_copies, with_write_backs
-from inspector.runtimes.executorch.etrecord.origins import read_origin, with_borrowed_origins
+from inspector.runtimes.executorch.etrecord import late_graph
 
 Json = dict[str, Any]
 

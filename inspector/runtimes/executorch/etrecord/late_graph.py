@@ -6,8 +6,8 @@ write into tensors that they are handed, and buffers are written in place.
 
 from dataclasses import replace
 
+from inspector.aten.mutation import written_arguments
 from inspector.ir.graph import DelegateCall, Graph, Node, Ref, TorchName, references, renamed
-from inspector.runtimes.executorch.etrecord.mutation import written_arguments
 
 CALL_DELEGATE = "higher_order.executorch_call_delegate"
 ALLOC, VIEW = "memory.alloc", "executorch.exir.memory.view"
