@@ -1,4 +1,4 @@
-"""Captures on emulated Arm64 CPUs, by the C++ program of docs/capturing.md: `python arm64.py FOLDER [CASE...]`.
+"""Captures on emulated Arm64 CPUs, by runner/capture.cpp: `python arm64.py FOLDER [CASE...]`.
 
 Needs Debian's g++-aarch64-linux-gnu and qemu-user, and ExecuTorch's aarch64 wheel: `make build/arm64/unpacked`.
 """
@@ -91,12 +91,10 @@ CASES |= {f"{name}_fault": with_fault(CASES[name], culprit) for name, culprit in
 
 
 def build(folder: Path) -> Path:
-    """Compiles the page's program with the page's command."""
+    """Compiles the runner with the command of docs/capturing.md."""
     page = (ROOT / "docs" / "capturing.md").read_text()
-    source, command = (
-        re.search(rf"^```{kind}\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1] for kind in ("cpp", "sh")
-    )
-    (folder / "capture.cpp").write_text(source)
+    command = re.search(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+    shutil.copy(ROOT / "runner" / "capture.cpp", folder)
     subprocess.run(["sh", "-c", command], cwd=folder, env=os.environ | {"ET": str(EXECUTORCH)}, check=True)
     return folder / "capture"
 
