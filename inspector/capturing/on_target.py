@@ -89,7 +89,7 @@ def write_capture(job: Job, taps: Collection[str], folder: Path) -> None:
         for name in TARGETS_FILES:
             if name in targets_files:
                 make_folder((folder / name).parent)
-                files.write(folder / name, targets_files[name].read_bytes())
+                files.write(folder / name, bytes(targets_files[name].map()))
             else:
                 files.remove(folder / name)
         with files.open(folder / GRAPH) as file:
