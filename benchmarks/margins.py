@@ -21,20 +21,26 @@ def sound_captures():
 
 
 def margins(folder):
-    session = session_of(folder)
+    session, rows = session_of(folder), []
+
+    def measure(check, output):
+        subgraph = output.subgraph
+        if check.introduced > 0 and 0 < check.allowed < float("inf"):
+            shares = errors_of(subgraph.actual, subgraph.expected) / output.verdict.limit()
+            arithmetic = check.narrow_type or subgraph.actual.dtype
+            row = {
+                "arithmetic": "static int8" if requantizers(subgraph) else str(arithmetic).removeprefix("torch."),
+                "kind": subgraph.observation.kind,
+                "introduced": check.introduced,
+                "whole": check.introduced / check.allowed,
+                "element": float(shares.nan_to_num(0, 0, 0).max()),
+            }
+            rows.append(row)
+
     for run in session.recording.runs:
-        for check, output in session.results().judge(run.number) if run.has_values else ():
-            subgraph = output.subgraph
-            if check.introduced > 0 and 0 < check.allowed < float("inf"):
-                shares = errors_of(subgraph.actual, subgraph.expected) / output.verdict.limit()
-                arithmetic = check.narrow_type or subgraph.actual.dtype
-                yield {
-                    "arithmetic": "static int8" if requantizers(subgraph) else str(arithmetic).removeprefix("torch."),
-                    "kind": subgraph.observation.kind,
-                    "introduced": check.introduced,
-                    "whole": check.introduced / check.allowed,
-                    "element": float(shares.nan_to_num(0, 0, 0).max()),
-                }
+        if run.has_values:
+            session.results().judge(run.number, measure)
+    return rows
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def report(
         else:
             if _has_values(recording, unchecked):
                 parts |= _values(session, run, {"allowed": allowed, "precision": precision}, unchecked)
-            elif recording.files["record"] and recording.has_failure:
+            elif recording.has_graph and recording.has_failure:
                 parts["diagnosis"] = _attempt("The failure", lambda: _failure(session), unchecked)
             parts["times"] = _attempt("Time", lambda: _times(session, run, warmup), unchecked)
             parts["quantization"] = _quantization(session, float_model, quantization, unchecked)
@@ -90,7 +90,7 @@ def report(
                 (model := language_model(graph)) and model.has_cache for graph in {run.graph for run in recording.runs}
             ):
                 parts["tokens"] = _attempt("Tokens", lambda: _tokens(session, float_model), unchecked)
-            if recording.files["program"]:
+            if recording.has_program:
                 parts["memory"] = _attempt("Memory", lambda: _memory(recording), unchecked)
             if session.is_plain_float16 and any(shown.operators for shown in parts.get("runs", ())):
                 parts["headroom"] = _attempt("Headroom in float16", lambda: _headroom(session), unchecked)
@@ -116,7 +116,8 @@ def _attempt(what: str, make: Callable[[], Part], unchecked: list[str]) -> Part 
 
 def _has_values(recording: Recording, unchecked: list[str]) -> bool:
     """Whether the files let values be checked. If not, `unchecked` gets the reason."""
-    lacking = [role for role in ("record", "buffer") if recording.files[role] is None]
+    held = {"record": recording.has_graph, "buffer": recording.has_tensors}
+    lacking = [role for role, is_held in held.items() if not is_held]
     try:
         if not any(run.has_values for run in recording.runs):
             unchecked.append(f"Values: {recording.salvage or 'no tensors were logged; capture with a debug buffer'}.")
@@ -140,8 +141,8 @@ def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked
     from inspector.accuracy.closeup import closeups_to_show
     from inspector.render.diagnosis import diagnosis_card
 
-    recording, results = session.recording, session.results(**policy)
-    closeups = closeups_to_show(results, run)  # first, as it needs tensors, and the rest only what it leaves
+    recording, explanations = session.recording, session.explanations(**policy)
+    closeups = closeups_to_show(explanations, run)  # first, as it needs tensors, and the rest only what it leaves
     card = diagnosis_card(session.findings(**policy), top=_MOST_FINDINGS)
     unchecked += card.unchecked
     if run is not None and all(one.run != run for one in closeups):
@@ -154,11 +155,12 @@ def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked
 
 
 def _shown_run(session: Session, closeups: RunCloseups, policy: dict[str, Any], unchecked: list[str]) -> ShownRun:
+    from inspector.accuracy.output_errors import output_errors
     from inspector.render.html.operators import operators
 
     results, run = session.results(**policy), closeups.run
     errors = _attempt("Errors by operator", lambda: session.errors(run, "replay", None, **policy), unchecked)
-    outputs = _attempt("The model's outputs", lambda: results.output_errors(run, None), unchecked)
+    outputs = _attempt("The model's outputs", lambda: output_errors(results, run, None), unchecked)
     return ShownRun(
         None if errors is None else operators(errors, results.trace(run), closeups),
         None if outputs is None or outputs.empty else (outputs_title(outputs), output_columns(outputs)),

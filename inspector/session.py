@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     import torch
 
     from inspector.accuracy.closeup import OutputDetail
+    from inspector.accuracy.diagnosis.explanation import Explanations
     from inspector.accuracy.diagnosis.findings import Findings
     from inspector.accuracy.judging.policy import Allowed, Policy, Precision
     from inspector.accuracy.run_results import RunResults
@@ -41,7 +41,7 @@ class Session:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self._results: dict[Policy, RunResults] = {}
+        self._explanations: dict[Policy, Explanations] = {}
         self._quantization: dict[tuple[str | None, str | None], QuantizationAnalysis] = {}
         self._generations: dict[tuple[bool, str | None], Generation] = {}
         self._extensions: object = None
@@ -66,7 +66,11 @@ class Session:
         return timeline(self.recording, select_runs(self.recording, runs, warmup))
 
     def results(self, allowed: Allowed = None, precision: Precision = None) -> RunResults:
+        return self.explanations(allowed, precision).results
+
+    def explanations(self, allowed: Allowed = None, precision: Precision = None) -> Explanations:
         """They are kept until the user registers an operator or a backend, which could change any of them."""
+        from inspector.accuracy.diagnosis.explanation import Explanations
         from inspector.accuracy.judging.policy import Policy
         from inspector.accuracy.run_results import RunResults
         from inspector.backends.registry import BACKENDS
@@ -74,16 +78,17 @@ class Session:
 
         self.recording.check_unchanged()
         if (extensions := (dict(REGISTERED), dict(BACKENDS))) != self._extensions:
-            self._results, self._quantization, self._generations, self._extensions = {}, {}, {}, extensions
+            self._explanations, self._quantization, self._generations, self._extensions = {}, {}, {}, extensions
         policy = Policy.stated(allowed, precision)
-        if policy not in self._results:
-            self._results[policy] = RunResults(self.recording, policy)
-        return self._results[policy]
+        if policy not in self._explanations:
+            self._explanations[policy] = Explanations(RunResults(self.recording, policy))
+        return self._explanations[policy]
 
-    def findings(self, allowed: Allowed = None, precision: Precision = None) -> Findings:
+    def findings(self, allowed: Allowed = None, precision: Precision = None, *, searched: bool = False) -> Findings:
+        """`searched` is for `locate`: a fault that its search left wide gets the remedy for its cause."""
         from inspector.accuracy.diagnosis.findings import examine
 
-        return examine(self.results(allowed, precision))
+        return examine(self.explanations(allowed, precision), searched=searched)
 
     def errors(self, run: int, reference: str | None, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
         against_float, trace = _is_float(reference, float_model), self.recording.trace(run)
@@ -101,12 +106,14 @@ class Session:
     def output_errors(
         self, run: int, case: int | None, reference: str | None, float_model: FloatSource, keep_float: Names
     ) -> pd.DataFrame:
+        from inspector.accuracy.output_errors import output_errors
+
         against_float = keep_float is not None or _is_float(reference, float_model)
         if against_float and case is not None:
             raise InspectorError("a bundled case and the float model are two references; give one")
         run = self.recording.trace(run, tensors=keep_float is None).run
         if not against_float:
-            return self.results().output_errors(run, case)
+            return output_errors(self.results(), run, case)
         with self.quantization(float_model) as analysis:
             return analysis.output_errors(run, keep_float)
 
@@ -175,13 +182,11 @@ class Session:
         trace, results = self.recording.trace(run), self.results()
         if analysis:
             return RunComparison(trace, *analysis().compare(run))
-        deque(results.compare(reference := results.reference(run)), maxlen=0)
-        return RunComparison(
-            trace, results.accumulated(run).observations, reference.results(), results.result(run).checks
-        )
+        outputs = results.reference(run).outputs
+        return RunComparison(trace, results.accumulated(run).observations, outputs, results.result(run).checks)
 
     def tensor(self, node: Name, run: int, output: int, iteration: int) -> torch.Tensor:
-        if self.recording.files["record"] is None and self.recording.run(run).times_modules:
+        if not self.recording.has_graph and self.recording.run(run).times_modules:
             return module_output(self.recording.trace(run, graph=False), node, output, iteration).read()
         trace = self.recording.trace(run)
         key = output_named(trace, node, output, iteration)

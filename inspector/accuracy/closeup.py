@@ -3,6 +3,7 @@
 import heapq
 import math
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,11 @@ import pandas as pd
 import torch
 
 from inspector.accuracy.diagnosis.causes import likely_cause
+from inspector.accuracy.diagnosis.explanation import Explanations
 from inspector.accuracy.diagnosis.patterns import Cause
-from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.output import JudgedOutput
+from inspector.accuracy.reference import ReferenceValue
 from inspector.accuracy.run_results import RunResults
 from inspector.accuracy.tables import as_table, check_of, error_row
 from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise
@@ -21,6 +24,7 @@ from inspector.ir.graph import Unknown, outside_inputs
 from inspector.ir.trace import Trace, ValueKey, loaded
 from inspector.numerics.blocks import numeric
 from inspector.numerics.closeness import Closeness
+from inspector.numerics.layouts import shaped_like
 from inspector.numerics.metrics import Metrics, measure
 from inspector.numerics.names import COMPARED
 from inspector.progress import progress
@@ -39,16 +43,34 @@ class OutputDetail:
 
 def judged_output(results: RunResults, trace: Trace, key: ValueKey) -> JudgedOutput:
     """Judges the run again, since a kept result has no tensors."""
-    found = [output for _, output in results.judge(trace.run) if output.subgraph.observation.key == key]
+    found: list[JudgedOutput] = []
+
+    def keep(check: Check, output: JudgedOutput) -> None:
+        if output.subgraph.observation.key == key:
+            found.append(output)
+
+    results.judge(trace.run, keep)
     if not found:
         check = check_of(trace, trace.observed[key], results.result(trace.run).checks)
-        raise _no_reference(trace.graph.producers[key[0]].name, trace.run, check.reason)
+        reason = check.finding.evidence if check.is_misshapen and check.finding else check.reason
+        raise _no_reference(trace.graph.producers[key[0]].name, trace.run, reason)
     return found[0]
 
 
+def reference_values(results: RunResults, run: int, keys: Container[ValueKey]) -> dict[ValueKey, Any]:
+    """Replays the run again, and keeps these of its values."""
+    found = {}
+
+    def keep(passing: ReferenceValue) -> None:
+        if passing.key in keys:
+            found[passing.key] = passing.value
+
+    results.reference(run, keep)
+    return found
+
+
 def reference_tensor(results: RunResults, run: int, key: ValueKey) -> torch.Tensor:
-    found = [value for other, value in results.compare(results.reference(run)) if other == key]
-    value = found[0] if found else Unknown("the replay does not reach it")
+    value = reference_values(results, run, [key]).get(key, Unknown("the replay does not reach it"))
     if isinstance(value, Unknown):
         raise _no_reference(key[0], run, value.reason)
     return torch.as_tensor(value).clone()
@@ -60,13 +82,13 @@ def _no_reference(name: str, run: int, reason: str | None) -> InspectorError:
 
 def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated: bool) -> OutputDetail:
     observation, cause = trace.observed[key], None
-    actual = loaded(observation.tensor)
     if accumulated:
         expected = reference_tensor(results, trace.run, key)
     else:
         output = judged_output(results, trace, key)
         expected, contrast = output.subgraph.expected, Contrast.judged(output)
         cause = likely_cause(output, results.previous_trace(trace.run)) if output.verdict.faulty else None
+    actual = shaped_like(loaded(observation.tensor), expected)
     comparison = results.accumulated(trace.run).observations.get(trace.observations.index(observation))
     row = as_table([error_row(trace, observation, results.result(trace.run).checks, comparison)]).iloc[0]
     if accumulated:
@@ -118,29 +140,23 @@ class _Candidate:
     places: set[tuple[str | None, str]]  # the method and node of each finding
 
 
-def closeups_to_show(results: RunResults, wanted: int | None) -> list[RunCloseups]:
+def closeups_to_show(explanations: Explanations, wanted: int | None) -> list[RunCloseups]:
     """Judges and explains every run, and returns those to show, gravest first.
 
     Of each method that is the `wanted` run, or else the one with the worst fault, or the first. So is any other that
     has a finding in a new place.
     """
-    kept: list[_Candidate] = []
+    results, kept = explanations.results, list[_Candidate]()
     for run in progress(results.recording.runs, "diagnosing", "run"):
         if run.graph is None or not run.has_values:
             continue
         to_beat = max((one.gravity for one in kept if one.method == run.method), default=-math.inf)
-        shortlist, gravity, nodes = _Shortlist(), math.inf if run.number == wanted else _SOUND, set[str | None]()
-        for check, output in results.judge(run.number, explain=True):
-            if check.faulty:
-                gravity = max(gravity, sys.float_info.max if not check.introduced < math.inf else check.introduced)
-                nodes.add(output.subgraph.node.name)
-            if output.subgraph.actual.numel():
-                shortlist.add(check, output, is_leading=gravity > to_beat)
-        explanation = results.explained(run.number)[1]
-        nodes |= {finding.place.node for finding in explanation.findings}
+        shortlist = _Shortlist(math.inf if run.number == wanted else _SOUND, to_beat)
+        explanation = explanations.explain(run.number, shortlist.add)
+        nodes = shortlist.faulty_nodes | {finding.place.node for finding in explanation.findings}
         if explanation.nonfinite_start and (start := explanation.nonfinite_start.observation.node):
             nodes.add(start.name)
-        gravity = max(gravity, _HAS_FINDING) if nodes else gravity
+        gravity = max(shortlist.gravity, _HAS_FINDING) if nodes else shortlist.gravity
         places = {(run.method, node) for node in nodes if node}
         if gravity > to_beat or (places.difference(*(one.places for one in kept)) and len(kept) < MOST_RUNS):
             closeups = RunCloseups(run.number, shortlist.summaries(), _sources(results.trace(run.number)))
@@ -161,14 +177,23 @@ def _needed(candidates: list[_Candidate]) -> list[_Candidate]:
 class _Shortlist:
     """The faulty outputs, then the first with a NaN or Inf, then those that come nearest to what is allowed."""
 
-    def __init__(self) -> None:
+    def __init__(self, gravity: float, to_beat: float) -> None:
+        """The run's `gravity` rises with its faults. Once that is over `to_beat`, the run is sure to be shown."""
+        self.gravity, self._to_beat = gravity, to_beat
+        self.faulty_nodes: set[str] = set()
         self._ranks: list[tuple[bool, bool, float, int, ValueKey]] = []  # a heap
         self._waiting: dict[ValueKey, JudgedOutput] = {}
         self._done: dict[ValueKey, TensorSummary] = {}
         self._count = 0
         self._seen_nonfinite = False
 
-    def add(self, check: Check, output: JudgedOutput, is_leading: bool) -> None:
+    def add(self, check: Check, output: JudgedOutput) -> None:
+        if check.faulty:
+            error = check.introduced if check.introduced < math.inf else sys.float_info.max
+            self.gravity = max(self.gravity, error)
+            self.faulty_nodes.add(output.subgraph.node.name)
+        if not output.subgraph.actual.numel():
+            return
         key, starts_nonfinite = output.subgraph.observation.key, check.has_nonfinite and not self._seen_nonfinite
         self._seen_nonfinite |= check.has_nonfinite
         self._count += 1
@@ -183,7 +208,7 @@ class _Shortlist:
             self._done.pop(last, None)
         while sum(waiting.subgraph.actual.nbytes for waiting in self._waiting.values()) > _MOST_WAITING_BYTES:
             oldest = self._waiting.pop(key := next(iter(self._waiting)))
-            if is_leading or oldest.verdict.faulty:
+            if self.gravity > self._to_beat or oldest.verdict.faulty:
                 self._done[key] = summarise(Contrast.judged(oldest))
 
     def summaries(self) -> dict[ValueKey, TensorSummary]:

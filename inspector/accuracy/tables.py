@@ -6,12 +6,13 @@ from typing import Any
 import pandas as pd
 import torch
 
-from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.judging.check import Check
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Unknown, outside_inputs
 from inspector.ir.recording import Recording
 from inspector.ir.trace import Observation, Trace, ValueKey
 from inspector.numerics.blocks import as_tensor
+from inspector.numerics.layouts import shaped_like
 from inspector.numerics.metrics import measure
 from inspector.numerics.names import COMPARED, METRIC_TYPES, METRICS, dtype_name
 
@@ -35,6 +36,16 @@ def compared(actual: Any, expected: Any) -> Row:
     if actual.shape != expected.shape:
         return {"status": f"shape differs: the reference is {list(expected.shape)}"}
     return {"status": COMPARED, **asdict(measure(actual, expected))}
+
+
+def compared_as(trace: Trace, name: str, actual: Any, expected: Any) -> Row:
+    """As `compared`, for a value of the trace's graph. In our own trace, a tensor of another type is never cast."""
+    if not (trace.is_own and torch.is_tensor(actual)):
+        return compared(actual, expected)
+    spec = trace.graph.specs.get(name)
+    if spec and spec.dtype != dtype_name(actual.dtype):
+        return {"status": f"type differs: the reference is {spec.dtype}"}
+    return compared(shaped_like(actual, expected), expected)
 
 
 def error_growth(trace: Trace, accumulated: dict[int, Row]) -> dict[Observation, tuple[float, float]]:
@@ -67,7 +78,7 @@ def error_row(trace: Trace, observation: Observation, checks: dict[ValueKey, Che
 def check_of(trace: Trace, observation: Observation, checks: dict[ValueKey, Check]) -> Check:
     if trace.observed.get(observation.key) is observation and observation.key in checks:
         return checks[observation.key]
-    return Check(reason=observation.problem or _NOT_REACHED)
+    return Check(unknown=Unknown(observation.problem or _NOT_REACHED))
 
 
 def labels(trace: Trace, observation: Observation) -> Row:
@@ -95,7 +106,7 @@ def output_table(
 ) -> pd.DataFrame:
     if len(comparisons) != len(outputs):
         raise InspectorError(
-            f"{recording.files['record']}: expects {len(comparisons)} outputs, and run {run} logged {len(outputs)}; "
+            f"{recording.graph_name}: expects {len(comparisons)} outputs, and run {run} logged {len(outputs)}; "
             "give the record saved by the export that made the program on the device"
         )
     rows = [

@@ -12,10 +12,8 @@ from torch.nn import functional
 
 from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.ir.graph import Node
 from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import errors_of, widened
-from inspector.replay.operators import is_pointwise
 
 _ROWS, _COLUMNS, _BINS, _WORST = 32, 40, 41, 6
 _MOST_INPUTS = 3
@@ -87,15 +85,9 @@ def summarise(contrast: Contrast) -> TensorSummary:
     )
 
 
-def _is_elementwise(node: Node) -> bool:
-    # torch tags few activations as pointwise, and no quantizer.
-    activations = ("gelu", "hardtanh", "leaky_relu", "elu", "hardswish", "hardsigmoid", "softplus", "_to_copy")
-    return is_pointwise(node.op) or node.family in activations or node.op.endswith("quantize_per_tensor.default")
-
-
 def _lined_up(subgraph: Subgraph) -> dict[str, torch.Tensor]:
     """The inputs of an element-wise operator, broadcast as it broadcasts them. Inside a delegate they are replayed."""
-    if not _is_elementwise(subgraph.node):
+    if not subgraph.node.info.is_elementwise:
         return {}
     inputs = {name: subgraph.recompute(value=name) for name in subgraph.node.inputs[:_MOST_INPUTS]}
     # Copies, since a weight is mapped from a file that may be saved again.

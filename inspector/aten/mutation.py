@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from inspector.aten.facts import described
 from inspector.ir.graph import MAP, SCAN, Graph, Node, Origin, Placeholder, Ref, TensorSpec, Unsupported
 
 WRAPPERS = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
@@ -35,7 +36,7 @@ def unwrapped(wrapper: Node) -> Node:
         else:
             arguments[name], written[index] = bases[index], name
     mutates = tuple(name for _, name in sorted(written.items()))
-    return replace(wrapper, op=op, arguments=tuple(arguments.items()), mutates=mutates)
+    return described(replace(wrapper, op=op, arguments=tuple(arguments.items()), mutates=mutates))
 
 
 COPY, SELECT = "aten.copy_.default", "aten.select_copy.int"
@@ -85,4 +86,4 @@ def with_loop_copies(loop: Node, specs: dict[str, TensorSpec]) -> list[Node]:
 
 
 def _copy(name: str, op: str, value: Any, origin: Origin) -> Node:
-    return Node(name, op, (("self", value),), (name,), origin=origin, implicit=True)
+    return described(Node(name, op, (("self", value),), (name,), origin=origin, implicit=True))

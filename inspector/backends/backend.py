@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from inspector.ir.arithmetic import Arithmetic
 from inspector.ir.graph import Graph, Node
 
 RAW = "raw"  # the unit of a value that is not known to be a time
@@ -30,17 +31,13 @@ class Backend:
     name: str  # as in a record
     signature: str | None = None  # a pattern that only its events match, to know it by without a record
     explain: Callable[[str, bytes | None], Meaning] = as_written
-    narrow_types: tuple[str, ...] = ()  # what it may compute in by default, behind float32 edges; the finest first
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
     # Given a delegate's events and its nodes: which node each event is, where the backend writes no map; and whether
     # the events cannot be those of the nodes.
     infer_nodes: Callable[[list[str], Sequence[Node]], dict[str, Node]] = lambda events, nodes: {}
     contradicts: Callable[[list[str], Sequence[Node]], bool] = lambda events, nodes: False
     # Given the graph too: what it computes in place of some of the nodes, by their names.
     replacements: Callable[[Graph, Sequence[Node], list[str]], dict[str, Callable[..., Any]]] = lambda *_: {}
-    # An integer backend rounds biases and multipliers. This is the noise of that before each quantizer, in steps. A
-    # tenth is a cautious guess, which has not been tried on any backend.
-    step_noise: float = 0.1
-    float32_sums: tuple[str, ...] = ()  # the operators whose sums it keeps in float32, even in a float16 model
     weight_key: str | None = None  # the pattern of the keys by which its blob asks for weights that are stored apart
     partitioner: str = "..."  # the code that makes its partitioner, for a message
     # What users add: bytes -> anything; (event, ticks) -> nanoseconds; (identifier, tensor) -> tensor.

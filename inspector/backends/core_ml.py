@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 from inspector.backends.backend import Backend, Meaning
+from inspector.ir.arithmetic import Arithmetic
 
 
 def _explain(name: str, metadata: bytes | None) -> Meaning:
@@ -13,4 +14,4 @@ def _explain(name: str, metadata: bytes | None) -> Meaning:
     return Meaning(name, name.rpartition(":")[2], "ns", parsed)
 
 
-BACKEND = Backend("CoreMLBackend", explain=_explain, narrow_types=("float16",))
+BACKEND = Backend("CoreMLBackend", explain=_explain, arithmetic=Arithmetic(narrow_types=("float16",)))

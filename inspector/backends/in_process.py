@@ -1,15 +1,16 @@
 """The targets that are a Python call away: PyTorch itself, and the user's own."""
 
 from inspector.backends.backend import Backend
+from inspector.ir.arithmetic import Arithmetic
 
-UNNAMED = Backend("target", narrow_types=("float16", "bfloat16"))
+UNNAMED = Backend("target", arithmetic=Arithmetic(narrow_types=("float16", "bfloat16"), is_unknown=True))
 
 BACKENDS = (
     UNNAMED,
-    Backend("torch in float16", narrow_types=("float16",)),
-    Backend("torch in bfloat16", narrow_types=("bfloat16",)),
+    Backend("torch in float16", arithmetic=Arithmetic(narrow_types=("float16",), is_requested=True)),
+    Backend("torch in bfloat16", arithmetic=Arithmetic(narrow_types=("bfloat16",), is_requested=True)),
     # Its convolutions round to TF32 by default, which has the digits of float16.
-    Backend("torch on cuda", narrow_types=("float16",)),
+    Backend("torch on cuda", arithmetic=Arithmetic(narrow_types=("float16",))),
 )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from inspector.backends.backend import RAW, Backend, Meaning
+from inspector.ir.arithmetic import Arithmetic
 from inspector.ir.graph import Node
 
 _OPERATOR = re.compile(r"(\w+):OpId_\d+")  # an operator's event starts with its node's name
@@ -22,4 +23,6 @@ def _nodes_by_name(events: list[str], nodes: Sequence[Node]) -> dict[str, Node]:
     return {event: by_name[found[1]] for event in events if (found := _OPERATOR.match(event)) and found[1] in by_name}
 
 
-BACKEND = Backend("QnnBackend", _UNIT, _explain, narrow_types=("float16",), infer_nodes=_nodes_by_name)
+BACKEND = Backend(
+    "QnnBackend", _UNIT, _explain, arithmetic=Arithmetic(narrow_types=("float16",)), infer_nodes=_nodes_by_name
+)

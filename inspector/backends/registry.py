@@ -7,6 +7,7 @@ from typing import Any
 
 from inspector.backends import core_ml, cpu, ethos_u, in_process, nxp, openvino, qualcomm, vulkan, xnnpack
 from inspector.backends.backend import Backend
+from inspector.ir.arithmetic import Arithmetic
 
 BACKENDS: dict[str, Backend] = {
     module.BACKEND.name: module.BACKEND for module in (cpu, xnnpack, vulkan, ethos_u, qualcomm, core_ml, nxp, openvino)
@@ -26,6 +27,11 @@ def backend_for(name: str | None, events: Iterable[str] = ()) -> Backend:
         if backend.signature and any(re.search(backend.signature, event) for event in events):
             return backend
     return Backend("")
+
+
+def arithmetic_of(names: Iterable[str]) -> dict[str, Arithmetic]:
+    """How each of these backends computes, as a `Trace` takes it."""
+    return {name: backend_for(name).arithmetic for name in set(names)}
 
 
 def target_for(name: str | None) -> str:

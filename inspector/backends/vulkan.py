@@ -5,6 +5,7 @@ import re
 import struct
 
 from inspector.backends.backend import Backend, Meaning, as_written
+from inspector.ir.arithmetic import Arithmetic
 
 
 def _explain(name: str, metadata: bytes | None) -> Meaning:
@@ -28,4 +29,4 @@ def _parsed(identifier: str) -> object:
         return identifier
 
 
-BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain, ("float16",))
+BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain, Arithmetic(narrow_types=("float16",)))

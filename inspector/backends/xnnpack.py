@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from inspector.backends.backend import Backend
+from inspector.ir.arithmetic import Arithmetic
 from inspector.ir.graph import Graph, Node
 
 # Each of these layers is one kernel, of one of these kinds. Other operators may be fused, split or dropped.
@@ -133,8 +134,7 @@ BACKEND = Backend(
     infer_nodes=_infer_nodes,
     contradicts=_contradicts,
     replacements=_replacements,
-    step_noise=0.01,
+    arithmetic=Arithmetic(step_noise=0.01, float32_sums=("mean", "sum")),
     weight_key="[0-9a-f]{64}",
     partitioner="XnnpackPartitioner()",
-    float32_sums=("mean", "sum"),
 )

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from inspector.accuracy.diagnosis.causes import remedy_for
 from inspector.accuracy.diagnosis.findings import HEALTHY, Findings
 from inspector.accuracy.judging.policy import Allowed, Precision
 from inspector.capturing.capture import capture_on_target, job_for
@@ -17,7 +16,7 @@ from inspector.capturing.on_target import Job, TargetError
 from inspector.capturing.taps import Model, candidates, module_borders
 from inspector.dump import session_of
 from inspector.exceptions import public, worded
-from inspector.ir.finding import FAILURE, KERNEL
+from inspector.ir.finding import FAILURE
 from inspector.ir.graph import MOST_LAYERS
 from inspector.numerics.metrics import relative_error
 from inspector.progress import progress
@@ -29,7 +28,6 @@ from inspector.targets.runner import Target
 _TIGHT = 1e-3
 # Each capture costs a lowering, so a search for a fused group ends after so many.
 _MOST_CAPTURES = 24
-_CHECK = "check that the target reads this layer's weights and arguments as they are"
 
 
 @public
@@ -67,11 +65,10 @@ def located(
     if folder is not None:
         notes.append(f"For its tables, a report or a repro, load the capture that was diagnosed: {search.best.folder}.")
     rows = findings.rows
-    # The search has been made, so a fault that is still wide gets the remedy for its cause.
-    remedies = rows["remedy"].mask(rows["stage"] == KERNEL, [remedy_for(cause, _CHECK) for cause in rows["cause"]])
+    remedies = rows["remedy"]
     if folder is None:
         hint = f", from the capture that {worded('folder=', '--output')} keeps"
-        remedies = remedies.map(lambda text: text + hint if text.endswith("repro writes") else text)
+        remedies = remedies.mask(rows["points_to_repro"], remedies + hint)
     return replace(findings, notes=notes, rows=rows.assign(remedy=remedies))
 
 
@@ -86,7 +83,7 @@ class _Step:
 
     @cached_property
     def findings(self) -> Findings:
-        return self.session.findings(*self.policy)
+        return self.session.findings(*self.policy, searched=True)
 
     @cached_property
     def outputs(self) -> list[Any]:
@@ -114,9 +111,7 @@ class _Step:
     @property
     def is_full_precision(self) -> bool:
         """Whether no layer needed the excuse of a narrow type."""
-        return not any(
-            check.narrow_type for check in self.session.results(*self.policy).explained(0)[0].checks.values()
-        )
+        return not any(check.narrow_type for check in self.session.explanations(*self.policy).of(0).checks.values())
 
     @property
     def has_culprit(self) -> bool:

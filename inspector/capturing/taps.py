@@ -13,10 +13,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
 from torch.utils._pytree import tree_map_only, tree_structure
 
+from inspector.aten.facts import operator_facts
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import enclosing
 from inspector.ir.names import nearest
-from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE, OpInfo, op_info
+from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE, OpInfo
 from inspector.render.text import first_line
 
 Model = torch.nn.Module | ExportedProgram
@@ -163,7 +164,7 @@ def _family(node: fx.Node) -> str:
 
 
 def _info(node: fx.Node) -> OpInfo:
-    return op_info(_family(node))
+    return operator_facts(_family(node))
 
 
 def _is_tensor(node: object) -> bool:

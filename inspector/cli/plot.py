@@ -42,8 +42,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     dump = options.open_dump(arguments)
-    files = session_of(dump).recording.files
-    default = "rel_l2" if files["record"] and files["buffer"] else "self_time"
+    recording = session_of(dump).recording
+    default = "rel_l2" if recording.has_graph and recording.has_tensors else "self_time"
     metric = "histogram" if arguments.histogram else arguments.metric or default
     output = arguments.output or Path(f"{metric}.png")
     if output.suffix.lower() not in _PICTURES:
@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> int:
             raise InspectorError(
                 f"--{name} does not apply to {metric}; --by and --unit are for times, --run for errors"
             )
-    write_whole(output, _picture(dump, metric, arguments, output.suffix[1:].lower()), spare=files.values())
+    write_whole(output, _picture(dump, metric, arguments, output.suffix[1:].lower()), spare=recording.files.values())
     print(output)
     return options.OK
 

@@ -41,7 +41,7 @@ class Settings:
 
 def event_blocks(recording: ETDumpRecording, settings: Settings) -> list[EventBlock]:
     events, runs = recording.dump, {run.stop: run for run in recording.rows if run.stop > run.start}
-    if recording.files["buffer"] is None and len(events.tensors.dtype):
+    if not recording.has_tensors and len(events.tensors.dtype):
         warn(f"{events.name}: without debug_buffer_path, each logged tensor is None")
     alike: dict[object, list[RunData]] = defaultdict(list)
     for block in (block for block in events.blocks if block.stop > block.start):
@@ -141,13 +141,13 @@ class _Builder:
         return _with_nodes(event, nodes)
 
     def _inflate(self, value: Logged) -> Any:
-        if self._recording.files["buffer"] is not None or not isinstance(value, TensorRef | list):
+        if self._recording.has_tensors or not isinstance(value, TensorRef | list):
             return self._recording.inflate(value)
         return [None] * len(value) if isinstance(value, list) else None
 
     def _outputs(self) -> list[Any]:
         logged = [run_outputs(self._events, run) for run in self._runs] or [[]]
-        if self._recording.files["buffer"] and self._differ(logged):
+        if self._recording.has_tensors and self._differ(logged):
             warn(
                 f"{self._events.name}: its runs have different outputs, and an event block holds the tensors of its "
                 "first; inspector.load gives each run's"

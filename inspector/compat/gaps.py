@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from inspector.accuracy.closeup import reference_values
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.run_results import RunResults
 from inspector.compat.numerical_comparator import DebugHandle, IntermediateOutputMapping, Names
 from inspector.exceptions import InspectorError, warn
 from inspector.ir.graph import Graph
 from inspector.ir.trace import DELEGATE, Observation, Trace, ValueKey
-from inspector.replay.interpreter import Replay
+from inspector.replay.interpreter import Computed, replay
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, run_steps
 from inspector.runtimes.executorch.etrecord.record import EDGE, EXPORTED, Method, Record
 from inspector.runtimes.executorch.recording import ETDumpRecording
@@ -36,7 +37,7 @@ def gap_pairs(recording: ETDumpRecording, reference_graph: str | None) -> GapInp
     program = record.program_named(EDGE if reference_graph in (None, EXPORTED) else reference_graph, method)
     graph = trace.graph if program == method.program else record.program_graph(program)
     if graph is trace.graph:
-        expected = {key: value for key, value in results.reference(trace.run) if key in observed}
+        expected = reference_values(results, trace.run, observed)
     else:
         expected = _by_handle(record, program, trace, observed)
     pairs, as_exported = GapInputs(), reference_graph in (None, EXPORTED) and EXPORTED in record.other_programs()
@@ -93,9 +94,12 @@ def _by_handle(
     if len(graph.inputs) != len(trace.graph.inputs):
         raise InspectorError(f"{record.name}: {program} takes other inputs than the model; choose another graph")
     inputs = {ours: trace.given[theirs] for ours, theirs in zip(graph.inputs, trace.graph.inputs, strict=True)}
-    for computed in Replay(graph, record.placeholder_values(program, graph) | inputs):
-        for index, result in enumerate(computed.results.values()):
+
+    def keep(computed: Computed) -> None:
+        for index, result in enumerate(() if computed.node.bodies else computed.results.values()):
             last[computed.node.handle, index, computed.iteration, tuple(getattr(result, "shape", ()))] = result
+
+    replay(graph, record.placeholder_values(program, graph) | inputs, on_node=keep)
     return {
         key: last.get((observation.node.handle, observation.output, key[1], observation.tensor.shape))
         for key, observation in observed.items()

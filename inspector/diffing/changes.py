@@ -172,9 +172,7 @@ class _ChangeTables:
     def _values(
         self, sides: tuple[MethodRuns, MethodRuns], level: Level, pairs: list[Match]
     ) -> dict[str, pd.DataFrame]:
-        if not all(
-            side.recording.files["buffer"] and any(run.has_values for run in side.recording.runs) for side in sides
-        ):
+        if not all(side.recording.has_tensors and any(run.has_values for run in side.recording.runs) for side in sides):
             return {}
         from inspector.diffing.values import ValueComparison
 
@@ -191,7 +189,7 @@ class _ChangeTables:
 
     def add_memory(self, baseline: Recording, candidate: Recording) -> None:
         """Of the methods that both programs have, whether or not they ran."""
-        if not (baseline.files.get("program") and candidate.files.get("program")):
+        if not (baseline.has_program and candidate.has_program):
             return
         try:
             old, new = (memory(side).table("kind") for side in (baseline, candidate))

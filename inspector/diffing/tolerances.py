@@ -36,7 +36,7 @@ def value_tolerances(graph: Graph) -> dict[str, float]:
 def _pass_on(node: Node, found: dict[str, float]) -> None:
     """All within a branch or a loop gets one tolerance."""
     nodes = [node, *(inner for body in node.bodies for inner in body.walk())]
-    is_quantized = any(one.info.quantizer_role or one.op.startswith("quantized_decomposed.") for one in nodes)
+    is_quantized = any(one.info.is_quantized for one in nodes)
     names = [name for one in nodes for name in (*one.inputs, *one.outputs)]
     tolerance = QUANTIZED if is_quantized else max((found.get(name, FLOAT32) for name in names), default=FLOAT32)
     found.update((name, tolerance) for one in nodes for name in one.outputs)

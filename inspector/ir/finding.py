@@ -6,6 +6,7 @@ from inspector.ir.graph import Node, Origin, Values
 from inspector.ir.trace import Observation
 
 INPUT, EXPORT, PRECISION, FAILURE, MEMORY, KERNEL = "input", "export", "precision", "failure", "memory", "kernel"
+OUTPUT = "output"  # a result that has the wrong type or shape, or that is no faithful copy
 
 Note = str  # what a reader should know, though it is no fault
 
@@ -38,6 +39,7 @@ class Finding:
     cause: str
     evidence: str
     remedy: str
+    points_to_repro: bool = False  # the remedy is to report it with the test that `repro` writes
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,42 @@
 """A method's graph, as plain data that needs no torch. Value names are unique across nested graphs."""
 
 import json
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
-from inspector.ir.op_info import OpInfo, op_info
+from inspector.ir.op_info import DEQUANTIZE, OpInfo
 
 COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
 TAP = "executorch_devtools.tap.Tensor"  # returns a value, or statistics of it, for debugging
 MOST_LAYERS = 3  # of one fused group, such as a convolution, its batch norm and its activation
 HALF_TYPES = ("float16", "bfloat16")
+_UNDESCRIBED = OpInfo()
 
 Values = dict[str, Any]  # tensors and numbers, by their names in a graph
+
+
+class Need(Enum):
+    """What the user could supply, so that something could be checked."""
+
+    INPUTS = auto()
+    TENSORS = auto()
+    OUTPUTS = auto()
+    MATCHING_TENSORS = auto()  # those of this very run
+    GRAPH = auto()
+    REFERENCE = auto()  # for an operator that has none
+    WORKING_REFERENCE = auto()  # for an operator whose own fails
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """What an operator raised when it was replayed."""
+
+    message: str
+    is_out_of_range: bool  # it complains of an index
 
 
 @dataclass(frozen=True)
@@ -22,11 +44,17 @@ class Unknown:
     """Stands for a value that cannot be computed, and passes to all that depends on it."""
 
     reason: str
-    failed: bool = False  # its operator was run, and raised
+    need: Need | None = None
+    op: str | None = None  # the operator that could not be replayed
+    refusal: Refusal | None = None  # if it was run, and raised
     is_arbitrary: bool = False  # random or uninitialised, so that no value is wrong
 
 
-INPUT_UNKNOWN = Unknown("input unknown")
+INPUT_UNKNOWN = Unknown("input unknown", Need.INPUTS)
+
+
+def no_reference(op: str, is_arbitrary: bool = False) -> Unknown:
+    return Unknown(f"no reference for {op}", Need.REFERENCE, op, is_arbitrary=is_arbitrary)
 
 
 class Shaped(Protocol):
@@ -104,6 +132,7 @@ class Node:
     lineage: str = ""  # JSON: the nodes of earlier exports that it came from
     stack_trace: str | None = None
     module_stack: str | None = None
+    info: OpInfo = _UNDESCRIBED  # set by the graph's reader, and again by whoever changes the operator or its numbers
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -131,15 +160,13 @@ class Node:
 
     @cached_property
     def family(self) -> str:
-        """The operator's name without namespace and overload: "add"."""
-        return self.op.split(".")[1] if "." in self.op else self.op
-
-    @cached_property
-    def info(self) -> OpInfo:
-        return op_info(self.family)
+        return family_of(self.op)
 
     def argument(self, name: str, default: Any = None) -> Any:
         return dict(self.arguments).get(name, default)
+
+
+Evaluate = Callable[[Node, Values], list[Any]]  # given a node and the values at hand, returns the node's outputs
 
 
 @dataclass(frozen=True)
@@ -220,10 +247,7 @@ class Graph:
 
     def walk(self) -> Iterator[Node]:
         """All nodes, those of nested graphs too."""
-        for node in self.nodes:
-            for body in node.bodies:
-                yield from body.walk()
-            yield node
+        return with_nested(self.nodes)
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -254,7 +278,7 @@ class Graph:
 
     @cached_property
     def is_quantized(self) -> bool:
-        return any(node.info.quantizer_role or node.op.startswith("quantized_decomposed.") for node in self.walk())
+        return any(node.info.is_quantized for node in self.walk())
 
     @cached_property
     def order(self) -> dict[Node, int]:
@@ -278,7 +302,7 @@ class Graph:
         found = {}
         for name in values:
             node = self.producers.get(name)
-            if node and node.family == "dequantize_per_tensor" and len(node.inputs) == 1:
+            if node and node.info.quantizer_role == DEQUANTIZE and node.info.grid and len(node.inputs) == 1:
                 integers = node.inputs[0]
                 if integers in self.producers and len(self.consumers[integers]) > 1:
                     found[name] = integers
@@ -292,6 +316,11 @@ class Graph:
 
     def admits(self, value: str, tensor: Shaped) -> bool:
         return value in self.specs and self.specs[value].admits(tensor.dtype, tensor.shape)
+
+
+def family_of(op: str) -> str:
+    """An operator's name without namespace and overload: "add"."""
+    return op.split(".")[1] if "." in op else op
 
 
 def enclosing(module: str) -> list[str]:
@@ -312,7 +341,7 @@ def common_module(modules: list[str]) -> str | None:
 
 def layers(nodes: Collection[Node]) -> list[Node]:
     """The nodes that speak for a group. Quantizers borrow their neighbours' modules, so they count last."""
-    return [node for node in nodes if not node.info.quantizer_role and node.family != "dropout"] or list(nodes)
+    return [node for node in nodes if not node.info.quantizer_role and not node.info.is_dropout] or list(nodes)
 
 
 def main_layer(nodes: Collection[Node]) -> Node | None:
@@ -329,6 +358,40 @@ def outside_inputs(nodes: Collection[Node]) -> list[str]:
     """What the nodes read and do not make."""
     made = {name for node in nodes for name in node.outputs}
     return list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
+
+
+def nodes_that_ran(nodes: list[Node], value: str, inside: Mapping[Node, Sequence[Node]]) -> list[Node]:
+    """The nodes that make `value`, with each branch or loop replaced by what ran `inside` it and counts for that."""
+    if inside.keys().isdisjoint(nodes):
+        return nodes
+    wanted = {value, *(name for node in nodes for name in node.inputs)}
+    ran: list[Node] = []
+    for node in nodes:
+        if node in inside:
+            feeding = _feeding(node, wanted)
+            ran += [inner for inner in inside[node] if inner in feeding and not inner.bodies]
+        else:
+            ran.append(node)
+    return ran or nodes
+
+
+def _feeding(flow: Node, wanted: Container[str]) -> set[Node]:
+    """The nodes inside a branch or a loop that its `wanted` outputs may depend on."""
+    if flow.op == SCAN:  # one pass's results feed the next
+        return set(with_nested([flow]))
+    feeding: set[Node] = set()
+    for body in flow.bodies:
+        results = [result for result, name in zip(body.results, flow.outputs, strict=False) if name in wanted]
+        feeding.update(with_nested(body.upstream(references(results))))
+    return feeding
+
+
+def with_nested(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each after all those of its branches or its loop's body."""
+    for node in nodes:
+        for body in node.bodies:
+            yield from body.walk()
+        yield node
 
 
 def renamed(item: Any, names: Mapping[str, str]) -> Any:

@@ -46,8 +46,8 @@ def language_model(graph: Graph | None) -> LanguageModel | None:
 def _embedded_inputs(graph: Graph) -> Iterator[tuple[str, int | str]]:
     """Each input that indexes an embedding, with the rows of that table."""
     for node in graph.walk():
-        if node.family.startswith("embedding") and node.inputs and node.inputs[0] in graph.specs:
-            name = next(references(node.argument("indices")), "")
+        if node.info.looked_up and node.inputs and node.inputs[0] in graph.specs:
+            name = next(references(node.argument(node.info.looked_up)), "")
             while (maker := graph.producers.get(name)) and maker.info.is_exact and maker.inputs:
                 name = maker.inputs[0]
             if name in graph.inputs and name in graph.specs:

@@ -82,7 +82,7 @@ def _viewed(trace: Trace, key: ValueKey) -> ValueKey | None:
     value, iteration = key
     while (value, iteration) not in trace.observed:
         node = trace.graph.producers.get(value)
-        if node is None or not node.info.is_view or node.family.startswith("copy") or node in trace.backends:
+        if node is None or not node.info.is_view or node.info.is_assignment or node in trace.backends:
             return None
         value = node.inputs[0]
     return value, iteration

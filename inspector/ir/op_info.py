@@ -1,50 +1,99 @@
-"""What the analyses need to know of an operator. It serves ATen's operators and the edge dialect's alike."""
+"""What the analyses need to know of an operator, whichever format its graph was read from.
+
+The reader of a graph sets these facts. Each default claims nothing, so an operator that no reader knows counts as
+plain arithmetic. A fact about an operand holds the name of the node's argument, which survives a renaming of values.
+"""
 
 from dataclasses import dataclass
-from functools import cache
+from enum import Enum, auto
 
-QUANTIZE, DEQUANTIZE, CHOOSE_QPARAMS = "quantize_", "dequantize_", "choose_qparams"  # how their names start
+QUANTIZE, DEQUANTIZE, CHOOSE_QPARAMS = "quantize", "dequantize", "choose_qparams"  # the roles of quantizers
 
-_MOVES = """
-    alias as_strided cat clone _clone_dim_order constant_pad_nd contiguous copy detach diagonal embedding expand flatten
-    flip gather index index_copy index_select lift_fresh narrow permute pixel_shuffle pixel_unshuffle reflection_pad1d
-    reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d reshape roll select
-    select_scatter slice slice_scatter split split_with_sizes squeeze stack t to _to _to_dim_order transpose tril triu
-    unbind unfold unsqueeze update_cache update_cache_with_indices upsample_nearest1d upsample_nearest2d view
-    view_as_complex view_as_real
-"""
-_CHOOSES = """
-    abs adaptive_max_pool2d amax amin argmax argmin clamp clamp_max clamp_min hardtanh masked_fill max max_pool2d
-    max_pool2d_with_indices max_pool3d_with_indices maximum min minimum neg relu sort topk where
-"""
-_EXACT = frozenset(_MOVES.split() + _CHOOSES.split())
-_VIEWS = ("view", "reshape", "squeeze", "unsqueeze", "alias", "clone", "_clone_dim_order", "detach", "copy")
-_STEPS = ("round", "floor", "ceil", "trunc", "sign", "lt", "le", "gt", "ge", "eq", "ne")
-_DIVIDING_STEPS = ("floor_divide", "remainder", "fmod")
-_LEFT_FACTORS = {"linear": "input", "addmm": "mat1", "baddbmm": "batch1", "mm": "self", "bmm": "self", "matmul": "self"}
-_LEFT_FACTORS |= {"mixed_linear": "input", "mixed_mm": "input"}
-_CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
-_DRAWS = ("rand", "bernoulli", "normal", "uniform", "multinomial", "exponential", "dropout", "native_dropout")
-_FUSABLE = ("batch_norm", "relu", "hardtanh", "clamp", "dropout")
-_EXACT_LAYERS = ("pool", "embedding", "upsample", "pad")
-_SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax", "softmax", "log_softmax")
+
+@dataclass(frozen=True)
+class Grid:
+    """The fixed scale of a whole tensor's integers, and their range."""
+
+    scale: float
+    zero_point: int
+    lowest: int
+    highest: int
+
+
+@dataclass(frozen=True)
+class Indices:
+    """An output that holds indices into the operator's first operand."""
+
+    output: int
+    axis: int | None = None  # along which they count; None if they count through the flattened operand
+    plane_rank: int = 0  # for a pooling, they count through this many last axes instead
+
+
+@dataclass(frozen=True)
+class Variance:
+    """Which elements of its first operand an operator takes each variance over."""
+
+    axes: tuple[int, ...] = ()  # all of them, if empty
+    groups: int | None = None  # instead: each batch item is split into this many
+    by_channel: bool = False  # instead: all axes but the second
+
+
+class IntegerRule(Enum):
+    """The part of an operator's meaning on which languages and libraries disagree."""
+
+    QUOTIENT = auto()  # which way a quotient is rounded
+    REMAINDER = auto()  # whose sign a remainder takes
+    ROUNDING = auto()  # which way a number is rounded to a whole one
 
 
 @dataclass(frozen=True)
 class OpInfo:
-    is_exact: bool  # it moves or chooses values and computes none
-    is_view: bool  # its result has its first argument's elements in their order, so a runtime may run nothing for it
-    is_step: bool  # the least change in its first argument can make its result jump
-    rounds_before_step: bool  # so it has ties even on exact inputs
-    quantizer_role: str | None
-    left_factor: str | None  # of a matrix product, the argument whose last dimension it sums over
-    is_convolution: bool
-    is_softmax: bool
-    is_attention: bool
-    may_draw: bool  # random numbers
-    only_moves: bool  # it is exact and no layer: pooling, lookups and activations are exact too, but are layers
-    is_fusable: bool  # backends fuse it into the layer before it
-    is_dropout: bool
+    alias: str | None = None  # a shorter name by which users may call it
+
+    # What it does to values.
+    is_exact: bool = False  # it moves or chooses values and computes none
+    only_moves: bool = False  # it is exact and no layer: pooling, lookups and activations are exact too, but are layers
+    is_view: bool = False  # its result has its first operand's elements in their order, so nothing need run for it
+    is_assignment: bool = False  # a view whose elements come from its second operand
+    is_cast: bool = False
+    is_elementwise: bool = False  # each element of its result follows from that element of its broadcast operands
+    may_work_in_place: bool = False  # its result may share the memory of an operand
+    is_fusable: bool = False  # backends fuse it into the layer before it
+    is_dropout: bool = False
+    may_draw: bool = False  # random numbers
+    looked_up: str | None = None  # of an embedding, the argument with the rows to take
+    indices: Indices | None = None
+    integer_rule: IntegerRule | None = None
+
+    # Where its result jumps.
+    is_step: bool = False  # the least change in its first operand can make its result jump
+    rounds_before_step: bool = False  # so it has ties even on exact inputs
+
+    # Quantization.
+    is_quantized: bool = False  # it is a quantizer, or computes on quantized values
+    quantizer_role: str | None = None
+    grid: Grid | None = None  # of a quantizer whose scale is one fixed number
+
+    # What it sums over. Without any of these, the sizes of its operand and its results tell.
+    left_factor: str | None = None  # of a matrix product, the argument whose last axis it sums over
+    filters: str | None = None  # of a convolution, the argument with the weights
+    is_grouped: bool = False  # a convolution that keeps groups of channels apart
+    summed_axis: int | None = None  # of its first operand, if its result keeps that axis
+    sums_several_axes: bool = False  # one after another
+    variance: Variance | None = None
+
+    # Attention, and the masks on the way to it.
+    is_softmax: bool = False
+    is_attention: bool = False
+    mask: str | None = None  # of attention, the argument with the mask
+    is_addition: bool = False  # or a subtraction
+    is_fill: bool = False  # it puts other values in chosen places
+    fill_value: str | None = None  # of a tensor that is one number throughout, the argument with that number
+    carries_mask: bool = False  # a mask that goes in comes out, perhaps scaled or shifted
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.filters is not None
 
     @property
     def is_product(self) -> bool:
@@ -52,30 +101,11 @@ class OpInfo:
         return self.is_convolution or self.left_factor is not None or self.is_attention
 
     @property
+    def mixes_channels(self) -> bool:
+        """Whether each channel of its result is a weighted sum of all that it reads."""
+        return self.left_factor is not None or (self.is_convolution and not self.is_grouped)
+
+    @property
     def channel_axis(self) -> int | None:
         """Of a layer's result."""
         return -1 if self.left_factor else 1 if self.is_convolution else None
-
-
-@cache
-def op_info(family: str) -> OpInfo:
-    """`family` is an operator's name without namespace and overload."""
-    family = family.removesuffix("_")  # the in-place form
-    role = next((role for role in (QUANTIZE, DEQUANTIZE, CHOOSE_QPARAMS) if family.startswith(role)), None)
-    rounds_before_step = role == QUANTIZE or family in _DIVIDING_STEPS
-    is_exact = family in _EXACT or family.removesuffix("_copy") in _EXACT
-    return OpInfo(
-        is_exact=is_exact,
-        only_moves=is_exact and not any(name in family for name in (*_FUSABLE, *_EXACT_LAYERS)),
-        is_fusable=any(name in family for name in _FUSABLE),
-        is_dropout=family == "dropout",
-        is_view=family.removesuffix("_copy") in _VIEWS,
-        is_step=rounds_before_step or family in _STEPS,
-        rounds_before_step=rounds_before_step,
-        quantizer_role=role,
-        left_factor=_LEFT_FACTORS.get(family),
-        is_convolution=family in _CONVOLUTIONS,
-        is_softmax=family in _SOFTMAXES,
-        is_attention="sdpa" in family or family == "scaled_dot_product_attention",
-        may_draw=family.startswith(_DRAWS),
-    )

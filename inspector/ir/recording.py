@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from inspector.exceptions import InspectorError, warn
+from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Node, Values
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.trace import Trace
@@ -83,7 +84,7 @@ class Recording:
     expects_graph = False  # a file with the graph was given, whether or not it is of use
 
     def __init__(self, files: dict[str, str | None], clock: Clock) -> None:
-        """`files` has the names of the "dump", "record", "program", "buffer" and "inputs"."""
+        """`files` has the names of the "dump" and of its companions, by role. They are shown, and never overwritten."""
         self.files, self.clock = files, clock
         self.name = str(files["dump"])
         self.doubts: list[str] = []
@@ -96,6 +97,31 @@ class Recording:
                 warn(doubt)
 
     @property
+    def has_graph(self) -> bool:
+        """Whether it holds the model's graph. `Run.graph` says which runs that is known to fit."""
+        return False
+
+    @property
+    def has_tensors(self) -> bool:
+        """Whether it holds the elements of the tensors that its runs logged."""
+        return False
+
+    @property
+    def has_program(self) -> bool:
+        """Whether it holds the compiled program, which `memory_plans` needs."""
+        return False
+
+    @property
+    def is_own(self) -> bool:
+        """Whether its traces are our own. Those may have findings even for a run with no graph or no tensors."""
+        return False
+
+    @property
+    def graph_name(self) -> str:
+        """What a message calls the source of the graph."""
+        return self.name
+
+    @property
     def runs(self) -> list[Run]:
         self._refuse()
 
@@ -106,7 +132,7 @@ class Recording:
     @property
     def has_failure(self) -> bool:
         """Whether a run or a load may have failed, which even a dump with no tensors shows."""
-        return not all(run.complete for run in self.runs) or bool(self.unstarted())
+        return not all(run.complete for run in self.runs) or bool(self.load_failures(others_ran=False))
 
     def run(self, number: int) -> Run:
         return self.runs[self.checked_number(number)]
@@ -157,8 +183,11 @@ class Recording:
         """A run's method on the way to its graph, oldest first: the exported program, the edge graph."""
         return {}
 
-    def unstarted(self) -> list[Trace]:
-        """The methods that may have been the last to be loaded, if no run followed. Each has just its graph."""
+    def load_failures(self, others_ran: bool) -> list[Finding]:
+        """Of the methods that may have been the last to be loaded, if no run followed.
+
+        If `others_ran`, a method may simply not have been called, so only a known obstacle counts.
+        """
         return []
 
     def outputs(self, run: int) -> list[Any]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from inspector.ir.graph import Graph, Node, Origin, Values, layers, outside_inputs
+from inspector.ir.arithmetic import Arithmetic
+from inspector.ir.graph import Evaluate, Graph, Node, Origin, Values, layers, no_reference, outside_inputs, with_nested
+from inspector.numerics.names import dtype_name
 
 if TYPE_CHECKING:
     import torch
@@ -67,6 +69,23 @@ class Observation:
     def key(self) -> ValueKey:
         return self.value or "", self.iteration
 
+    @property
+    def all_nodes(self) -> list[Node]:
+        """`nodes`, and those inside their branches and loops."""
+        return list(with_nested(self.nodes))
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """A kernel's node with the numbers and constant tensors that its instruction really has."""
+
+    node: Node
+    defaults: dict[str, Any]  # of its operator's arguments, for those that the graph leaves out
+
+
+def _no_oracle(node: Node, values: Values) -> list[Any]:
+    return [no_reference(node.op)] * len(node.outputs)
+
 
 @dataclass(frozen=True, eq=False)
 class Trace:
@@ -81,15 +100,14 @@ class Trace:
     observations: list[Observation] = field(default_factory=list)  # in the order that they were made
     outputs: list[Any] = field(default_factory=list)  # what the method returned: stored tensors and numbers
     backends: dict[Node, str] = field(default_factory=dict)  # of the delegated nodes
-    # By node name, what a backend computes where that is not what the graph says.
-    replacements: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    oracle: Evaluate = _no_oracle  # what each node should give, on the backend that ran it
+    arithmetic: Mapping[str, Arithmetic] = field(default_factory=dict)  # by backend
     notes: tuple[str, ...] = ()  # doubts about the above
     offered: Values = field(default_factory=dict)  # the user's inputs. `given` has the device's, where it logged them
     error: str | None = None  # what the runtime said of an incomplete run
     failure: Observation | None = None  # the instruction at which an incomplete run stopped
     addresses: dict[str, Address] = field(default_factory=dict)  # of values, if the files have the memory plan
-    # A kernel's node with the numbers and constant tensors that its instruction really has, if the files say.
-    compiled: Callable[[Observation], Node | None] = lambda observation: None
+    compiled: Callable[[Observation], CompiledKernel | None] = lambda observation: None  # if the files say
     is_own: bool = False  # we ran the model ourselves, so no file can have been mixed up
     findings: tuple[Finding, ...] = ()  # what experiments on the live model showed, which no replay can repeat
     unchecked: tuple[str, ...] = ()  # what of the run's results could not be seen, so that it cannot be healthy
@@ -100,9 +118,32 @@ class Trace:
         """The device's values of the graph, which are what is judged."""
         return {one.key: one for one in self.observations if not one.problem and one.kind != INSIDE_DELEGATE}
 
+    @cached_property
+    def opaque_flow(self) -> frozenset[Node]:
+        """The branches and loops that are judged as one operator, since the device shows nothing inside them."""
+        flows = [node for node in self.graph.walk() if node.bodies]
+        if flows and not self.is_own:  # a runtime follows a branch itself, unless it lies inside a delegate
+            delegated = {node for one in self.observations if one.kind == DELEGATE for node in one.all_nodes}
+            flows = [node for node in flows if node in delegated]
+        seen = {name for name, _ in self.observed}
+        return frozenset(node for node in flows if all(seen.isdisjoint(body.producers) for body in node.bodies))
+
+    def contradicts_graph(self, value: str, tensor: torch.Tensor) -> bool:
+        """Whether our own trace has a tensor of another type or shape for a value than the graph states."""
+        spec = self.graph.specs.get(value)
+        return self.is_own and spec is not None and not spec.admits(dtype_name(tensor.dtype), tuple(tensor.shape))
+
+    def arithmetic_of(self, backend: str | None) -> Arithmetic:
+        return self.arithmetic.get(backend or CPU, Arithmetic())
+
     def device(self, value: str, iteration: int) -> torch.Tensor | None:
         observation = self.observed.get((value, iteration))
-        return observation.tensor.read() if observation and observation.tensor else None
+        if observation is None or observation.tensor is None:
+            return None
+        tensor, spec = observation.tensor.read(), self.graph.specs.get(value)
+        if spec and tensor.numel() == 1 and set(spec.shape) <= {1}:  # backends blur a scalar with one element
+            return tensor.reshape([1] * len(spec.shape))
+        return tensor
 
     def modules_behind(self, observation: Observation) -> list[str]:
         """The modules of all that an output depends on within its instruction."""

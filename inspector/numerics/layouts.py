@@ -47,3 +47,10 @@ def from_memory(elements: torch.Tensor, shape: Sequence[int], order: DimOrder) -
 def misread(tensor: torch.Tensor, written: DimOrder, read: DimOrder) -> torch.Tensor:
     """What comes of storing it in one dim order and reading it in another."""
     return from_memory(to_memory(tensor, written), tensor.shape, read)
+
+
+def shaped_like(tensor: torch.Tensor, other: object) -> torch.Tensor:
+    """A tensor of one element in the shape of another such; any other as it is. Backends blur those with scalars."""
+    if isinstance(other, torch.Tensor) and tensor.numel() == other.numel() == 1:
+        return tensor.reshape(other.shape)
+    return tensor

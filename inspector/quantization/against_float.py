@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.reference import Reference
+from inspector.accuracy.reference import Reference, ReferenceSetup, ReferenceValue, replay_reference
 from inspector.accuracy.tables import compared
 from inspector.ir.graph import INPUT_UNKNOWN, Graph, Node, Unknown, Values
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.names import COMPARED
 from inspector.quantization.float_model import FloatModel
 from inspector.quantization.qparams import qparams_of
-from inspector.replay.interpreter import Replay, evaluate, in_float32, resolve
-
-BORROWED = "understated: the float model borrowed the device's result of"
+from inspector.replay.interpreter import evaluate, in_float32, replay, resolve
 
 
 @dataclass(frozen=True)
@@ -28,29 +26,31 @@ class StoredGraph:
         by_key = {given.key: given.name for given in graph.placeholders if given.name in graph.state}
         state = {given.name: start[by_key[given.key]] for given in self.graph.placeholders if given.key in by_key}
         inputs = {theirs: start[ours] for ours, theirs in zip(graph.inputs, self.graph.inputs, strict=False)}
-        return Replay(self.graph, self.weights | state | inputs, in_float32(evaluate), keep=keep).finish()
+        return replay(self.graph, self.weights | state | inputs, in_float32(evaluate), keep=keep)
+
+    def outputs(self, setup: ReferenceSetup) -> list[Any]:
+        final = self.run(setup.trace.graph, setup.start, [])
+        return [resolve(result, final) for result in self.graph.results]
 
 
 def marked(comparison: dict[str, Any], lender: str | None) -> dict[str, Any]:
     """An error leaves out all that went wrong before a value that the float model took from the device."""
     if lender is None or comparison["status"] != COMPARED:
         return comparison
-    return comparison | {"status": f"{BORROWED} {lender}"}
-
-
-def float_outputs(reference: Reference, stored: StoredGraph | None) -> list[Any]:
-    """`reference` is of the float model, and has yet to be replayed."""
-    if stored is None:
-        return reference.finish().results()
-    final = stored.run(reference.trace.graph, reference.start, [])
-    return [resolve(result, final) for result in stored.graph.results]
+    return comparison | {
+        "status": f"understated: the float model borrowed the device's result of {lender}",
+        "lender": lender,
+    }
 
 
 def against_float(
-    trace: Trace, model: FloatModel, reference: Reference, stored: StoredGraph | None
-) -> dict[int, dict[str, Any]]:
-    """Each observation's comparison, by its position. A quantized value is held to the float value it stands for."""
-    start = reference.start
+    trace: Trace, model: FloatModel, setup: ReferenceSetup, stored: StoredGraph | None
+) -> tuple[dict[int, dict[str, Any]], Reference]:
+    """Replays the float model. Returns each observation's comparison, by its position, and that replay.
+
+    A quantized value is held to the float value that it stands for.
+    """
+    start = setup.start
     sources = {name: q.source for q in model.quantizers for name in (*q.outputs, *q.node.outputs)}
     quantize_nodes = {q.node.outputs[0]: q.node for q in model.quantizers if not q.is_stored}
     stands_for = {}
@@ -64,21 +64,26 @@ def against_float(
     wanted = {source for name, source in stands_for.items() if name != source}
     positions = {observation: position for position, observation in enumerate(trace.observations)}
     comparisons = {}
-    for (name, iteration), result in reference:
+
+    def compare(passing: ReferenceValue) -> None:
+        (name, iteration), result = passing.key, passing.value
         if name in wanted:
             held[name] = result
         if (observation := trace.observed.get((name, iteration))) is None:
-            continue
+            return
         source = stands_for[name]
         expected = result if source == name else held.get(source, Unknown("no float weight"))
         if stored and source not in start and expected is not INPUT_UNKNOWN:
             expected = theirs.get(partners.get(source, ""), Unknown("no counterpart in the float graph"))
         actual = loaded(observation.tensor)
-        if name in quantize_nodes:
+        if trace.contradicts_graph(name, actual):
+            actual = Unknown("it has the wrong type or shape")
+        elif name in quantize_nodes:
             actual = _dequantized(trace, quantize_nodes[name], actual, iteration)
         comparison = compared(Unknown("its scale was not logged") if actual is None else actual, expected)
-        comparisons[positions[observation]] = marked(comparison, None if stored else reference.lender([source]))
-    return comparisons
+        comparisons[positions[observation]] = marked(comparison, None if stored else passing.lender_of([source]))
+
+    return comparisons, replay_reference(setup, compare)
 
 
 def _dequantized(trace: Trace, node: Node, levels: torch.Tensor, iteration: int) -> torch.Tensor | None:

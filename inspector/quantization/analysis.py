@@ -1,28 +1,28 @@
 """Holds what the questions about one dump's quantization share: float models, their replays, and sensitivities."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import pandas as pd
 import torch
 
-from inspector.accuracy.judging.judge import Check
-from inspector.accuracy.reference import Reference
+from inspector.accuracy.judging.check import Check
+from inspector.accuracy.reference import ReferenceSetup, replay_reference
 from inspector.accuracy.run_results import RunResults
 from inspector.accuracy.state import Checkpoints
 from inspector.accuracy.tables import compared, error_table, output_table
 from inspector.exceptions import InspectorError
 from inspector.io.source import Source
 from inspector.io.tensor_files import read_tensor_file
-from inspector.ir.graph import HALF_TYPES, Node, Values, references
+from inspector.ir.graph import HALF_TYPES, Node, Values
 from inspector.ir.inputs import GivenInputs
 from inspector.ir.names import completed
 from inspector.ir.recording import Run, StoredModel, by_method
 from inspector.ir.trace import Trace, ValueKey
 from inspector.numerics.metrics import digest
-from inspector.quantization.against_float import BORROWED, StoredGraph, against_float, float_outputs, marked
+from inspector.quantization.against_float import StoredGraph, against_float, marked
 from inspector.quantization.float_model import FloatModel, nodes_named
 from inspector.quantization.headroom import headroom_table
 from inspector.quantization.qparams import QParams
@@ -62,40 +62,43 @@ class QuantizationAnalysis:
         trace = self._recording.trace(run)
         model = self._model(trace)
         if not model.quantizers and trace.graph.dtypes.isdisjoint(HALF_TYPES):
-            self._notes.append(f"{self._recording.files['record']}: has no quantizers, so its float model is its graph")
-        reference, stored = self._reference(trace, None, self._float_states), self._stored(trace)
-        comparisons = against_float(trace, model, reference, stored)
-        self._float_states.save(reference.state_after())
+            self._notes.append(f"{self._recording.graph_name}: has no quantizers, so its float model is its graph")
+        setup, stored = self._setup(trace, None, self._float_states), self._stored(trace)
+        comparisons, reference = against_float(trace, model, setup, stored)
+        self._float_states.save(reference.state)
         self._note_borrowed(comparisons.values())
-        return comparisons, float_outputs(reference, stored) if stored else reference.results()
+        return comparisons, stored.outputs(setup) if stored else reference.outputs
 
     def true_outputs(self, run: int) -> list[Any] | None:
         """The float model's, if it is wholly known and owes nothing to the device."""
         trace = self._results.trace(run)
         if self._model(trace).notes:
             return None
-        reference = self._reference(trace, None, self._float_states).finish()
-        self._float_states.save(reference.state_after())
-        return None if reference.lender(references(list(reference.trace.graph.results))) else reference.results()
+        reference = replay_reference(self._setup(trace, None, self._float_states))
+        self._float_states.save(reference.state)
+        return None if any(reference.lenders) else reference.outputs
 
     def output_errors(self, run: int, keep_float: Names) -> pd.DataFrame:
         """Of the device's outputs or, with `keep_float`, of those predicted with some layers in float."""
         trace = self._recording.trace(run, tensors=keep_float is None)
-        reference = self._reference(trace, None, self._float_states)
-        expected = float_outputs(reference, self._stored(trace))
+        setup, stored = self._setup(trace, None, self._float_states), self._stored(trace)
+        if stored:
+            expected, lenders = stored.outputs(setup), []
+        else:
+            reference = replay_reference(setup)
+            expected, lenders = reference.outputs, reference.lenders
         if keep_float is None:
             outputs = self._recording.outputs(run)
         else:
             states = Checkpoints(self._recording.runs, self._results.shared)
-            outputs = float_outputs(self._reference(trace, self._kept(keep_float), states), None)
+            outputs = replay_reference(self._setup(trace, self._kept(keep_float), states)).outputs
         comparisons = [compared(*sides) for sides in zip_longest(outputs[: len(expected)], expected)]
-        lenders = [reference.lender(references(result)) for result in reference.trace.graph.results]
         comparisons = [marked(*pair) for pair in zip_longest(comparisons, lenders[: len(comparisons)])]
         self._note_borrowed(comparisons)
         return output_table(self._recording, run, outputs, comparisons, "float")
 
     def _note_borrowed(self, comparisons: Iterable[dict[str, Any]]) -> None:
-        for status in {row["status"] for row in comparisons if row["status"].startswith(BORROWED)}:
+        for status in {row["status"] for row in comparisons if "lender" in row}:
             self._notes.append(
                 f"some errors against float are {status}, which cannot be replayed. They leave out all that was lost "
                 "before it; inspector.extend.register_operator supplies a reference"
@@ -112,12 +115,9 @@ class QuantizationAnalysis:
         return pd.concat(tables, ignore_index=True)
 
     def headroom(self) -> pd.DataFrame:
-        def references() -> Iterator[Reference]:
-            for run in (run for run in self._recording.runs if run.graph):
-                yield (reference := self._reference(self._results.trace(run.number), None, self._float_states))
-                self._float_states.save(reference.state_after())
-
-        return headroom_table(references())
+        traces = (self._results.trace(run.number) for run in self._recording.runs if run.graph)
+        setups = (self._setup(trace, None, self._float_states) for trace in traces)
+        return headroom_table(setups, self._float_states.save)
 
     def arrival(self, node: str) -> tuple[Quantizer, torch.Tensor, QParams]:
         """What reaches the quantizer that a node is, or the costliest one of a layer."""
@@ -149,7 +149,7 @@ class QuantizationAnalysis:
             self._sensitivities = [found for runs in methods if (found := self._sensitivity(runs))]
             if not self._sensitivities:
                 raise InspectorError(
-                    f"{self._recording.files['record']}: has no quantizers in a method that ran; this is a question "
+                    f"{self._recording.graph_name}: has no quantizers in a method that ran; this is a question "
                     "for a quantized model. To check a float one, use diagnose; for float16's range, headroom"
                 )
         return self._sensitivities
@@ -175,13 +175,13 @@ class QuantizationAnalysis:
             )
         return Sensitivity(model, trace, list(samples.values())[:affordable])
 
-    def _reference(self, trace: Trace, kept: frozenset[Node] | None, states: Checkpoints) -> Reference:
+    def _setup(self, trace: Trace, kept: frozenset[Node] | None, states: Checkpoints) -> ReferenceSetup:
         """Of the float model or, with `kept`, of the quantized one with those nodes in float."""
         for earlier in states.pending(trace.run):
-            states.save(self._reference(self._results.trace(earlier), kept, states).finish().state_after())
+            states.save(replay_reference(self._setup(self._results.trace(earlier), kept, states)).state)
         model = self._model(trace)
         variant = model.in_float(trace, None if kept is None else model.keeping(kept))
-        return Reference(variant, states.before(trace.run), self._results.refuted(trace), widened=kept is None)
+        return ReferenceSetup(variant, states.before(trace.run), self._results.refuted(trace), widened=kept is None)
 
     def _model(self, trace: Trace) -> FloatModel:
         if trace.method not in self._models:
@@ -199,7 +199,7 @@ class QuantizationAnalysis:
         return StoredGraph(model.graph(), model.weights()) if model else None
 
     def _offered(self, trace: Trace) -> Mapping[str, Any] | None:
-        source, record = self._source, self._recording.files["record"]
+        source, record = self._source, self._recording.graph_name
         if model := self._named_model(trace):
             return model.state_dict()
         if isinstance(source, torch.nn.Module):

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import torch
 
+from inspector.aten.facts import described
 from inspector.ir.graph import Graph, Node, Placeholder, Ref, TensorSpec, TorchName, Values
 from inspector.replay.quantized import unpack_levels
 
+_DEQUANTIZE = "torchao.dequantize_affine.default"
 _BITS = {"embedding_byte": 8, "embedding_4bit": 4, "embedding_2bit": 2}
 
 
@@ -34,11 +36,9 @@ def with_plain_embeddings(graph: Graph, given: Values) -> tuple[Graph, Values]:
             "input_dtype": TorchName("int8"),
             "output_dtype": TorchName(result.dtype),
         }
-        nodes.append(
-            Node(floats, "torchao.dequantize_affine.default", tuple(arguments.items()), (floats,), origin=node.origin)
-        )
+        dequantizer = Node(floats, _DEQUANTIZE, tuple(arguments.items()), (floats,), origin=node.origin)
         lookup = ("weight", Ref(floats)), ("indices", node.argument("indices"))
-        nodes.append(replace(node, op="aten.embedding.default", arguments=lookup))
+        nodes += map(described, (dequantizer, replace(node, op="aten.embedding.default", arguments=lookup)))
     if not unpacked:
         return graph, {}
     placeholders = (*graph.placeholders, *(Placeholder(name, "weight") for name in unpacked))

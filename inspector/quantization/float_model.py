@@ -34,7 +34,7 @@ class FloatModel:
                     self.originals |= find_originals(lacking, given, stored_model.state_dict())
         stored = [quantizer for quantizer in self.quantizers if quantizer.is_stored]
         if lacking := [quantizer for quantizer in stored if not self.covers(quantizer)]:
-            where = f"{recording.files['record']}: has" if offered is None else "the float model has"
+            where = f"{recording.graph_name}: has" if offered is None else "the float model has"
             effect = "only activations are covered" if len(lacking) == len(stored) else "those stay quantized"
             self.notes.append(
                 f"{where} no float original of {len(lacking)} of the {len(stored)} quantized weights (first "
@@ -42,7 +42,7 @@ class FloatModel:
             )
         if packed := _packed_weights(self.graph, stored):
             self.notes.append(
-                f"{recording.files['record']}: keeps {packed[0]} and {len(packed) - 1} more as integers in a form that "
+                f"{recording.graph_name}: keeps {packed[0]} and {len(packed) - 1} more as integers in a form that "
                 "we cannot undo, so they stay quantized in the float model"
             )
         self._unrounded = _unrounded_weights(trace, offered or {})

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from inspector.aten.facts import described
 from inspector.ir.graph import Graph, Node, TorchName, Values
 from inspector.numerics.names import element_bytes
 from inspector.progress import progress
@@ -168,12 +169,8 @@ def _edited(graph: Graph, changed: dict[Node, dict[str, Any]]) -> Graph:
         if not (new or node.bodies):
             return node
         arguments = ((name, new.get(name, value)) for name, value in node.arguments)
-        return replace(
-            node,
-            arguments=tuple(
-                (name, _edited(one, changed) if isinstance(one, Graph) else one) for name, one in arguments
-            ),
-        )
+        rewritten = tuple((name, _edited(one, changed) if isinstance(one, Graph) else one) for name, one in arguments)
+        return described(replace(node, arguments=rewritten))
 
     return replace(graph, nodes=tuple(map(edited, graph.nodes)))
 

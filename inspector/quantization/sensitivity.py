@@ -16,7 +16,7 @@ from inspector.progress import progress
 from inspector.quantization.float_model import FloatModel
 from inspector.quantization.qparams import Fit, QParams, measure_fit, qparams_of
 from inspector.quantization.quantizers import WEIGHT, Quantizer
-from inspector.replay.interpreter import Replay, evaluator, resolve
+from inspector.replay.interpreter import Computed, OnNode, replay, resolve
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Measurement:
 class Sensitivity:
     def __init__(self, model: FloatModel, trace: Trace, samples: list[Values]) -> None:
         self.model, self.method = model, trace.method
-        self._evaluate, self._samples = evaluator(trace.replacements), samples
+        self._evaluate, self._samples = trace.oracle, samples
         self.notes: list[str] = []
         self._weights = trace.given | model.weights
         for quantizer in model.quantizers:  # the same in every replay, and most of a language model's work
@@ -98,9 +98,12 @@ class Sensitivity:
     def _all_values(self, graph: Graph, given: Values) -> Values:
         """Those of the quantizers too, read or not; in a loop, those of the last pass."""
         values = dict(given)
-        for computed in self._replay(graph, given, graph.nodes):
-            values |= {name: computed.at_hand[name] for name in computed.node.inputs if name in computed.at_hand}
-            values |= computed.results
+
+        def keep(computed: Computed) -> None:
+            values.update({name: computed.at_hand[name] for name in computed.node.inputs if name in computed.at_hand})
+            values.update(computed.results)
+
+        self._replay(graph, given, graph.nodes, keep)
         return values
 
     @cached_property
@@ -114,7 +117,7 @@ class Sensitivity:
         nodes = [node for node in _live(graph) if weights.keys().isdisjoint(node.outputs)]
         for sample in self._samples:
             given = self._weights | weights | state | sample
-            final = self._replay(graph, given, nodes).finish()
+            final = self._replay(graph, given, nodes)
             state = {buffer: final[value] for buffer, value in graph.state.items()}
             runs.append((given, self._outputs(graph, final)))
         return runs
@@ -127,11 +130,11 @@ class Sensitivity:
             values = given
         else:
             nodes = _downstream(nodes, set(quantizer.outputs))
-        return measure(self._outputs(graph, self._replay(graph, values, nodes).finish()), wanted).rel_l2
+        return measure(self._outputs(graph, self._replay(graph, values, nodes)), wanted).rel_l2
 
-    def _replay(self, graph: Graph, given: Values, nodes: Sequence[Node]) -> Replay:
+    def _replay(self, graph: Graph, given: Values, nodes: Sequence[Node], on_node: OnNode | None = None) -> Values:
         waiting = [node for node in nodes if self._weights.keys().isdisjoint(node.outputs)]
-        return Replay(graph, given, self._evaluate, nodes=waiting)
+        return replay(graph, given, self._evaluate, nodes=waiting, on_node=on_node)
 
     def _outputs(self, graph: Graph, final: Values) -> torch.Tensor:
         """End to end. Integer outputs, such as indices, count only if there are no others."""

@@ -10,7 +10,7 @@ import pandas as pd
 from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
 from inspector.exceptions import option, worded
 from inspector.ir.finding import KERNEL
-from inspector.ir.graph import MOST_LAYERS
+from inspector.ir.graph import MOST_LAYERS, Need
 from inspector.ir.names import MODULE
 from inspector.render.checks import GateCheck
 from inspector.render.text import (
@@ -29,13 +29,13 @@ from inspector.render.text import (
 
 _MOST_FINDINGS = 8
 _REMEDIES = {
-    "input unknown": "give the inputs that the device ran with {inputs}",
-    "it logged no tensors": "capture with a debug buffer",
-    "its outputs were not logged": "capture with a debug level that has the program's outputs",
-    "its tensors seem": "copy the dump and the buffer again, together",
-    "the record has no graph": "give the record of this program, from ExecuTorch 1.2 or later, or name the method",
-    "no reference for": "inspector.extend.register_operator supplies one, or name it in {allowed} to trust it",
-    "reference for": "inspector.extend.register_operator replaces it, or name it in {allowed} to trust it",
+    Need.INPUTS: "give the inputs that the device ran with {inputs}",
+    Need.TENSORS: "capture with a debug buffer",
+    Need.OUTPUTS: "capture with a debug level that has the program's outputs",
+    Need.MATCHING_TENSORS: "copy the dump and the buffer again, together",
+    Need.GRAPH: "give the record of this program, from ExecuTorch 1.2 or later, or name the method",
+    Need.REFERENCE: "inspector.extend.register_operator supplies one, or name it in {allowed} to trust it",
+    Need.WORKING_REFERENCE: "inspector.extend.register_operator replaces it, or name it in {allowed} to trust it",
 }
 
 
@@ -49,7 +49,8 @@ def diagnosis_card(findings: Findings, top: int = _MOST_FINDINGS) -> Card:
     if findings.first_nonfinite is not None:
         entries.append(_nonfinite(findings.first_nonfinite))
     entries += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
-    unchecked = [_unchecked(str(reason), rows) for reason, rows in findings.unchecked.groupby("reason", sort=False)]
+    by_reason = findings.unchecked.groupby("reason", sort=False)
+    unchecked = [_unchecked(str(reason), findings.needs.get(str(reason)), rows) for reason, rows in by_reason]
     return Card(verdict_label(findings), _headline(findings), entries, notes=findings.notes, unchecked=unchecked)
 
 
@@ -147,11 +148,18 @@ def _title(row: "pd.Series[Any]", findings: Findings) -> str:
         culprit = findings.culprits.iloc[row["culprit"]]
         if culprit["kind"] != "delegate":
             return place(culprit)
-        if row["op"].endswith(" delegate"):
+        if not row["is_narrowed"]:
             suspects = counted(len(culprit["layers"]), "suspect layer")
-            return f"{row['op']} (instruction {row['instruction']}), with {suspects}"
+            return f"{row['op']}{_in_module(row)} (instruction {row['instruction']}), with {suspects}"
         return f"{place(row)}, on {culprit['backend']}"
-    return f"{row['stage']}, at {place(row)}" if isinstance(row["op"], str) else str(row["stage"])
+    if isinstance(row["op"], str):
+        return f"{row['stage']}, at {place(row)}"
+    return f"{row['stage']},{_in_module(row)}".removesuffix(",")
+
+
+def _in_module(row: "pd.Series[Any]") -> str:
+    """Nothing for the whole model."""
+    return f" in {_spelled(row['module'])}" if isinstance(row["module"], str) and row["module"] else ""
 
 
 def _entry(index: int, rows: pd.DataFrame, findings: Findings) -> Entry:
@@ -213,8 +221,8 @@ def _unstable(rows: pd.DataFrame) -> Entry:
     )
 
 
-def _unchecked(reason: str, rows: pd.DataFrame) -> str:
-    remedy = next((f"; {text}" for start, text in _REMEDIES.items() if reason.startswith(start)), "")
+def _unchecked(reason: str, need: Need | None, rows: pd.DataFrame) -> str:
+    remedy = f"; {_REMEDIES[need]}" if need else ""
     remedy = remedy.format(inputs=option("inputs"), allowed=option("allowed"))
     if rows["instruction"].isna().all():
         return f"{_runs(rows['run'])}: {reason}{remedy}"

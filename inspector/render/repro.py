@@ -16,6 +16,7 @@ from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Node, Ref, TorchName
 from inspector.replay import operators
+from inspector.replay.interpreter import AtenOracle
 
 _CASE = '''\
 """One output that a device computed, with its inputs, for the author of the kernel.
@@ -112,7 +113,8 @@ def _statement(subgraph: Subgraph, node: Node, helpers: dict[str, None]) -> str:
     if node.implicit:
         return f"{targets} = v[{node.inputs[0]!r}]"
     arguments = list(node.arguments)
-    if replacement := subgraph.trace.replacements.get(node.name):
+    oracle = subgraph.trace.oracle
+    if isinstance(oracle, AtenOracle) and (replacement := oracle.replacements.get(node.name)):
         if isinstance(replacement, partial):
             arguments, replacement = [*arguments, *replacement.keywords.items()], replacement.func
         helpers |= sources_of(replacement)

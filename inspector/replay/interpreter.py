@@ -1,8 +1,9 @@
 """Walks a graph, node by node, and lets go of each value after its last use."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,13 +15,17 @@ from inspector.ir.graph import (
     MAP,
     SCAN,
     TAP,
+    Evaluate,
     Graph,
+    Need,
     Node,
     Ref,
+    Refusal,
     TorchName,
     Unknown,
     Unsupported,
     Values,
+    no_reference,
 )
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress
@@ -29,13 +34,17 @@ from inspector.replay.size_guard import check_size
 
 # Only a graph from before lowering has these: a `with` block in the model's code.
 _GRAD_MODE, _AUTOCAST = "higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"
+_FOLLOWED = (COND, MAP, SCAN, _GRAD_MODE, _AUTOCAST)
 
-Evaluate = Callable[[Node, Values], list[Any]]  # given a node and the values at hand, returns the node's outputs
 
+@dataclass(frozen=True)
+class AtenOracle:
+    """Evaluates nodes with torch's operators, but for those that a backend computes otherwise than the graph says."""
 
-def evaluator(replacements: Mapping[str, operators.Implementation]) -> Evaluate:
-    """`replacements` are by the names of their nodes."""
-    return lambda node, values: evaluate(node, values, replacements.get(node.name))
+    replacements: Mapping[str, operators.Implementation] = field(default_factory=dict)  # by the names of their nodes
+
+    def __call__(self, node: Node, values: Values) -> list[Any]:
+        return evaluate(node, values, self.replacements.get(node.name))
 
 
 def in_float32(evaluate: Evaluate) -> Evaluate:
@@ -63,13 +72,13 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
     implementation = implementation or operators.find(node.op)
     if implementation is None:
         needs_no_check = operators.is_uninitialised(node.op) or node.op == TAP
-        return [Unknown(f"no reference for {node.op}", is_arbitrary=needs_no_check)] * len(node.outputs)
+        return [no_reference(node.op, is_arbitrary=needs_no_check)] * len(node.outputs)
     try:
         values = {name: _aligned(values[name]) for name in node.inputs}
         positional = [resolve(value, values) for name, value in node.arguments if not name]
         named = {name: resolve(value, values) for name, value in node.arguments if name}
         if operators.is_random(node.op, named):
-            return [Unknown(f"random: {node.op}", is_arbitrary=True)] * len(node.outputs)
+            return [Unknown(f"random: {node.op}", op=node.op, is_arbitrary=True)] * len(node.outputs)
         if operators.spelling(node.op):
             check_size(node, implementation, positional, named)
         named |= {name: named[name].clone() for name in node.mutates}  # other replays share the old value
@@ -98,93 +107,105 @@ def resolve(argument: Any, values: Values) -> Any:
 
 @dataclass(frozen=True)
 class Computed:
-    """A node that has just been computed. The replay goes on from whatever `results` holds when it resumes."""
+    """A node that has just been computed. A branch or a loop comes after the nodes inside it."""
 
     node: Node
     iteration: int  # how often the node has run before
     at_hand: Values  # its inputs are among these
     results: Values
+    inside: tuple[Node, ...] = ()  # of a branch or a loop, the nodes that really ran in it, at any depth
+
+    def reads(self, unknown: Unknown) -> bool:
+        return any(self.at_hand.get(name) is unknown for name in self.node.inputs)
 
 
-class Replay:
-    """Iterating over it runs `nodes`, or the whole graph, from the `given` values.
+OnNode = Callable[[Computed], Values | None]
 
-    After that, `final` has the given values, those to `keep` and those that the graph returns.
+
+def replay(
+    graph: Graph,
+    given: Values,
+    evaluate: Evaluate = evaluate,
+    *,
+    nodes: Sequence[Node] | None = None,
+    keep: Collection[str] = (),
+    on_node: OnNode | None = None,
+    label: str | None = None,
+) -> Values:
+    """Runs the graph. Returns the given values, those to `keep` and those that the graph returns.
+
+    Args:
+        nodes: the ones to run, if not all.
+        on_node: called after each node. It may return values to go on from, in place of the node's results.
+        label: asks for a progress bar.
     """
+    return _Walk(evaluate, keep, on_node).run(graph, given, graph.nodes if nodes is None else nodes, label)
 
-    def __init__(
-        self,
-        graph: Graph,
-        given: Values,
-        evaluate: Evaluate = evaluate,
-        *,
-        nodes: Sequence[Node] | None = None,
-        keep: Collection[str] = (),
-        label: str | None = None,
-    ) -> None:
-        """A `label` asks for a progress bar."""
-        self.final = given
-        self._evaluate, self._keep = evaluate, keep
+
+class _Walk:
+    def __init__(self, evaluate: Evaluate, keep: Collection[str], on_node: OnNode | None) -> None:
+        self._evaluate, self._keep, self._on_node = evaluate, keep, on_node
         self._passes: Counter[Node] = Counter()
         self._passes_left = limits.LOOP_PASSES
-        self._walk = self._run(graph, given, graph.nodes if nodes is None else nodes, label)
+        self._open_flows: list[dict[Node, None]] = []  # for each branch or loop that is running, what has run in it
+        self._is_in_callback = False
 
-    def __iter__(self) -> Iterator[Computed]:
-        self.final = yield from self._walk
-
-    def finish(self) -> Values:
-        deque(self, maxlen=0)
-        return self.final
-
-    def _run(
-        self, graph: Graph, given: Values, nodes: Sequence[Node], label: str | None = None
-    ) -> Generator[Computed, None, Values]:
+    def run(self, graph: Graph, given: Values, nodes: Sequence[Node], label: str | None = None) -> Values:
         values = dict(given)
         last_use = {name: node for node in nodes for name in (*node.outputs, *node.inputs)}
-        # What control flow returns is never logged, so it cannot be read again from the buffer.
+        # What control flow returns is seldom logged, so it cannot be read again from the buffer.
         kept = {*given, *self._keep, *(name for node in nodes if node.bodies for name in node.outputs)}
         for node in progress(nodes, label, "op") if label else nodes:
             if not node.outputs:
                 continue  # an assertion
-            outputs = (yield from self._control_flow(node, values)) if node.bodies else self._evaluate(node, values)
-            results = dict(zip(node.outputs, outputs, strict=True))
-            if not node.bodies:
-                yield Computed(node, self._passes[node], values, results)
-                self._passes[node] += 1
-            values.update(results)
+            values.update(self._step(node, values))
             for name in (*node.inputs, *node.outputs):
                 if last_use[name] is node and name not in kept and name not in graph.returned:
                     values.pop(name, None)
         return values
 
-    def _control_flow(self, node: Node, values: Values) -> Generator[Computed, None, list[Any]]:
-        if node.op not in (
-            COND,
-            MAP,
-            SCAN,
-            _GRAD_MODE,
-            _AUTOCAST,
-        ):  # a registered operator gets each body as a function
+    def _step(self, node: Node, values: Values) -> Values:
+        inside: tuple[Node, ...] = ()
+        if node.bodies:
+            self._open_flows.append({})
+            outputs = self._control_flow(node, values)
+            inside = tuple(self._open_flows.pop())
+        else:
+            outputs = self._evaluate(node, values)
+        for ran in self._open_flows:
+            ran[node] = None
+        results = dict(zip(node.outputs, outputs, strict=True))
+        if self._on_node:
+            self._is_in_callback = True
+            results = results | (self._on_node(Computed(node, self._passes[node], values, results, inside)) or {})
+            self._is_in_callback = False
+        self._passes[node] += 1
+        return results
+
+    def _control_flow(self, node: Node, values: Values) -> list[Any]:
+        if node.op not in _FOLLOWED:  # a registered operator gets each body as a function
             arguments = tuple((name, _as_function(value)) for name, value in node.arguments)
             return evaluate(replace(node, arguments=arguments), values)
         if unknown := _first_unknown(node, values):
             return [unknown] * len(node.outputs)
         try:
-            results = yield from self._follow(node, [resolve(value, values) for _, value in node.arguments])
+            results = self._follow(node, [resolve(value, values) for _, value in node.arguments])
             return [result for result, _ in zip(results, node.outputs, strict=True)]
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            if self._is_in_callback:
+                raise  # the caller's own error, and no failure of this node
             return _failure(node, error)
 
-    def _follow(self, node: Node, arguments: list[Any]) -> Generator[Computed, None, list[Any]]:
+    def _follow(self, node: Node, arguments: list[Any]) -> list[Any]:
         if node.op == COND:
             condition, then, otherwise, operands = arguments
-            return (yield from self._call(then if condition else otherwise, operands))
+            return self._call(then if condition else otherwise, operands)
         if node.op == _GRAD_MODE:
-            return (yield from self._call(arguments[1], arguments[2:]))
+            return self._call(arguments[1], arguments[2:])
         if node.op == _AUTOCAST:
             if arguments[2]:
                 raise ValueError("autocast is on")
-            return (yield from self._call(arguments[4], arguments[5:]))
+            return self._call(arguments[4], arguments[5:])
         if node.op == MAP:
             arguments.insert(1, [])
         body, carried, sequences = arguments[:3]
@@ -194,15 +215,15 @@ class Replay:
         if self._passes_left < 0:
             raise ValueError(f"loops make over the limit of {limits.LOOP_PASSES:,} passes")
         for slices in zip(*sequences, strict=True):
-            results = yield from self._call(body, [*carried, *slices, *extra])
+            results = self._call(body, [*carried, *slices, *extra])
             carried = results[: len(carried)]
             passes.append(results[len(carried) :])
         if not passes:
             return [Unknown("the loop ran no pass")] * len(node.outputs)
         return [*carried, *map(_stacked, zip(*passes, strict=True))]
 
-    def _call(self, body: Graph, operands: Sequence[Any]) -> Generator[Computed, None, list[Any]]:
-        values = yield from self._run(body, _passed(body, operands), body.nodes)
+    def _call(self, body: Graph, operands: Sequence[Any]) -> list[Any]:
+        values = self.run(body, _passed(body, operands), body.nodes)
         return [resolve(result, values) for result in body.results]
 
 
@@ -213,7 +234,7 @@ def _passed(body: Graph, operands: Sequence[Any]) -> Values:
 def _as_function(argument: Any) -> Any:
     if not isinstance(argument, Graph):
         return argument
-    return lambda *operands: resolve(list(argument.results), Replay(argument, _passed(argument, operands)).finish())
+    return lambda *operands: resolve(list(argument.results), replay(argument, _passed(argument, operands)))
 
 
 def _aligned(value: Any) -> Any:
@@ -222,8 +243,11 @@ def _aligned(value: Any) -> Any:
 
 
 def _failure(node: Node, error: Exception) -> list[Any]:
-    cause = str(error).strip().partition("\n")[0][:120]
-    return [Unknown(f"reference for {node.op} failed: {cause}", failed=True)] * len(node.outputs)
+    message = str(error).strip().partition("\n")[0][:120]
+    # torch raises the same class for most mistakes, so only its words tell a bad index from the rest.
+    refusal = Refusal(message, is_out_of_range=bool(re.search("out of (range|bound)", message, re.IGNORECASE)))
+    unknown = Unknown(f"reference for {node.op} failed: {message}", Need.WORKING_REFERENCE, node.op, refusal)
+    return [unknown] * len(node.outputs)
 
 
 def _first_unknown(node: Node, values: Values) -> Unknown | None:

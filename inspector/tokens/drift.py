@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.judging.check import Check
 from inspector.accuracy.tables import Row, compared, error_growth
 from inspector.ir.graph import MOST_LAYERS, common_module, main_layer, outside_inputs
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded

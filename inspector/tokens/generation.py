@@ -79,7 +79,7 @@ def _steps(recording: Recording) -> list[Step]:
         return [counted_step(recording, run, None, _given_tokens(recording, run)) for run in runs]
     if not (steps := language_steps(recording)):
         raise InspectorError(
-            f"{recording.files['record']}: no method that ran takes tokens and returns logits, or attends to a cache; "
+            f"{recording.graph_name}: no method that ran takes tokens and returns logits, or attends to a cache; "
             "this is a question for a language model. For another kind, use errors and profile"
         )
     return steps
@@ -96,8 +96,9 @@ def _obstacle(recording: Recording, step: Step) -> str | None:
         return "the run did not finish"
     if not step.run.has_values:
         return "no tensors were logged"
-    lacking = "record" if step.model is None else "debug buffer" if recording.files["buffer"] is None else None
-    return lacking and f"needs the {lacking}"
+    if step.model is None:
+        return "needs the record"
+    return None if recording.has_tensors else "needs the debug buffer"
 
 
 def _positions(recording: Recording, steps: list[Step]) -> list[int | None]:

@@ -9,7 +9,7 @@ from planting import at, plant
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import inspector
-from inspector.replay.interpreter import Replay
+from inspector.replay.interpreter import replay
 
 STEM = "aten_convolution_default"
 
@@ -168,9 +168,21 @@ def test_a_healthy_run_costs_a_replay_for_the_judge_the_export_and_any_quantizer
     assert seen.count == 5 * replays
 
 
+def test_an_error_in_a_callback_is_not_taken_for_a_failure_of_the_loop_around_it():
+    trace = trace_of(load("loop"))
+
+    def fail_inside(computed):
+        if computed.node not in trace.graph.nodes:
+            raise ValueError("the caller's")
+
+    with pytest.raises(ValueError, match="the caller's"):
+        replay(trace.graph, trace.given, on_node=fail_inside)
+
+
 def test_a_replay_lets_go_of_each_tensor_after_its_last_use():
     trace = trace_of(load("gpt"))
-    held = [len(computed.at_hand) - len(trace.given) for computed in Replay(trace.graph, trace.given)]
+    held = []
+    replay(trace.graph, trace.given, on_node=lambda computed: held.append(len(computed.at_hand) - len(trace.given)))
     assert max(held) < 12 < len(held) / 10
 
 

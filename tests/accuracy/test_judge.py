@@ -4,11 +4,9 @@ import math
 
 import pytest
 import torch
-from graphs import check, node, normal, trace
+from graphs import check, checks, node, normal, trace
 
-from inspector.accuracy.diagnosis.nonfinite import shares_nonfinite
-from inspector.accuracy.judging.judge import Judge
-from inspector.accuracy.judging.policy import Policy
+from inspector.accuracy.accumulated import shares_nonfinite
 
 PRODUCT = [node("y", "mm.default", self="a", mat2="b")]
 
@@ -61,7 +59,7 @@ def test_an_error_does_not_travel_to_the_next_operator():
     x = normal(64)
     nodes = [node("a", "exp.default", self="x"), node("b", "tanh.default", self="a")]
     run = trace(nodes, {"x": x}, {"a": x.exp() * 2, "b": (x.exp() * 2).tanh()})
-    assert [found.faulty for _, found, _ in Judge(run, Policy())] == [True, False]
+    assert [found.faulty for found in checks(run).values()] == [True, False]
 
 
 # Cancellation
@@ -137,7 +135,7 @@ def test_an_index_is_as_good_as_the_value_that_it_chooses(index, faulty):
 def sum_with_one_wrong_element(x, other, reader):
     nodes, total = [node("s", "add.Tensor", self="x", other="other"), reader], x + other
     device = {"s": changed(total, (5, 0), total[5, 0] + 1e-3), "y": total}
-    return next(iter(Judge(trace(nodes, {"x": x, "other": other}, device), Policy())))[1]
+    return checks(trace(nodes, {"x": x, "other": other}, device))["s", 0]
 
 
 @pytest.mark.parametrize("fill", [-1e3, -1e4, -1e9, torch.finfo(torch.float32).min, -math.inf])
@@ -161,7 +159,7 @@ def test_a_nan_excuses_no_element_that_it_never_reached():
     def is_faulty(row):
         indices = changed(x.argmax(1), row, (x.argmax(1)[row] + 1) % 8)
         run = trace(nodes, {"x": x}, {"i": indices, "y": indices[1:]})
-        return Judge(run, Policy()).finish()["i", 0].faulty
+        return checks(run)["i", 0].faulty
 
     assert (is_faulty(0), is_faulty(2)) == (False, True)
 
@@ -173,7 +171,7 @@ def test_a_swallowed_nan_or_inf_is_a_fault_if_an_output_changes(value, start, fa
     nodes = [node("r", "relu.default", self="x"), node("y", "slice_copy.Tensor", self="r", start=start)]
     swallowed = changed(x.relu(), 0, 0)
     run = trace(nodes, {"x": x}, {"r": swallowed, "y": swallowed[start:]})
-    assert Judge(run, Policy()).finish()["r", 0].faulty == faulty
+    assert checks(run)["r", 0].faulty == faulty
 
 
 def test_the_reference_has_a_nan_too_only_if_it_is_in_the_same_element():

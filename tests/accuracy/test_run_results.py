@@ -7,8 +7,8 @@ from cases import CORPUS, load
 from planting import plant
 
 import inspector
-from inspector.accuracy.judging.judge import Judge
-from inspector.accuracy.reference import Reference
+from inspector.accuracy.judging.judge import _Judge
+from inspector.accuracy.reference import _Visitor
 
 
 @pytest.fixture
@@ -16,18 +16,19 @@ def passes(monkeypatch):
     """By "judge" or "replay", and by run."""
     counts = {"judge": Counter(), "replay": Counter()}
 
-    def count(kind, name):
-        iterate = kind.__iter__
+    def count(kind, name, trace_of):
+        start = kind.__init__
 
-        def counted(self):
-            if self.trace.observations:  # the export check holds one graph to another, with no device in it
-                counts[name][self.trace.run] += 1
-            return iterate(self)
+        def counted(self, subject, *arguments, **options):
+            trace = trace_of(subject)
+            if trace.observations:  # the export check holds one graph to another, with no device in it
+                counts[name][trace.run] += 1
+            start(self, subject, *arguments, **options)
 
-        monkeypatch.setattr(kind, "__iter__", counted)
+        monkeypatch.setattr(kind, "__init__", counted)
 
-    count(Judge, "judge")
-    count(Reference, "replay")
+    count(_Judge, "judge", lambda trace: trace)
+    count(_Visitor, "replay", lambda setup: setup.trace)
     return counts
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import inspector
 from inspector import InspectorError, InspectorWarning
-from inspector.replay.interpreter import Replay
+from inspector.replay.interpreter import _Walk
 
 MODELS = ["one_method", "two_methods", "transformers_cache"]
 
@@ -84,8 +84,8 @@ def test_logits_with_nan_choose_no_token(tmp_path):
 
 @pytest.mark.parametrize("reference", ["replay", "float"])
 def test_no_run_is_replayed_again_for_a_later_one(reference, monkeypatch):
-    replays, start = [], Replay.__init__
-    monkeypatch.setattr(Replay, "__init__", lambda *args, **kwargs: replays.append(args[1]) or start(*args, **kwargs))
+    replays, start = [], _Walk.run
+    monkeypatch.setattr(_Walk, "run", lambda *args, **kwargs: replays.append(args[1]) or start(*args, **kwargs))
     table = inspector.load(LANGUAGE / "one_method").tokens(reference=reference)
     whole = [graph for graph in replays if len(graph.nodes) > 50]
     assert len(table) <= len(whole) <= 3 * len(table)

@@ -15,27 +15,11 @@ from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import finite_norm, is_inexact, norm
 from inspector.numerics.metrics import identical
 from inspector.numerics.names import dtype_name
+from inspector.replay.interpreter import Computed, replay
 
 UNKNOWN = "unknown"
 
 _NARROW = (torch.bfloat16, torch.float16)
-
-_REPORT = "report it with the test that repro writes"
-_REMEDIES = {
-    "NaN handling": f"keep NaN and Inf away from this operator, or run it on another backend; {_REPORT}",
-    "dim order ignored": f"make its tensors contiguous, with .contiguous() or contiguous example inputs; {_REPORT}",
-    "integer semantics": f"write the rounding out with other operators, or run it on another backend; {_REPORT}",
-    "cancellation": f"subtract the mean before this operator; {_REPORT}",
-    "missing clamp": f"the activation was lost, most likely when it was fused with the layer before; {_REPORT}",
-    "overflow": "keep this layer in a wider type, or rescale what it reads",
-    "reduced precision": "if the backend is meant to compute in that type, state it as the precision",
-    "stale data": f"look for a missing synchronisation or cache flush around it; {_REPORT}",
-}
-
-
-def remedy_for(cause: str, first_check: str = "check that the program has the record's weights") -> str:
-    """`first_check` is for a cause with no remedy of its own."""
-    return _REMEDIES.get(cause, f"{first_check}; if it does, {_REPORT}")
 
 
 def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:
@@ -46,14 +30,15 @@ def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:
     )
     cause = next(filter(None, _candidates(output, mismatch, previous)), None) or _unknown(mismatch)
     inputs, graph = outside_inputs(subgraph.nodes), subgraph.trace.graph
-    if inputs and graph.weights.issuperset(inputs) and graph.state.keys().isdisjoint(inputs):
+    reads_only_weights = inputs and graph.weights.issuperset(inputs) and graph.state.keys().isdisjoint(inputs)
+    if reads_only_weights and not subgraph.trace.is_own:
         return Cause(cause.name, f"{cause.evidence}. It reads only weights, so the device's may not be the record's")
     return cause
 
 
 def channel_dim(subgraph: Subgraph) -> int:
     """The second dimension for images and convolutions, else the last."""
-    axes = [node.info.channel_axis for node in subgraph.nodes if node.info.channel_axis]
+    axes = [node.info.channel_axis for node in subgraph.ran if node.info.channel_axis]
     rank = subgraph.actual.ndim
     if axes and axes[-1] == -1:
         return -1
@@ -121,11 +106,15 @@ def _beyond_float16(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
         return None
     if distinct(mismatch.actual[mismatch.actual.isfinite()]) < 2:
         return None
-    largest = 0.0
-    for computed in subgraph.replay():
+    sizes = [0.0]
+
+    def note_sizes(computed: Computed) -> None:
         for value in (*computed.results.values(), *(computed.at_hand[name] for name in computed.node.inputs)):
             if torch.is_tensor(value) and value.is_floating_point() and value.numel():
-                largest = max(largest, float(value.float().nan_to_num(0, 0, 0).abs().max()))
+                sizes.append(float(value.float().nan_to_num(0, 0, 0).abs().max()))
+
+    replay(subgraph.trace.graph, subgraph.given(), subgraph.trace.oracle, nodes=subgraph.nodes, on_node=note_sizes)
+    largest = max(sizes)
     if largest <= torch.finfo(torch.float16).max:
         return None
     return Cause("overflow", f"its results fit float16, and values on the way reach {largest:.3g}, which does not")

@@ -1,29 +1,30 @@
 """Examines every run, and gathers what was found."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import starmap
 from typing import Any
 
 import pandas as pd
 
 from inspector.accuracy.diagnosis import repeats
-from inspector.accuracy.diagnosis.causes import remedy_for
+from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
 from inspector.accuracy.diagnosis.nonfinite import NAN, NonfiniteStart
-from inspector.accuracy.judging.judge import Check, Judge
+from inspector.accuracy.diagnosis.patterns import Cause
+from inspector.accuracy.diagnosis.remedies import narrowing_remedy, remedy_for
+from inspector.accuracy.judging.check import Check
+from inspector.accuracy.judging.judge import judge_run
 from inspector.accuracy.judging.policy import Policy
-from inspector.accuracy.run_results import Explanation, RunResults
-from inspector.accuracy.stages.failure import failure_finding, unstarted_finding
+from inspector.accuracy.judging.suspects import Suspects
+from inspector.accuracy.stages.failure import failure_finding
 from inspector.accuracy.stages.inputs import refusal_finding, size_finding
 from inspector.accuracy.tables import as_table, check_of, error_row, labels
-from inspector.backends.in_process import torch_backend
-from inspector.backends.registry import target_for
 from inspector.exceptions import option
-from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding, Place
-from inspector.ir.graph import Origin, Ref, common_module
+from inspector.ir.arithmetic import Arithmetic
+from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding
+from inspector.ir.graph import Need, Ref
 from inspector.ir.recording import CONSTANT, Run
-from inspector.ir.trace import DELEGATE, INSIDE_DELEGATE, Observation, Trace, ValueKey
+from inspector.ir.trace import INSIDE_DELEGATE, Observation, Trace, ValueKey
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 
@@ -33,17 +34,20 @@ _CULPRIT_TYPES = {"cause": "object", "evidence": "object", "impact": "float64", 
 _UNCHECKED = ("run", "instruction", "iteration", "node", "output", "op", "module", "reason")
 
 COLUMNS = ("stage", "run", "instruction", "node", "op", "module", "source", "cause", "evidence", "remedy", "code")
+# `culprit` is a kernel finding's position among the culprits, and `is_narrowed` whether its place is one layer.
+_DETAILS = ("culprit", "is_narrowed", "points_to_repro")
 _BEFORE_THE_RUN = (INPUT, EXPORT, PRECISION)  # the stages that come first; the others are in the order they happened
 
 
 @dataclass(frozen=True)
 class Findings:
     verdict: str
-    rows: pd.DataFrame  # `table`, with the position among the culprits of each that is a kernel's
+    rows: pd.DataFrame  # `table`, with the columns of `_DETAILS`
     culprits: pd.DataFrame
     first_nonfinite: "pd.Series[Any] | None"
     unstable: pd.DataFrame
     unchecked: pd.DataFrame
+    needs: dict[str, Need]  # for a reason in `unchecked`, what would let those be checked
     notes: list[str]
     runs: int
     checked: int
@@ -68,9 +72,10 @@ class Findings:
         return [rows for _, rows in self.rows.groupby(pd.Series(keys, dtype=object), sort=False)]
 
 
-def examine(results: RunResults) -> Findings:
-    recording = results.recording
-    examined = _Examination(results)
+def examine(explanations: Explanations, *, searched: bool = False) -> Findings:
+    """`searched` says that `locate` has made its search, so that a fault that is still wide is not sent back to it."""
+    recording = explanations.results.recording
+    examined = _Examination(explanations, searched)
     for run in progress(recording.runs, "diagnosing", "run"):
         if run.method != CONSTANT:
             examined.add(run)
@@ -80,14 +85,16 @@ def examine(results: RunResults) -> Findings:
     unchecked = pd.DataFrame(examined.unchecked, columns=_UNCHECKED)
     return Findings(
         verdict=FAULTY if rows else HEALTHY if examined.checked and not examined.gaps else INCONCLUSIVE,
-        rows=pd.DataFrame(rows, columns=[*COLUMNS, "culprit"]).astype(
+        rows=pd.DataFrame(rows, columns=[*COLUMNS, *_DETAILS]).astype(
             dict.fromkeys(("run", "instruction", "culprit"), "Int64")
+            | dict.fromkeys(("is_narrowed", "points_to_repro"), "bool")
         ),
         culprits=pd.concat([as_table(examined.culprits), extras], axis=1),
         first_nonfinite=examined.first_nonfinite,
         unstable=pd.DataFrame(examined.repeats.rows, columns=repeats.COLUMNS),
         unchecked=unchecked.astype(dict.fromkeys(("instruction", "iteration", "output"), "Int64")),
-        notes=list(dict.fromkeys([*examined.notes, *starmap(_narrow_note, examined.narrow_types.items())])),
+        needs=examined.needs,
+        notes=list(dict.fromkeys([*examined.notes, *examined.narrow_notes()])),
         runs=len(recording.runs),
         checked=examined.checked,
         nan_in_output=examined.nan_in_output,
@@ -97,9 +104,9 @@ def examine(results: RunResults) -> Findings:
     )
 
 
-def _narrow_note(backend: str | None, types: set[str]) -> str:
+def _narrow_note(backend: str | None, arithmetic: Arithmetic, types: set[str]) -> str:
     coarsest = "bfloat16" if "bfloat16" in types else "float16"
-    if backend == torch_backend("cpu", coarsest):  # the user asked for that type
+    if arithmetic.is_requested:
         return f"Each layer is allowed the rounding of {coarsest}, which hides smaller faults."
     return (
         f"{backend} is off by as much as computing in {coarsest} explains, so it is judged at that precision, which "
@@ -112,63 +119,46 @@ def _rank(row: dict[str, Any]) -> tuple[float, ...]:
     return stage, math.inf if row["run"] is None else row["run"], row["stage"] == FAILURE, row["instruction"] or 0
 
 
-def _kernel_finding(observation: Observation, explanation: Explanation) -> Finding:
-    """A delegate's fault has the place of a layer only if it can lie in no other."""
-    cause, place = explanation.causes[observation.key], Place.observed(observation)
-    layers, main = explanation.layers[observation.key], explanation.main_layers[observation.key]
-    remedy = remedy_for(cause.name)
-    if observation.kind == DELEGATE and main:
-        place = replace(place, op=main.op, origin=main.origin)
-    elif observation.kind == DELEGATE:
-        place = replace(place, op=f"{observation.backend} delegate", origin=Origin(common_module(layers)))
-        remedy = f"narrow it down with inspector.locate(model, inputs, on={target_for(observation.backend)})"
-    return Finding(KERNEL, place, cause.name, cause.evidence, remedy)
-
-
 class _Examination:
     """Turns each run's result into rows."""
 
-    def __init__(self, results: RunResults) -> None:
-        self._results, self._recording = results, results.recording
+    def __init__(self, explanations: Explanations, searched: bool) -> None:
+        self._explanations, self._searched = explanations, searched
+        self._results, self._recording = explanations.results, explanations.results.recording
         self.culprits: list[dict[str, Any]] = []
         self.findings: list[dict[str, Any]] = []
         self.gaps = 0
         self.widest_bound: dict[str, Any] | None = None
         self.unchecked: list[dict[str, Any]] = []
+        self.needs: dict[str, Need] = {}
         self.notes = [f"{self._recording.salvage}."] if self._recording.salvage else []
         self.first_nonfinite: pd.Series[Any] | None = None
         self.nan_in_output = False
         self.checked = 0
-        self.narrow_types: dict[str | None, set[str]] = {}  # by backend
+        self._narrow_types: dict[tuple[str | None, Arithmetic], set[str]] = {}  # by backend
         self.repeats = repeats.Repeats(self._recording)
 
     def add(self, run: Run) -> None:
-        if run.graph is None:
-            return self._skip(run.number, "the record has no graph that is known to be its")
-        if not run.has_values:
-            self._add_without_values(run)
-            if not run.complete and self._results.trace(run.number).error:
-                return self._skip(run.number, "it stopped before its end")
-            was_lost = self._recording.salvage
-            return self._skip(run.number, "its tensors could not be salvaged" if was_lost else "it logged no tensors")
-        trace, (result, explanation) = self._recording.trace(run.number), self._results.explained(run.number)
+        if run.graph is None or not run.has_values:
+            return self._add_unjudged(run)
+        trace, explanation = self._recording.trace(run.number), self._explanations.of(run.number)
         self.nan_in_output |= NAN in explanation.output_kinds
         if explanation.suspicion:
             self.notes.append(explanation.suspicion.text)
             if explanation.suspicion.voids_run:
-                return self._skip(run.number, "its tensors seem to be another run's")
+                return self._skip(run.number, "its tensors seem to be another run's", Need.MATCHING_TENSORS)
 
         self.notes += explanation.notes
-        self._count(trace, result.checks, explanation)
-        self._add_culprits(trace, result.checks, explanation)
+        self._count(trace, explanation)
+        self._add_culprits(trace, explanation)
         for finding in explanation.findings:
             self._add_finding(run.number, finding)
         if self.first_nonfinite is None and explanation.nonfinite_start:
-            self.first_nonfinite = self._nonfinite_row(trace, result.checks, explanation.nonfinite_start)
+            self.first_nonfinite = self._nonfinite_row(trace, explanation.checks, explanation.nonfinite_start)
         elif self.first_nonfinite is None and any(explanation.output_kinds):
             self.notes.append("An output has NaN or Inf, and no logged operator shows where it starts.")
         if len(self._recording.runs) > 1:
-            self.repeats.add(trace, result.checks, explanation.state_digest)
+            self.repeats.add(trace, explanation.checks, explanation.state_digest)
         return None
 
     def add_unstarted(self) -> None:
@@ -177,38 +167,69 @@ class _Examination:
         refused = inputs.refused if inputs else {}
         for run, refusal in refused.items():
             self._add_finding(run, refusal_finding(*refusal))
-        for method in self._recording.unstarted():
-            self._add_finding(None, unstarted_finding(method, others_ran=bool(self._recording.runs or refused)))
+        for finding in self._recording.load_failures(others_ran=bool(self._recording.runs or refused)):
+            self._add_finding(None, finding)
 
-    def _add_without_values(self, run: Run) -> None:
-        """A run that failed shows that even in its timings."""
-        if not run.complete:
-            judge = Judge(trace := self._results.trace(run.number), Policy())
-            judge.finish()
+    def narrow_notes(self) -> list[str]:
+        return [_narrow_note(*backend, types) for backend, types in self._narrow_types.items()]
+
+    def _add_unjudged(self, run: Run) -> None:
+        """A run with no graph or no tensors may still show that it failed, or have findings of its own."""
+        recording, trace = self._recording, Trace()
+        shows_failure = not run.complete and (run.graph is not None or recording.is_own)
+        if shows_failure or recording.is_own:
+            trace = recording.trace(run.number, graph=run.graph is not None, tensors=run.has_values)
+        if shows_failure:
+            at_failure = {} if trace.assumed else judge_run(trace, Policy()).at_failure
             self._add_finding(run.number, size_finding(trace))
-            self._add_finding(run.number, failure_finding(trace, {} if trace.assumed else judge.at_failure))
+            self._add_finding(run.number, failure_finding(trace, at_failure))
+        for finding in trace.findings:
+            self._add_finding(run.number, finding)
+        for reason in trace.unchecked:
+            self._skip(run.number, reason)
+
+        if shows_failure and (trace.error or trace.is_own):
+            self._skip(run.number, "it stopped before its end")
+        elif trace.is_own:
+            if not trace.unchecked:
+                self._skip(run.number, "it has no graph" if run.graph is None else "it has no tensors")
+        elif run.graph is None:
+            self._skip(run.number, "the record has no graph that is known to be its", Need.GRAPH)
+        elif recording.salvage:
+            self._skip(run.number, "its tensors could not be salvaged")
+        else:
+            self._skip(run.number, "it logged no tensors", Need.TENSORS)
 
     def _add_finding(self, run: int | None, finding: Finding | None) -> None:
         if finding:
             place, origin = finding.place, finding.place.origin
             where = place.instruction, place.node, place.op, origin.module, origin.source
             row = finding.stage, run, *where, finding.cause, finding.evidence, finding.remedy, origin.code
-            self.findings.append(dict(zip(COLUMNS, row, strict=True)))
+            details = {"is_narrowed": True, "points_to_repro": finding.points_to_repro}
+            self.findings.append(dict(zip(COLUMNS, row, strict=True)) | details)
 
-    def _skip(self, run: int, reason: str) -> None:
-        self.unchecked.append({"run": run, "reason": reason})
+    def _skip(self, run: int, reason: str, need: Need | None = None) -> None:
+        self._add_unchecked({"run": run}, reason, need)
         self.gaps += 1
 
-    def _count(self, trace: Trace, checks: dict[ValueKey, Check], explanation: Explanation) -> None:
+    def _add_unchecked(self, labels: dict[str, Any], reason: str, need: Need | None) -> None:
+        self.unchecked.append(labels | {"reason": reason})
+        if need:
+            self.needs[reason] = need
+
+    def _count(self, trace: Trace, explanation: Explanation) -> None:
         """An output that was not logged is no gap: what reads it, or the run's result, is judged with it."""
+        checks = explanation.checks
         logged = [(one, check_of(trace, one, checks)) for one in trace.observations if one.kind != INSIDE_DELEGATE]
         if not trace.complete:
             self._skip(trace.run, "it stopped before its end")
         elif len(trace.outputs) != len(trace.graph.results):
-            self._skip(trace.run, "its outputs were not logged")
+            self._skip(trace.run, "its outputs were not logged", Need.OUTPUTS)
+        for reason in trace.unchecked:
+            self._skip(trace.run, reason)
         for observation, check in [*logged, *explanation.returned]:
-            if check.reason:
-                self.unchecked.append(labels(trace, observation) | {"reason": check.reason})
+            if check.unknown:
+                self._add_unchecked(labels(trace, observation), check.unknown.reason, check.unknown.need)
                 self.gaps += not (observation.problem or check.is_waived) and observation.value in trace.graph.needed
             elif observation.tensor and observation.tensor.numel and check.faulty is not None:
                 self.checked += 1
@@ -216,9 +237,11 @@ class _Examination:
             if is_widest and observation.value in trace.graph.needed:
                 self.widest_bound = labels(trace, observation) | {"allowed": check.allowed}
             if check.narrow_type:
-                self.narrow_types.setdefault(observation.backend, set()).add(dtype_name(check.narrow_type))
+                backend = observation.backend, trace.arithmetic_of(observation.backend)
+                self._narrow_types.setdefault(backend, set()).add(dtype_name(check.narrow_type))
 
-    def _add_culprits(self, trace: Trace, checks: dict[ValueKey, Check], explanation: Explanation) -> None:
+    def _add_culprits(self, trace: Trace, explanation: Explanation) -> None:
+        checks = explanation.checks
         judged = [(one, checks[key]) for key, one in trace.observed.items() if key in checks]
         for observation, check in (pair for pair in [*judged, *explanation.returned] if pair[1].faulty):
             key, cause = observation.key, explanation.causes[observation.key]
@@ -226,10 +249,19 @@ class _Examination:
                 self._row(trace, observation, checks)
                 | {"introduced": check.introduced, "allowed": check.allowed, "faulty": True}
                 | {"cause": cause.name, "evidence": cause.evidence, "impact": explanation.impacts.get(key[0], math.nan)}
-                | {"layers": list(explanation.layers[key]), "code": observation.origin.code}
+                | {"layers": list(explanation.suspects[key].modules), "code": observation.origin.code}
             )
-            self._add_finding(trace.run, _kernel_finding(observation, explanation))
-            self.findings[-1]["culprit"] = len(self.culprits) - 1
+            self._add_kernel_finding(trace, observation, cause, explanation.suspects[key])
+
+    def _add_kernel_finding(self, trace: Trace, observation: Observation, cause: Cause, suspects: Suspects) -> None:
+        """For the latest culprit."""
+        if suspects.is_narrowed or self._searched:
+            remedy = remedy_for(cause.name, is_own=trace.is_own or self._searched)
+        else:
+            remedy = narrowing_remedy(observation.backend)
+        finding = Finding(KERNEL, suspects.place, cause.name, cause.evidence, remedy.text, remedy.points_to_repro)
+        self._add_finding(trace.run, finding)
+        self.findings[-1] |= {"culprit": len(self.culprits) - 1, "is_narrowed": suspects.is_narrowed}
 
     def _nonfinite_row(self, trace: Trace, checks: dict[ValueKey, Check], start: NonfiniteStart) -> "pd.Series[Any]":
         extras = {

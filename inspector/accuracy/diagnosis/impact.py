@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from inspector.accuracy.reference import Reference
+from inspector.accuracy.reference import Reference, replay_reference
+from inspector.ir.graph import TensorSpec
 from inspector.ir.trace import StoredTensor, ValueKey
 from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import is_inexact, norm
+from inspector.numerics.names import dtype_name
 
 
 @dataclass(frozen=True)
@@ -26,19 +29,21 @@ class Fault:
 
 
 def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> float:
-    """`sound` has been replayed. NaN if the outputs are not known."""
-    outputs = sound.trace.outputs
-    if len(outputs) != len(sound.results()):
+    """The share of the outputs' error that the faults make alone. NaN if the outputs cannot be compared."""
+    trace = sound.setup.trace
+    if len(trace.outputs) != len(sound.outputs):
         return math.nan
-    faulty = sound.again()
-    for key, value in faulty:
-        if key in faults and torch.is_tensor(value):
-            faulty.planted[key] = faults[key].planted_in(value)
 
+    def plant(key: ValueKey, value: Any) -> Any:
+        return faults[key].planted_in(value) if key in faults and torch.is_tensor(value) else value
+
+    faulty = replay_reference(sound.setup, alter=plant)
     total, alone = [], []
-    for actual, right, wrong in zip(outputs, sound.results(), faulty.results(), strict=True):
+    for actual, right, wrong in zip(trace.outputs, sound.outputs, faulty.outputs, strict=True):
         if isinstance(actual, StoredTensor):
             if not (torch.is_tensor(right) and torch.is_tensor(wrong) and right.numel() == actual.numel):
+                return math.nan
+            if trace.is_own and not TensorSpec(dtype_name(right.dtype), right.shape).admits(actual.dtype, actual.shape):
                 return math.nan
             total.append(_error(actual.read(), right))
             alone.append(_error(wrong, right))

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.judging.check import Check
 from inspector.ir.graph import Node, Values, outside_inputs, references
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
-from inspector.numerics.magnitudes import errors_of, is_inexact, widened
-from inspector.replay.interpreter import Replay, evaluator
+from inspector.numerics.magnitudes import is_inexact
+from inspector.replay.interpreter import replay
 
 NAN, INF = "NaN", "Inf"
 
@@ -31,11 +31,6 @@ def kind_in(value: Any) -> str | None:
     return NAN if wide.isnan().any() else INF if wide.isinf().any() else None
 
 
-def shares_nonfinite(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Whether the reference has each NaN or Inf that the device has, in the same element."""
-    return not errors_of(actual, expected)[~widened(actual).isfinite()].any()
-
-
 def output_kinds(trace: Trace) -> list[str | None]:
     return [kind_in(loaded(output)) for output in trace.outputs]
 
@@ -53,7 +48,7 @@ class _Trail:
 
     def __init__(self, trace: Trace, checks: dict[ValueKey, Check], state: Values) -> None:
         self._trace, self._checks, self._graph = trace, checks, trace.graph
-        self._evaluate = evaluator(trace.replacements)
+        self._evaluate = trace.oracle
         self._given = trace.given | state
         self._logged: dict[str, list[Observation]] = {}
         for (name, _), observation in trace.observed.items():
@@ -62,7 +57,7 @@ class _Trail:
         # Control flow hands values on without logging them.
         self._handed: dict[str, list[str]] = {}
         for node in self._graph.walk():
-            for body in node.bodies:
+            for body in () if node in trace.opaque_flow else node.bodies:
                 self._handed.update({given.name: list(node.inputs) for given in body.placeholders})
                 for name in node.outputs:
                     self._handed.setdefault(name, []).extend(references(list(body.results)))
@@ -100,7 +95,7 @@ class _Trail:
             nodes = self._graph.upstream([name], stop={*self._logged, *self._handed})
             given = {source: self._look(source)[0] for source in outside_inputs(nodes)}
             keep = [output for node in nodes for output in node.outputs]
-            self._replayed = Replay(self._graph, given, self._evaluate, nodes=nodes, keep=keep).finish()
+            self._replayed = replay(self._graph, given, self._evaluate, nodes=nodes, keep=keep)
         return self._given.get(name, self._replayed.get(name)), None
 
     def _contributors(self, node: Node, output: str) -> list[str]:
@@ -110,7 +105,7 @@ class _Trail:
 
         def count(dirty: str | None) -> float:
             inputs = values | {name: value for name, value in clean.items() if name != dirty}
-            result = self._evaluate(node, inputs)[node.outputs.index(output)]
+            result = replay(self._graph, inputs, self._evaluate, nodes=[node], keep=[output])[output]
             return int((~result.isfinite()).sum()) if torch.is_tensor(result) else math.nan
 
         own = count(None)
@@ -141,5 +136,6 @@ class _Trail:
         return all(source in self._graph.weights and source not in self._graph.state for source in read)
 
     def _is_mask(self, start: NonfiniteStart) -> bool:
-        fills = start.node.family in ("where", "masked_fill", "full", "full_like") and start.given is None
+        info = start.node.info
+        fills = (info.is_fill or info.fill_value is not None) and start.given is None
         return fills or self._is_constant(start.given or start.node.outputs[0])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.judging.check import Check
 from inspector.accuracy.tables import labels
 from inspector.ir.recording import Recording
 from inspector.ir.trace import Trace, ValueKey

@@ -12,6 +12,7 @@ import torch
 from inspector.accuracy.diagnosis.patterns import Cause, Mismatch
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import Node, Ref, Values
+from inspector.ir.op_info import IntegerRule, Variance
 from inspector.numerics.blocks import numeric
 from inspector.numerics.layouts import DimOrder, contiguous_order, dim_order, misread, order_name
 from inspector.numerics.magnitudes import is_inexact, norm
@@ -19,7 +20,6 @@ from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import resolve
 
 _MOST_OPERANDS = 3  # each doubles the ways in which a kernel can ignore their dim orders
-_VARIANCES = ("native_layer_norm", "native_group_norm", "var", "var_mean", "std", "_native_batch_norm_legit")
 _LARGE_MEAN = 100  # the least ratio of a squared mean to a variance that counts: it costs two digits
 _UNLUCKY = 10  # how many times the expected loss a kernel may have
 
@@ -71,10 +71,8 @@ def _order(subgraph: Subgraph, name: str, tensor: torch.Tensor) -> DimOrder:
 def cancellation(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
     """A variance that is computed as the mean square less the squared mean loses digits by the ratio of the two."""
     for node in subgraph.nodes:
-        if (
-            node.family in _VARIANCES
-            and (groups := _groups(node, subgraph.recompute(value=node.inputs[0]))) is not None
-        ):
+        groups = _groups(node.info.variance, subgraph.recompute(value=node.inputs[0])) if node.info.variance else None
+        if groups is not None:
             variance, mean = torch.var_mean(groups.double(), -1, correction=0)
             ratio = float((mean.square() / variance).nan_to_num(0).max())
             loss = ratio * torch.finfo(groups.dtype).eps * math.sqrt(groups.shape[-1])
@@ -91,23 +89,21 @@ def cancellation(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
     return None
 
 
-def _groups(node: Node, tensor: Any) -> torch.Tensor | None:
-    """With a row for each variance that the node takes."""
+def _groups(variance: Variance, tensor: Any) -> torch.Tensor | None:
+    """With a row for each variance that is taken."""
     if not (torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.numel()):
         return None
-    if node.family == "native_group_norm":
-        return tensor.reshape(len(tensor) * node.argument("group"), -1)
-    if node.family == "native_layer_norm":
-        return tensor.flatten(-len(node.argument("normalized_shape")))
-    if "batch_norm" in node.family:
+    if variance.groups:
+        return tensor.reshape(len(tensor) * variance.groups, -1)
+    if variance.by_channel:
         return tensor.transpose(0, 1).flatten(1)
-    dims = node.argument("dim") or list(range(tensor.ndim))
+    dims = list(variance.axes or range(tensor.ndim))
     return tensor.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims)) if tensor.ndim else None
 
 
 def integer_semantics(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
     """The kernel rounds, divides or holds integers by another rule than torch's."""
-    for node in subgraph.nodes[-8:]:
+    for node in subgraph.ran[-8:]:
         for rule, function in _other_rules(node):
             with suppress(RuntimeError, TypeError):  # the rule does not apply to these operands
                 guess = subgraph.recompute(partial(_evaluate_with, subgraph, node, function))
@@ -117,7 +113,7 @@ def integer_semantics(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
 
 
 def _evaluate_with(subgraph: Subgraph, changed: Node, rule: Rule, node: Node, values: Values) -> list[Any]:
-    results = subgraph.evaluate(node, values)
+    results = subgraph.trace.oracle(node, values)
     if node is not changed or not torch.is_tensor(results[0]):
         return results
     operands = [resolve(value, values) for _, value in node.arguments[:2] if isinstance(value, Ref | int | float)]
@@ -125,15 +121,15 @@ def _evaluate_with(subgraph: Subgraph, changed: Node, rule: Rule, node: Node, va
 
 
 def _other_rules(node: Node) -> Iterator[tuple[str, Rule]]:
-    if node.family in ("div", "floor_divide"):
+    if node.info.integer_rule is IntegerRule.QUOTIENT:
         yield "rounds towards zero", lambda a, b: torch.div(a, b, rounding_mode="trunc")
         yield "rounds down", lambda a, b: torch.div(a, b, rounding_mode="floor")
         yield "rounds its quotient to a float before it rounds down", lambda a, b: (a / b).floor()
         yield "does not round", lambda a, b: a / b
-    if node.family in ("remainder", "fmod"):
+    if node.info.integer_rule is IntegerRule.REMAINDER:
         yield "takes the sign of the dividend", torch.fmod
         yield "takes the sign of the divisor", torch.remainder
-    if node.family in ("round", "floor", "ceil", "trunc", "_to_copy", "_to_dim_order_copy"):
+    if node.info.integer_rule is IntegerRule.ROUNDING:
         yield "rounds halves away from zero", lambda a, *_: (a.abs() + 0.5).floor() * a.sign()
         yield "rounds to the nearest", lambda a, *_: a.round()
         yield "rounds down", lambda a, *_: a.floor()

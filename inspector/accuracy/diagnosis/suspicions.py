@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from inspector.accuracy.diagnosis.causes import UNKNOWN
 from inspector.accuracy.diagnosis.patterns import Cause
-from inspector.accuracy.judging.judge import Check
+from inspector.accuracy.judging.check import Check
 from inspector.ir.trace import DELEGATE, Trace, ValueKey
 
 _FAR = 0.1  # a relative error that no loss of precision explains
@@ -21,6 +21,8 @@ class Suspicion:
 
 
 def suspect(trace: Trace, checks: dict[ValueKey, Check], causes: dict[ValueKey, Cause]) -> Suspicion | None:
+    if trace.is_own:
+        return None
     graph = trace.graph
     telling = {key for key, check in checks.items() if check.faulty is not None and not check.should_be_zero}
     unexplained = {key for key, cause in causes.items() if cause.name == UNKNOWN}

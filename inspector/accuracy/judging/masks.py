@@ -5,14 +5,10 @@ from collections.abc import Iterable
 
 import torch
 
-from inspector.ir.graph import Graph, Node, Ref, Values, references
+from inspector.ir.graph import Graph, Ref, Values, references
 
 # e to this power is under the smallest float32, so a softmax gives such a score no weight at all.
 _NO_WEIGHT = math.log(2.0**-149)
-
-_FILLS = ("where", "masked_fill")
-# A mask is scaled, shifted, cast and moved about on its way, as in (1 - keep) * -10000.
-_CARRIERS = ("add", "sub", "rsub", "mul", "div", "full", "full_like", "scalar_tensor", "log")
 
 
 def masked_values(graph: Graph, given: Values) -> frozenset[str]:
@@ -21,16 +17,15 @@ def masked_values(graph: Graph, given: Values) -> frozenset[str]:
     for node in graph.walk():
         if node.info.is_softmax:
             on_the_way = _carried_from(graph, node.inputs[:1])
-            if any(
-                graph.producers[name].family in ("add", "sub", *_FILLS) for name in on_the_way & graph.producers.keys()
-            ):
+            makers = [graph.producers[name] for name in on_the_way & graph.producers.keys()]
+            if any(maker.info.is_addition or maker.info.is_fill for maker in makers):
                 found |= on_the_way
-        elif node.info.is_attention:
-            found |= _carried_from(graph, references(node.argument("attn_mask")))
+        elif node.info.mask:
+            found |= _carried_from(graph, references(node.argument(node.info.mask)))
     filled: set[str] = set()
     for node in graph.walk():
-        fills = node.family in _FILLS and any(_is_fill(value, graph, given) for _, value in node.arguments)
-        if fills or (_carries(node) and not filled.isdisjoint(node.inputs)):
+        fills = node.info.is_fill and any(_is_fill(value, graph, given) for _, value in node.arguments)
+        if fills or (node.info.carries_mask and not filled.isdisjoint(node.inputs)):
             filled.update(node.outputs)
     return frozenset(found | filled)
 
@@ -43,17 +38,13 @@ def without_mask(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.masked_fill(tensor < top + _NO_WEIGHT, math.nan)
 
 
-def _carries(node: Node) -> bool:
-    return node.info.is_exact or node.family in _CARRIERS
-
-
 def _carried_from(graph: Graph, values: Iterable[str]) -> set[str]:
     """The values and all that they are carried from, short of a layer's own result."""
     found: set[str] = set()
     pending = list(values)
     while pending:
         maker = graph.producers.get(name := pending.pop())
-        if name not in found and (maker is None or _carries(maker)):
+        if name not in found and (maker is None or maker.info.carries_mask):
             found.add(name)
             pending += maker.inputs if maker else ()
     return found
@@ -62,8 +53,8 @@ def _carried_from(graph: Graph, values: Iterable[str]) -> set[str]:
 def _is_fill(argument: object, graph: Graph, given: Values) -> bool:
     """Whether it is one huge negative number, as such or made into a tensor."""
     while isinstance(argument, Ref) and (maker := graph.producers.get(argument.name)):
-        if maker.family in ("full", "full_like", "scalar_tensor"):
-            argument = maker.argument("fill_value", maker.argument("s"))
+        if maker.info.fill_value:
+            argument = maker.argument(maker.info.fill_value)
         else:
             argument = Ref(maker.inputs[0]) if maker.info.is_exact and len(maker.inputs) == 1 else None
     if isinstance(argument, Ref) and torch.is_tensor(constant := given.get(argument.name)) and constant.numel() == 1:

@@ -9,7 +9,7 @@ from inspector.ir.graph import Values
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.magnitudes import errors_of, is_inexact, widened
 from inspector.numerics.metrics import measure
-from inspector.replay.interpreter import Replay, evaluator, resolve
+from inspector.replay.interpreter import Computed, replay, resolve
 
 _STAND_INS = (-1e4, 0.5, 1e4)  # for a NaN, to see which elements follow it
 _SAME = 1e-2  # a relative error in the outputs that rounding may explain, in any type
@@ -24,7 +24,7 @@ def reached_elements(subgraph: Subgraph) -> torch.Tensor | None:
         return None
     reached = ~widened(subgraph.expected).isfinite() | ~widened(subgraph.actual).isfinite()
     # A comparison or a cast to integers leaves no trace of a NaN. An Inf in a mask decides nothing but its own place.
-    has_trace = is_inexact(subgraph.expected) and not any(node.info.is_step for node in subgraph.nodes)
+    has_trace = is_inexact(subgraph.expected) and not any(node.info.is_step for node in subgraph.ran)
     for number in _STAND_INS:
         mended = {
             name: value.masked_fill(value.isnan() if has_trace else ~value.isfinite(), number)
@@ -47,23 +47,23 @@ class OutputEffects:
             return True
         if not self._device_differs:
             return False
-        replay = Replay(self._trace.graph, self._start, evaluator(self._trace.replacements))
-        for computed in replay:
-            sound = (
-                computed.results.get(subgraph.value) if computed.iteration == subgraph.observation.iteration else None
-            )
-            if torch.is_tensor(sound) and sound.shape == subgraph.actual.shape:
-                # Where the model itself has no such NaN, an earlier fault made it, and is the one to blame.
-                is_models = widened(sound).isfinite() == widened(subgraph.expected).isfinite()
-                chosen = elements & is_models
-                computed.results[subgraph.value] = subgraph.actual.where(
-                    chosen.any(-1) if sound.is_complex() else chosen, sound
-                )
-        return any(map(_differ, self._results(replay.final), self._sound))
+
+        def plant(computed: Computed) -> Values:
+            sound = computed.results.get(subgraph.value)
+            is_that_pass = computed.iteration == subgraph.observation.iteration
+            if not (is_that_pass and torch.is_tensor(sound) and sound.shape == subgraph.actual.shape):
+                return {}
+            # Where the model itself has no such NaN, an earlier fault made it, and is the one to blame.
+            is_models = widened(sound).isfinite() == widened(subgraph.expected).isfinite()
+            chosen = elements & is_models
+            return {subgraph.value: subgraph.actual.where(chosen.any(-1) if sound.is_complex() else chosen, sound)}
+
+        final = replay(self._trace.graph, self._start, self._trace.oracle, on_node=plant)
+        return any(map(_differ, self._results(final), self._sound))
 
     @cached_property
     def _sound(self) -> list[object]:
-        return self._results(Replay(self._trace.graph, self._start, evaluator(self._trace.replacements)).finish())
+        return self._results(replay(self._trace.graph, self._start, self._trace.oracle))
 
     @cached_property
     def _device_differs(self) -> bool:

@@ -13,7 +13,6 @@ import torch
 from inspector.accuracy.judging.rounding import rounding, sum_length
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.judging.verdict import ErrorBounds, Verdict, with_neighbours
-from inspector.backends.registry import backend_for
 from inspector.ir.graph import HALF_TYPES, Node, Values
 from inspector.ir.trace import DELEGATE
 from inspector.numerics.magnitudes import errors_of, finite_norm, norm, spread, typical
@@ -34,9 +33,9 @@ _SUM_GROWTH = {torch.float16: 0.36}
 
 def is_deep_and_narrow(subgraph: Subgraph, precision: torch.dtype | None) -> bool:
     """Whether several of its nodes round to a narrow type, and none makes steps, which only the probes model."""
-    rounded = [node for node in subgraph.nodes if subgraph.roundings.get(node, 0) >= rounding(torch.float16)]
+    rounded = [node for node in subgraph.ran if subgraph.roundings.get(node, 0) >= rounding(torch.float16)]
     is_narrow = len(rounded) > 1 and precision != torch.float32 and subgraph.expected.is_floating_point()
-    has_steps = any(node.info.is_step or node.info.quantizer_role for node in subgraph.nodes)
+    has_steps = any(node.info.is_step or node.info.quantizer_role for node in subgraph.ran)
     return is_narrow and not has_steps and subgraph.observation.kind == DELEGATE
 
 
@@ -76,7 +75,7 @@ class _Rounder:
     """Moves each result a little before it is rounded, as another order of work would."""
 
     def __init__(self, subgraph: Subgraph, dtype: torch.dtype | None, seed: int) -> None:
-        self._subgraph, self._dtype, self._evaluate = subgraph, dtype, in_float32(subgraph.evaluate)
+        self._subgraph, self._dtype, self._evaluate = subgraph, dtype, in_float32(subgraph.trace.oracle)
         self._generator = torch.Generator().manual_seed(seed)
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
@@ -84,7 +83,7 @@ class _Rounder:
         if node.info.is_attention:
             operands |= {name: self._by_row(name, operands[name]) for name in node.inputs[:3]}
         results = self._evaluate(node, operands)
-        is_wide = node.family in backend_for(self._subgraph.observation.backend).float32_sums
+        is_wide = self._subgraph.arithmetic.sums_in_float32(node)
         length = sum_length(node, operands, results) if torch.is_tensor(results[0]) and not is_wide else 0
         return [
             self._rounded(name, result if node.info.is_exact else self._moved(name, result, length))

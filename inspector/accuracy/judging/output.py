@@ -10,7 +10,6 @@ from inspector.accuracy.judging.narrow import check_in, check_narrowed, is_deep_
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.judging.verdict import Verdict, check_output
-from inspector.backends.registry import backend_for
 from inspector.ir.graph import Values
 from inspector.ir.trace import Trace
 from inspector.numerics.magnitudes import errors_of
@@ -54,13 +53,16 @@ class OutputJudge:
 
     def _by_bounds(self, subgraph: Subgraph) -> JudgedOutput:
         backends, policy = subgraph.trace.backends, self._policy
-        bounds = (policy.allowed(node, backends.get(node)) for node in subgraph.nodes)
-        stated = max((bound for bound in bounds if bound is not None), default=None)
+        bounds = (policy.allowed(node, backends.get(node)) for node in {*subgraph.nodes, *subgraph.ran})
+        measured = subgraph.trace.bounds.get(subgraph.value)
+        stated = max((bound for bound in bounds if bound is not None), default=measured)
         backend = backends.get(subgraph.node)
         precision = policy.precision(subgraph.node, backend)
         if stated is None and is_deep_and_narrow(subgraph, precision) and (found := check_in(subgraph, precision)):
             return JudgedOutput(subgraph, found)
         verdict = check_output(subgraph, stated)
         if verdict.faulty and backend and stated is None and precision is None:
-            return JudgedOutput(subgraph, *check_narrowed(subgraph, backend_for(backend).narrow_types) or (verdict,))
+            return JudgedOutput(
+                subgraph, *check_narrowed(subgraph, subgraph.trace.arithmetic_of(backend).narrow_types) or (verdict,)
+            )
         return JudgedOutput(subgraph, verdict)

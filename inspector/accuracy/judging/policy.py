@@ -67,8 +67,7 @@ def _most_specific(table: dict[str, T], node: Node, backend: str | None) -> T | 
 def _names(node: Node, backend: str | None) -> list[str]:
     """All that the node answers to, the most specific first."""
     modules = enclosing(node.origin.module or "")[:0:-1] or [""]
-    short = node.family.lstrip("_").removeprefix("native_").removesuffix("_legit_no_training")
-    operators = [node.op, node.op.rpartition(".")[0], node.family, short]
+    operators = [node.op, node.op.rpartition(".")[0], node.family, node.info.alias or node.family]
     places = [backend, DELEGATES] if backend else [CPU]
     return [name.casefold() for name in (node.name, *modules, *operators, *places, EVERYTHING)]
 

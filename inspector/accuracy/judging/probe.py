@@ -7,7 +7,6 @@ import torch
 
 from inspector.accuracy.judging.rounding import rounding
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.backends.registry import backend_for
 from inspector.ir.graph import Node, Values
 from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE
 from inspector.numerics.magnitudes import is_inexact, spread, typical
@@ -24,9 +23,9 @@ def requantizers(subgraph: Subgraph) -> set[Node]:
     """The quantizers with fixed scales that round the results of arithmetic inside a delegate or a fused kernel."""
     computed: set[str] = set()
     found = set()
-    for node in subgraph.nodes:
+    for node in subgraph.ran:
         reads_computed = not computed.isdisjoint(node.inputs)
-        if node.info.quantizer_role == QUANTIZE and reads_computed and isinstance(node.argument("scale"), float):
+        if node.info.quantizer_role == QUANTIZE and reads_computed and node.info.grid:
             found.add(node)
         if reads_computed or not (node.info.is_exact or node.info.quantizer_role == QUANTIZE):
             computed.update(node.outputs)
@@ -39,12 +38,8 @@ def probe(subgraph: Subgraph, value: str, seed: int) -> Any:
 
 def _is_stepwise(node: Node, result: torch.Tensor) -> bool:
     """Whether the least change in the first argument can make the result jump."""
-    is_cast_to_integer = node.family in ("to", "_to_copy", "_to_dim_order_copy") and not is_inexact(result)
-    return node.info.is_step or is_cast_to_integer or _rounds_before_step(node)
-
-
-def _rounds_before_step(node: Node) -> bool:
-    return node.info.rounds_before_step or node.argument("rounding_mode") is not None
+    is_cast_to_integer = node.info.is_cast and not is_inexact(result)
+    return node.info.is_step or is_cast_to_integer or node.info.rounds_before_step
 
 
 class _Noise:
@@ -56,12 +51,12 @@ class _Noise:
         self._carried: dict[str, float] = {}  # the rounding behind each value so far, conditioning apart
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
-        evaluate, own = self._subgraph.evaluate, self._subgraph.roundings.get(node, 0.0)
+        evaluate, own = self._subgraph.trace.oracle, self._subgraph.roundings.get(node, 0.0)
         carried = max((self._carried.get(name, 0.0) for name in node.inputs), default=0.0)
         self._carried.update(dict.fromkeys(node.outputs, math.hypot(carried, own)))
         inputs = {name: values[name] for name in node.inputs}
-        if node in self._requantizers:
-            return evaluate(node, self._dithered(node, inputs))
+        if node in self._requantizers and node.info.grid:
+            return evaluate(node, self._dithered(node.inputs[0], inputs, node.info.grid.scale))
         if node.info.quantizer_role == CHOOSE_QPARAMS:
             return evaluate(node, inputs)
         if own and node.info.quantizer_role != DEQUANTIZE and not node.info.is_exact:
@@ -71,10 +66,10 @@ class _Noise:
                 inputs[name] = self._jittered(name, inputs[name], own)
         results = evaluate(node, inputs)
         if torch.is_tensor(results[0]) and node.inputs and _is_stepwise(node, results[0]):
-            reach = math.hypot(carried, rounding(torch.float32)) if _rounds_before_step(node) else carried
+            reach = math.hypot(carried, rounding(torch.float32)) if node.info.rounds_before_step else carried
             return [self._across_ties(node, inputs, results[0], _TIE_REACH * reach)]
-        if node in self._last_steps and torch.is_tensor(results[0]):
-            return [results[0] + self._noise(results[0]).sign() * node.argument("scale") / 2]
+        if node in self._last_steps and node.info.grid and torch.is_tensor(results[0]):
+            return [results[0] + self._noise(results[0]).sign() * node.info.grid.scale / 2]
         return [self._jittered(name, result, own) for name, result in zip(node.outputs, results, strict=True)]
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
@@ -88,10 +83,9 @@ class _Noise:
         is_ordinary = self._subgraph.unmasked(value, name).isfinite()
         return torch.where(is_ordinary, value + value * relative * self._noise(value), value)
 
-    def _dithered(self, node: Node, inputs: Values) -> Values:
-        name, steps = node.inputs[0], backend_for(self._subgraph.observation.backend).step_noise
-        steps = min(0.5, max(steps, _FEWEST_FLIPS / max(inputs[name].numel(), 1)))
-        return inputs | {name: inputs[name] + self._noise(inputs[name]) * steps * node.argument("scale")}
+    def _dithered(self, name: str, inputs: Values, scale: float) -> Values:
+        steps = min(0.5, max(self._subgraph.arithmetic.step_noise, _FEWEST_FLIPS / max(inputs[name].numel(), 1)))
+        return inputs | {name: inputs[name] + self._noise(inputs[name]) * steps * scale}
 
     def _across_ties(self, node: Node, inputs: Values, result: torch.Tensor, reach: float) -> torch.Tensor:
         """The result with every element that lies near a step on the step's other side."""
@@ -100,7 +94,7 @@ class _Noise:
             return result
         margin = spread(inputs[name], reach, typical(self._subgraph.unmasked(inputs[name], name)))
         above, below = (
-            self._subgraph.evaluate(node, inputs | {name: inputs[name] + side * margin})[0] for side in (1, -1)
+            self._subgraph.trace.oracle(node, inputs | {name: inputs[name] + side * margin})[0] for side in (1, -1)
         )
         if result.dtype == torch.bool:
             flipped: torch.Tensor = result ^ (above != below)
@@ -111,9 +105,9 @@ class _Noise:
     def _last_dequantizers(self) -> set[Node]:
         """Those that float arithmetic follows, such as a softmax. There, one element's step may outweigh the rest."""
         graph = self._subgraph.trace.graph
-        members, found = set(self._subgraph.nodes), set()
+        members, found = set(self._subgraph.ran), set()
         feeds_quantizer, feeds_arithmetic = set(), set()
-        for node in reversed(self._subgraph.nodes):
+        for node in reversed(self._subgraph.ran):
             users = [user for user in graph.users(node) if user in members]
             if any(user in feeds_quantizer or user in self._requantizers for user in users):
                 feeds_quantizer.add(node)

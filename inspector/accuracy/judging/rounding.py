@@ -47,12 +47,12 @@ def sum_length(node: Node, values: Values, results: list[Any]) -> int:
         return 0
     if node.info.left_factor:
         return int(resolve(node.argument(node.info.left_factor), values).shape[-1])
-    if node.info.is_convolution:
-        return int(resolve(node.argument("weight"), values).numel()) // max(made[0].shape[1], 1)
-    if node.info.is_attention or node.family.startswith("_fft"):  # these sum along several dimensions in turn
+    if node.info.filters:
+        return int(resolve(node.argument(node.info.filters), values).numel()) // max(made[0].shape[1], 1)
+    if node.info.sums_several_axes:
         return max(size for tensor in read for size in (0, *tensor.shape))
-    if (node.info.is_softmax or node.family == "cumsum") and read[0].ndim:
-        return int(read[0].shape[node.argument("dim")])
+    if node.info.summed_axis is not None and read[0].ndim:
+        return int(read[0].shape[node.info.summed_axis])
     # A reduction's result, or a normalization's statistics, has one element for each sum.
     smallest = min((tensor.numel() for tensor in made if tensor.numel()), default=0)
     return read[0].numel() // smallest if 0 < smallest < read[0].numel() else 0

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from inspector.accuracy.judging.masks import without_mask
-from inspector.ir.graph import Node, Values, outside_inputs
+from inspector.ir.arithmetic import Arithmetic
+from inspector.ir.graph import Evaluate, Node, Values, outside_inputs
 from inspector.ir.trace import Observation, Trace
-from inspector.replay.interpreter import Evaluate, Replay, evaluate
+from inspector.replay.interpreter import replay
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Subgraph:
     actual: torch.Tensor
     expected: torch.Tensor  # computed from the device's own inputs
     nodes: list[Node]  # in order; the last makes the output
+    ran: list[Node]  # the same, with each branch or loop replaced by the nodes that really ran in it
     roundings: dict[Node, float]  # the relative error that each node may add
     masked_values: frozenset[str]  # those of the graph's values that may hold an attention mask
     at_hand: Values  # those of the nodes' inputs that the replay still holds
@@ -29,6 +31,11 @@ class Subgraph:
     @property
     def value(self) -> str:
         return self.observation.key[0]
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """Of the backend that made the output."""
+        return self.trace.arithmetic_of(self.observation.backend)
 
     def unmasked(self, tensor: torch.Tensor, value: str | None = None) -> torch.Tensor:
         """The output, or another `value`, with NaN in place of what a mask has blanked out."""
@@ -44,23 +51,17 @@ class Subgraph:
 
     def changed(self, values: Values, node: Node | None) -> "Subgraph | None":
         """With other operands, and a node in place of the one with its name. None if no such output comes of them."""
-        nodes, roundings = self.nodes, self.roundings
+        changed = replace(self, at_hand=self.at_hand | values)
         if node is not None:
-            nodes = [node if old.name == node.name else old for old in nodes]
-            roundings = {new: roundings.get(old, 0.0) for new, old in zip(nodes, self.nodes, strict=True)}
-        changed = replace(self, nodes=nodes, roundings=roundings, at_hand=self.at_hand | values)
+            nodes, ran = ([node if old.name == node.name else old for old in olds] for olds in (self.nodes, self.ran))
+            roundings = {new: self.roundings.get(old, 0.0) for new, old in zip(ran, self.ran, strict=True)}
+            changed = replace(changed, nodes=nodes, ran=ran, roundings=roundings)
         expected = changed.recompute()
         fits = torch.is_tensor(expected) and expected.shape == self.actual.shape
         return replace(changed, expected=expected) if fits else None
 
-    def evaluate(self, node: Node, values: Values) -> list[Any]:
-        """As the node's backend computes it."""
-        return evaluate(node, values, self.trace.replacements.get(node.name))
-
-    def replay(self, evaluate: Evaluate | None = None, given: Values | None = None, keep: str = "") -> Replay:
-        return Replay(self.trace.graph, given or self.given(), evaluate or self.evaluate, nodes=self.nodes, keep=[keep])
-
     def recompute(self, evaluate: Evaluate | None = None, given: Values | None = None, value: str | None = None) -> Any:
         """The output, or another `value` of its nodes, computed again in some other way."""
         value = value or self.value
-        return self.replay(evaluate, given, keep=value).finish()[value]
+        evaluate, given = evaluate or self.trace.oracle, given or self.given()
+        return replay(self.trace.graph, given, evaluate, nodes=self.nodes, keep=[value])[value]

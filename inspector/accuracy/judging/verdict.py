@@ -9,7 +9,7 @@ import torch
 
 from inspector.accuracy.judging.probe import probe, requantizers
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.ir.graph import Node
+from inspector.ir.op_info import Indices
 from inspector.numerics.magnitudes import errors_of, finite_norm, is_inexact, spread, typical, widened
 from inspector.numerics.metrics import measure
 
@@ -23,8 +23,6 @@ _WHOLE = 2
 _WORST_STEP = 2.5
 # The worst of four probes is under half the true deviation about once in fifty, which `_WHOLE` then covers.
 _PROBES = 4
-
-_RANKINGS = ("max", "min", "topk", "sort", "kthvalue", "median")
 
 Choose = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # given a tensor and indices into it, their values
 
@@ -42,9 +40,9 @@ class Verdict:
 
 def check_output(subgraph: Subgraph, stated: float | None = None) -> Verdict:
     """`stated` is the user's bound on the relative L2 error, in place of ours."""
-    choose = _chooser(subgraph.node, subgraph.node.outputs.index(subgraph.value))
-    if choose is not None and not torch.equal(subgraph.actual, subgraph.expected):
-        return _check_indices(subgraph, choose, stated)
+    indices, output = subgraph.node.info.indices, subgraph.node.outputs.index(subgraph.value)
+    if indices and indices.output == output and not torch.equal(subgraph.actual, subgraph.expected):
+        return _check_indices(subgraph, partial(_chosen, indices), stated)
     noisy = partial(probe, subgraph, subgraph.value)
     return _check(ErrorBounds(subgraph, subgraph.actual, subgraph.expected), noisy, stated)
 
@@ -88,7 +86,7 @@ def _check(bounds: ErrorBounds, noisy: Callable[[int], object], stated: float | 
     if stated is not None:  # the bound is on the whole, so an element may have all of it
         return bounds.verdict(stated, lambda: torch.full_like(bounds.values, stated * finite_norm(bounds.values)))
 
-    roundings = [subgraph.roundings.get(node, 0.0) for node in subgraph.nodes] if is_inexact(expected) else []
+    roundings = [subgraph.roundings.get(node, 0.0) for node in subgraph.ran] if is_inexact(expected) else []
     rounding_error = math.hypot(*roundings)
     safety_factor = min(_ELEMENT, _WHOLE + _ELEMENT / math.sqrt(max(expected.numel(), 1)))
     rounding_limits = partial(bounds.element_errors, _ELEMENT * rounding_error)
@@ -149,21 +147,12 @@ def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> 
     return replace(verdict, limit=lambda: errors_of(actual, expected) * tied, by_choice=True)
 
 
-def _chooser(node: Node, output: int) -> Choose | None:
-    """None unless the output is indices into the node's first argument."""
-    if "pool" in node.family and output == 1:
-        spatial = 3 if "3d" in node.family else 2
-        return lambda source, index: source.flatten(-spatial).gather(-1, index.flatten(-spatial)).view(index.shape)
-    if node.family in ("argmax", "argmin"):
-        dim = node.argument("dim")
-    elif node.family in _RANKINGS and output == 1:
-        dim = node.argument("dim", -1)
+def _chosen(indices: Indices, source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """The values of `source` that `index` points to."""
+    if indices.plane_rank:
+        values = source.flatten(-indices.plane_rank).gather(-1, index.flatten(-indices.plane_rank))
+    elif indices.axis is None:
+        values = source.flatten().gather(0, index.flatten())
     else:
-        return None
-
-    def choose(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        if dim is None:
-            return source.flatten().gather(0, index.flatten()).view(index.shape)
-        return source.gather(dim, index if index.ndim == source.ndim else index.unsqueeze(dim)).view(index.shape)
-
-    return choose
+        values = source.gather(indices.axis, index if index.ndim == source.ndim else index.unsqueeze(indices.axis))
+    return values.view(index.shape)

@@ -1,139 +1,182 @@
-"""Whether lowering kept the model's meaning: its earlier graphs, and its stored outputs, against its last graph."""
+"""Checks that lowering kept the model's meaning.
+
+A recording may hold a method's graph at several steps: as exported, after decomposition, and as it was lowered. All
+are run on the same inputs. If the first and the last disagree, the step at which they part is at fault.
+"""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.judge import Check, Judge
-from inspector.accuracy.judging.policy import Policy
+from inspector.accuracy.judging.check import Check
+from inspector.accuracy.judging.judge import first_unsound
 from inspector.accuracy.stages.forms import Form, dtype_of, earlier_form, first_parting, paired_results
-from inspector.ir.finding import EXPORT, Finding, Note, Place
-from inspector.ir.graph import Ref, Unknown, Values
-from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, Recording
-from inspector.ir.trace import Trace, loaded
+from inspector.accuracy.stages.hypotheses import other_stages
+from inspector.ir.finding import EXPORT, Finding, Place
+from inspector.ir.graph import Unknown, Values
+from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, Recording, StoredModel
+from inspector.ir.trace import Trace
 from inspector.numerics.metrics import relative_error
+from inspector.replay.interpreter import AtenOracle
 
 # A device this near to the first graph needs no closer look. It is about what one long float32 sum may add.
 _AGREES = 2e-5
 # A closer look costs two replays. Once a method has passed one, it takes an error so many times larger to get another.
 _WORSE = 4
-# Stored outputs were computed elsewhere, in a way that no file tells, so they get a wide margin over our bounds.
-_STORED_FLOOR, _STORED_MARGIN = 1e-3, 4
 
 _LEAVE_OUT = "one of the transform passes changes the model: leave them out in turn, and report the one at fault"
 _REWRITE = "to_edge's decomposition changes the model: write this line another way, and report it to ExecuTorch"
 
 
+@dataclass(frozen=True)
+class ExportGap:
+    """Why one of the earlier graphs was left out of the check."""
+
+    method: str | None
+    problem: str
+    unknown: Unknown | None = None  # the result that could not be replayed, if that is why
+
+    @property
+    def note(self) -> str:
+        return f"The export of {self.method} is not wholly checked: {self.problem}."
+
+
+@dataclass(frozen=True)
+class _History:
+    """A method's earlier graphs, oldest first, from the first that can be replayed."""
+
+    forms: list[Form]
+    first_values: Values  # the replay of the oldest
+    gap: ExportGap | None
+
+
+@dataclass(frozen=True)
+class _Disagreement:
+    result: str  # of the earlier graph
+    check: Check
+
+
 class ExportCheck:
-    """Takes a recording's runs in turn. What it has found or cleared for a method is not looked into again."""
+    """Takes a recording's runs in turn, and remembers what it has found or cleared for each method."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
+        self._settled: set[str | None] = set()  # the methods about which no further run can say more
         self._cleared: dict[str | None, float] = {}  # the largest error of the device that was no fault of the export
 
-    def graphs(self, trace: Trace, start: Values, final: Values) -> Finding | Note | None:
-        """`start` and `final` are the judge's. A note says why the check could not be made."""
-        cleared = self._cleared.get(trace.method, 0.0)
-        models = self._recording.earlier_models(trace.run) if cleared < math.inf else {}
-        if not models or any(isinstance(start[name], Unknown) for name in (*trace.graph.inputs, *trace.graph.state)):
+    def check(self, trace: Trace, start: Values, final: Values) -> Finding | ExportGap | None:
+        """Checks the export on one run's inputs. `start` and `final` are those of the run's judgement."""
+        method, graph = trace.method, trace.graph
+        if method in self._settled:
             return None
-        last = Form("the graph that was lowered", trace.graph, start)
-        forms, problem = [], None
-        for name, model in models.items():
-            form = earlier_form(name, model, last)
-            forms += [form] if isinstance(form, Form) else []
-            problem = form if isinstance(form, str) else problem
-        while forms and (unknown := _first_unknown(forms[0], values := forms[0].replay())):
-            problem = f"{forms.pop(0).name} could not be replayed ({unknown.reason})"
-        problem = problem and f"The export of {trace.method} is not wholly checked: {problem}."
-        if not forms:
-            self._cleared[trace.method] = math.inf
-            return problem
-        if forms[0].name == EXPORTED_PROGRAM and (finding := _changed_type(forms[0], [*forms, last][1])):
-            self._cleared[trace.method] = math.inf
-            return finding
-        error = max(
-            (relative_error(final[ours], values[theirs]) for ours, theirs in paired_results(last, forms[0])),
-            default=0.0,
-        )
-        if error <= max(_AGREES, _WORSE * cleared) and error < math.inf:
-            return problem
-        self._cleared[trace.method] = error
-        if _parting(forms[0], values, last) is None:
-            return problem
-        self._cleared[trace.method] = math.inf
-        steps = [*pairwise([*forms, last]), (forms[0], last)]
-        partings = ((earlier, later, _parting(earlier, earlier.replay(), later)) for earlier, later in steps)
-        return next((_finding(trace, earlier, later, *found) for earlier, later, found in partings if found), problem)
+        models = self._recording.earlier_models(trace.run)
+        if not models or any(isinstance(start[name], Unknown) for name in (*graph.inputs, *graph.state)):
+            return None
+
+        last = Form("the graph that was lowered", graph, start)
+        history = _history(method, models, last)
+        if not history.forms:
+            self._settled.add(method)
+            return history.gap
+        forms = [*history.forms, last]
+        changed_type = _changed_type(forms[0], forms[1])
+        if changed_type:
+            self._settled.add(method)
+            return changed_type
+
+        # The device's results are at hand, so they are the cheapest sign of a difference between the graphs.
+        error = _device_error(final, last, forms[0], history.first_values)
+        if error <= max(_AGREES, _WORSE * self._cleared.get(method, 0.0)):
+            return history.gap
+        if _disagreement(forms[0], history.first_values, last) is None:  # so the error is the device's own
+            self._cleared[method] = error
+            if error == math.inf:
+                self._settled.add(method)
+            return history.gap
+        self._settled.add(method)
+        return _faulty_step(trace, forms) or history.gap
 
 
-def stored_outputs_finding(
-    trace: Trace, case: int, expected: list[Any], widest_bound: float, replay: Callable[[], list[Any]]
-) -> Finding | Note | None:
-    """For a run in which nothing else is wrong. A note tells of a difference that is to be expected.
-
-    The graph's own results, which `replay` gives, must differ too: else it is only the device's rounding.
-    """
-    allowed, outputs = max(_STORED_FLOOR, _STORED_MARGIN * widest_bound), list(map(loaded, trace.outputs))
-    for back, (actual, stored, result) in enumerate(
-        zip(reversed(outputs), reversed(expected), reversed(trace.graph.results), strict=False), 1
-    ):
-        if torch.is_tensor(actual) and torch.is_tensor(stored) and actual.dtype.is_signed == stored.dtype.is_signed:
-            error = relative_error(actual, stored)
-            if error > allowed and relative_error(replay()[-back], stored) > allowed:
-                fact = f"an output is off by {error:.3g} from that of stored test case {case}"
-                if trace.graph.is_quantized:
-                    return f"In run {trace.run}, {fact}. The model is quantized, which may explain that."
-                node = trace.graph.producers.get(result.name) if isinstance(result, Ref) else None
-                remedy = (
-                    "check that the stored outputs are of these weights and inputs, from a model in eval mode. If they "
-                    "are, torch.export changed the model: compare exported.module() with it"
-                )
-                evidence = f"{fact}, although the device computes what the graph says"
-                return Finding(EXPORT, Place.of(node, trace.observations), "stored outputs", evidence, remedy)
-    return None
-
-
-def _changed_type(exported: Form, edge: Form) -> Finding | None:
-    """Passes may be meant to change an output's type, and so may QuantizeOutputs. A decomposition is not."""
-    theirs = edge.results
-    for label, name in exported.results.items():
-        before, after = dtype_of(exported.graph, name), dtype_of(edge.graph, theirs.get(label, ""))
-        if before and after and before != after and not edge.graph.is_quantized and label.startswith("output"):
-            evidence = f"an output is {before} in {exported.name}, and {after} in {edge.name}"
-            place = Place.of(exported.graph.producers.get(name), [])
-            return Finding(EXPORT, place, "decomposition", evidence, _REWRITE)
-    return None
+def _history(method: str | None, models: dict[str, StoredModel], last: Form) -> _History:
+    forms, gap = [], None
+    for name, model in models.items():
+        form = earlier_form(name, model, last)
+        if isinstance(form, Form):
+            forms.append(form)
+        elif isinstance(form, str):
+            gap = ExportGap(method, form)
+    for position, form in enumerate(forms):
+        values = form.replay()
+        unknown = _first_unknown(form, values)
+        if unknown is None:
+            return _History(forms[position:], values, gap)
+        gap = ExportGap(method, f"{form.name} could not be replayed ({unknown.reason})", unknown)
+    return _History([], {}, gap)
 
 
 def _first_unknown(form: Form, values: Values) -> Unknown | None:
+    """The first of a graph's results that should have a value, and has none."""
     results = (values.get(name) for name in form.graph.returned)
     return next((value for value in results if isinstance(value, Unknown) and not value.is_arbitrary), None)
 
 
-def _parting(earlier: Form, values: Values, later: Form) -> tuple[str, Check] | None:
-    """A result of the earlier graph that is no sound computation of the later one. The judge sees it as a device's."""
-    judge = Judge(Trace(graph=later.graph, given=later.start), Policy())
-    judge.finish()
-    for ours, theirs in paired_results(later, earlier):
-        if torch.is_tensor(values[theirs]) and (check := judge.check_result(ours, values[theirs])).faulty:
-            return theirs, check
+def _changed_type(first: Form, second: Form) -> Finding | None:
+    """Finds an output whose type decomposition changed. Later passes, and quantizing the outputs, may mean to."""
+    if first.name != EXPORTED_PROGRAM or second.graph.is_quantized:
+        return None
+    for position, name in first.outputs.items():
+        before, after = dtype_of(first.graph, name), dtype_of(second.graph, second.outputs.get(position, ""))
+        if before and after and before != after:
+            evidence = f"an output is {before} in {first.name}, and {after} in {second.name}"
+            return Finding(EXPORT, Place.of(first.graph.producers.get(name), []), "decomposition", evidence, _REWRITE)
     return None
 
 
-def _finding(trace: Trace, earlier: Form, later: Form, result: str, check: Check) -> Finding:
-    is_finite = math.isfinite(check.introduced + check.allowed)
-    noise = min(check.allowed, check.introduced / 10) if is_finite else _AGREES
-    node, became, described = first_parting(earlier, later, result, noise)
-    size = f"by {check.introduced:.3g}" if 0 < check.introduced < math.inf else "wholly"
+def _device_error(final: Values, last: Form, first: Form, first_values: Values) -> float:
+    """The largest relative error of the device's results against the first graph's."""
+    errors = [relative_error(final[ours], first_values[theirs]) for ours, theirs in paired_results(last, first)]
+    return max(errors, default=0.0)
+
+
+def _disagreement(earlier: Form, earlier_values: Values, later: Form) -> _Disagreement | None:
+    """Finds a result of the earlier graph that differs from the later graph's by more than rounding.
+
+    The judge decides that, by treating the earlier graph as a device that ran the later one.
+    """
+    pairs = [pair for pair in paired_results(later, earlier) if torch.is_tensor(earlier_values[pair[1]])]
+    trace = Trace(graph=later.graph, given=later.start, oracle=AtenOracle())
+    unsound = first_unsound(trace, [(ours, earlier_values[theirs]) for ours, theirs in pairs], other_stages(trace))
+    if unsound is None:
+        return None
+    position, check = unsound
+    return _Disagreement(pairs[position][1], check)
+
+
+def _faulty_step(trace: Trace, forms: list[Form]) -> Finding | None:
+    """Finds the first step that changes a result. If each is within rounding alone, all of them together are blamed."""
+    for earlier, later in [*pairwise(forms), (forms[0], forms[-1])]:
+        disagreement = _disagreement(earlier, earlier.replay(), later)
+        if disagreement:
+            return _finding(trace, earlier, later, disagreement)
+    return None
+
+
+def _finding(trace: Trace, earlier: Form, later: Form, disagreement: _Disagreement) -> Finding:
+    error, allowed = disagreement.check.introduced, disagreement.check.allowed
+    noise = min(allowed, error / 10) if math.isfinite(error + allowed) else _AGREES
+    node, became, became_in_words = first_parting(earlier, later, disagreement.result, noise)
+
+    size = f"by {error:.3g}" if 0 < error < math.inf else "wholly"
     evidence = f"{earlier.name} and {later.name} first part here, on the same inputs, and a result differs {size}"
     if len(became) > 1:
-        evidence += f". It became {described}"
-    is_pass = earlier.name == EDGE_GRAPH
-    remedy = _LEAVE_OUT if is_pass else _REWRITE
-    instruction = Place.of(became[-1], trace.observations).instruction if became else None
-    place = Place(instruction, node.name, node.op, node.origin) if node else Place()
-    return Finding(EXPORT, place, "transform pass" if is_pass else "decomposition", evidence, remedy)
+        evidence += f". It became {became_in_words}"
+
+    place = Place()
+    if node:
+        instruction = Place.of(became[-1], trace.observations).instruction if became else None
+        place = Place(instruction, node.name, node.op, node.origin)
+    if earlier.name == EDGE_GRAPH:
+        return Finding(EXPORT, place, "transform pass", evidence, _LEAVE_OUT)
+    return Finding(EXPORT, place, "decomposition", evidence, _REWRITE)

@@ -1,13 +1,11 @@
 """Whether each run reached its end, and why it did not."""
 
-import re
 from typing import Any
 
 import torch
 
-from inspector.backends.cpu import KERNELS
 from inspector.ir.finding import FAILURE, Finding, Place
-from inspector.ir.graph import Node, Unknown, Values, outside_inputs
+from inspector.ir.graph import Node, Refusal, Unknown, Values, outside_inputs
 from inspector.ir.trace import DELEGATE, Trace
 from inspector.numerics.layouts import DimOrder, contiguous_order, dim_order, order_name
 from inspector.numerics.names import dtype_name
@@ -25,6 +23,8 @@ def failure_finding(trace: Trace, values: Values) -> Finding | None:
         remedy = "correct what the message names, or try the submodules in turn"
         return Finding(FAILURE, Place(), "unknown", f"the target raised {trace.error}", remedy)
     if (failed := trace.failure) is None:
+        if any(finding.stage == FAILURE for finding in trace.findings):
+            return None
         evidence = "the run stopped before any instruction that the dump shows"
         return Finding(FAILURE, Place(), "unknown", evidence, f"check that every input was set; {_READ_THE_LOG}")
     read = [name for name in outside_inputs(failed.nodes) if torch.is_tensor(values.get(name))]
@@ -38,8 +38,8 @@ def failure_finding(trace: Trace, values: Values) -> Finding | None:
     evidence = f"{what} returned an error" + (f", given {'; '.join(arguments)}" if arguments else "")
 
     for node in failed.nodes:
-        if isinstance(result := values.get(next(iter(node.outputs), "")), Unknown) and result.failed:
-            cause, reason, remedy = _refused_by_torch(node, values, result)
+        if isinstance(result := values.get(next(iter(node.outputs), "")), Unknown) and result.refusal:
+            cause, reason, remedy = _refused_by_torch(node, values, result.refusal)
             return Finding(FAILURE, Place.of(node, [failed]), cause, f"{evidence}. {reason}", remedy)
     made = [name for node in failed.nodes[-1:] for name in node.outputs if torch.is_tensor(values.get(name))]
     orders |= {name: _order(trace, name, values[name]) for name in made}
@@ -47,9 +47,9 @@ def failure_finding(trace: Trace, values: Values) -> Finding | None:
     return Finding(FAILURE, Place.observed(failed), cause, f"{evidence}. {reason}", remedy)
 
 
-def _refused_by_torch(node: Node, values: Values, result: Unknown) -> tuple[str, str, str]:
-    message = result.reason.partition("failed: ")[2]
-    if re.search("out of (range|bound)", message, re.IGNORECASE):
+def _refused_by_torch(node: Node, values: Values, refusal: Refusal) -> tuple[str, str, str]:
+    message = refusal.message
+    if refusal.is_out_of_range:
         indices = {name: values[name] for name in node.inputs if _is_index(values.get(name))}
         ranges = [f"{name} runs from {int(one.min())} to {int(one.max())}" for name, one in indices.items()]
         remedy = "keep the indices within the tensor: check the tokenizer, the position or whatever computes them"
@@ -66,25 +66,6 @@ def _refused_by_device(orders: dict[str, DimOrder], values: Values) -> tuple[str
     rare = dict.fromkeys(dtype_name(values[name].dtype) for name in orders if values[name].dtype not in _COMMON_TYPES)
     hint = f", so it may lack {' or '.join(rare)}" if rare else ""
     return "unknown", f"torch accepts these arguments{hint}", _READ_THE_LOG
-
-
-def unstarted_finding(method: Trace, others_ran: bool) -> Finding | None:
-    """A dump shows an attempt to load, but not whether it worked. Beside methods that ran, that needs a reason."""
-    on_cpu = [node for node in method.graph.walk() if node not in method.backends and not node.implicit]
-    evidence = f"{method.method} was being loaded when the dump ends, and never ran"
-    missing = [node for node in on_cpu if node.op.startswith("aten.") and node.outputs and node.family not in KERNELS]
-    if missing:
-        names = ", ".join(dict.fromkeys(node.op for node in missing))
-        evidence += f". ExecuTorch's portable library has no kernel for {names}"
-        remedy = "rewrite this line with other operators, decompose or delegate it, or register a kernel for it"
-        return Finding(FAILURE, Place.of(missing[0], []), "missing kernel", evidence, remedy)
-    if others_ran:
-        return None
-    libraries = ("aten.", "dim_order_ops.", "higher_order.", "_operator.", "builtins.", "math.", "torch.", "executorch")
-    custom = [node for node in on_cpu if not node.op.startswith(libraries)]
-    needs = [*dict.fromkeys(method.backends.values()), *dict.fromkeys(node.op for node in custom)][:_MOST_ARGUMENTS]
-    remedy = f"check that the runtime is built with {', '.join(needs) or 'all its kernels'}, and that the application "
-    return Finding(FAILURE, Place.of(next(iter(custom), None), []), "never ran", evidence, f"{remedy}calls the method")
 
 
 def _order(trace: Trace, name: str, tensor: torch.Tensor) -> DimOrder:

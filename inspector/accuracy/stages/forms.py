@@ -1,20 +1,17 @@
 """The graphs that a method had on its way through lowering, and where two of them part."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import permutations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import HALF_TYPES, Graph, Node, Ref, Values
 from inspector.ir.recording import StoredModel
 from inspector.numerics.metrics import relative_error
-from inspector.replay import operators
-from inspector.replay.interpreter import Replay, evaluate
-
-Results = dict[str, str]  # "output -1", "buffer cache" and so on -> the value of a graph that it is
+from inspector.replay.in_place import replay_in_place
 
 
 @dataclass(frozen=True)
@@ -26,36 +23,21 @@ class Form:
     start: Values
     changing: frozenset[str] = frozenset()  # the inputs and buffers, of which each replay gets copies
 
+    @cached_property
+    def outputs(self) -> dict[int, str]:
+        """By position from the end, since only later graphs return the inputs that they write to."""
+        results = enumerate(self.graph.results, -len(self.graph.results))
+        return {position: result.name for position, result in results if isinstance(result, Ref)}
+
     @property
-    def results(self) -> Results:
-        """Outputs count from the end, since only later graphs return the inputs that they write to."""
-        outputs = enumerate(self.graph.results, -len(self.graph.results))
+    def results(self) -> dict[int | str | None, str]:
+        """The outputs, and by their keys the values that the buffers have after a run."""
         buffers = (given for given in self.graph.placeholders if given.kind == "weight")
-        return {f"output {at}": result.name for at, result in outputs if isinstance(result, Ref)} | {
-            f"buffer {given.key}": self.graph.state.get(given.name, given.name) for given in buffers
-        }
+        after = [(given.key, self.graph.state.get(given.name, given.name)) for given in buffers]
+        return dict([*self.outputs.items(), *after])
 
     def replay(self, keep_all: bool = False) -> Values:
-        """Before lowering, operators write in place and through views, so they must really do so, but to no weight."""
-        fixed = (value for name, value in self.start.items() if name not in self.changing and torch.is_tensor(value))
-        shared = {value.untyped_storage().data_ptr() for value in fixed}
-        copies = {name: tree_map_only(torch.Tensor, torch.clone, self.start[name]) for name in self.changing}
-
-        def own(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.clone() if tensor.untyped_storage().data_ptr() in shared else tensor
-
-        def run(node: Node, values: Values) -> list[Any]:
-            if (writer := operators.in_place(node.op)) and node.inputs:
-                values = {name: values[name] for name in node.inputs if name in values}
-                written = node.inputs[:1] if node.family.endswith("_") else node.inputs
-                values |= {name: tree_map_only(torch.Tensor, own, values[name]) for name in written if name in values}
-            return evaluate(node, values, writer)
-
-        snapshots: Values = {}
-        replay = Replay(self.graph, self.start | copies, run)
-        for computed in replay:
-            snapshots |= tree_map_only(torch.Tensor, torch.clone, computed.results) if keep_all else {}
-        return replay.final | snapshots
+        return replay_in_place(self.graph, self.start, self.changing, keep_all)
 
 
 def earlier_form(name: str, model: StoredModel, last: Form) -> Form | str | None:

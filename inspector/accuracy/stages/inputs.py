@@ -116,14 +116,11 @@ def _guesses(subgraph: Subgraph, names: list[str]) -> Iterator[_Mistake]:
     its bias, unless the layer mixes what it reads, or has none."""
     given = subgraph.given()
     yield from _rearrangements(subgraph.trace, names)
-    is_mixing = any(
-        node.info.left_factor or (node.info.is_convolution and node.argument("groups", 1) == 1)
-        for node in subgraph.nodes
-    )
+    is_mixing = any(node.info.mixes_channels for node in subgraph.ran)
     for name in (name for name in names if given[name].is_floating_point()):
         for factor in (*_FULL_SCALES, *(1 / scale for scale in _FULL_SCALES)):
             yield _Mistake("normalisation", _affine_text(name, [factor], [0]), {name: given[name] * factor})
-        if is_mixing or all(node.info.is_exact for node in subgraph.nodes):
+        if is_mixing or all(node.info.is_exact for node in subgraph.ran):
             layer = partial(_output_for, subgraph, name)
             yield from _renormalised(name, given[name], subgraph.actual, layer, must_shift=True)
 

@@ -12,7 +12,6 @@ from inspector.numerics.blocks import numeric
 from inspector.numerics.layouts import dim_order, from_memory, to_bytes, to_memory
 from inspector.numerics.magnitudes import errors_of
 from inspector.numerics.metrics import identical
-from inspector.replay.operators import is_pointwise
 
 # Without the memory plan, each suspect costs a replay of the reader, so only the latest writers are tried.
 _MOST_SUSPECTS = 24
@@ -37,9 +36,10 @@ def overwritten_input(trace: Trace, name: str, read: torch.Tensor) -> Finding | 
     reader = next((one for one in trace.observations if name in one.arguments), None)
     if reader is None or read.shape != trace.offered[name].shape:
         return None
+    if _overwriter(trace, name, trace.offered[name], read, reader) is None:
+        return None
     event = f"the delegate at instruction {reader.instruction} read it"
-    finding = _changed(trace, name, trace.offered[name], read, reader, event)
-    return finding if finding.remedy == _PLANNED else None
+    return _changed(trace, name, trace.offered[name], read, reader, event)
 
 
 def memory_hypotheses(subgraph: Subgraph) -> Iterator[Hypothesis]:
@@ -64,9 +64,20 @@ def memory_hypotheses(subgraph: Subgraph) -> Iterator[Hypothesis]:
 def _changed(
     trace: Trace, name: str, written: torch.Tensor, read: torch.Tensor, reader: Observation | None, event: str
 ) -> Finding:
-    writer, later = _between(trace, name, written, reader)
-    differing = errors_of(read, written) > 0
+    writer, _ = _between(trace, name, written, reader)
+    place, differing = _place(trace, name, writer), errors_of(read, written) > 0
     evidence = f"{int(differing.sum()):,} of the {differing.numel():,} elements of {name} had changed when {event}"
+    if other := _overwriter(trace, name, written, read, reader):
+        return Finding(MEMORY, place, "overwritten", f"{evidence}. {_named(other)} wrote over it", _PLANNED)
+    content = "They are now 0" if not numeric(read)[differing].any() else "No logged tensor has the new values"
+    return Finding(MEMORY, place, "overwritten", f"{evidence}. {content}", _UNEXPLAINED)
+
+
+def _overwriter(
+    trace: Trace, name: str, written: torch.Tensor, read: torch.Tensor, reader: Observation | None
+) -> Observation | None:
+    """The last output before the reader that the plan puts over a value, or that has the value's new bytes."""
+    writer, later = _between(trace, name, written, reader)
     old, new = (to_bytes(tensor, dim_order(read)) for tensor in (written, read))
     places = (old != new).nonzero().flatten()
     sample = new[int(places[0]) : int(places[-1]) + 1][:_SAMPLE_BYTES].numpy().tobytes() if len(places) else b""
@@ -74,10 +85,8 @@ def _changed(
         if _overlap(trace, writer.key[0] if writer else name, len(old), other) is not None or (
             len(set(sample)) > 2 and sample in _logged_bytes(other).numpy().tobytes()
         ):
-            evidence += f". {_named(other)} wrote over it"
-            return Finding(MEMORY, _place(trace, name, writer), "overwritten", evidence, _PLANNED)
-    content = "They are now 0" if not numeric(read)[differing].any() else "No logged tensor has the new values"
-    return Finding(MEMORY, _place(trace, name, writer), "overwritten", f"{evidence}. {content}", _UNEXPLAINED)
+            return other
+    return None
 
 
 def _overwrites(subgraph: Subgraph, name: str, operand: torch.Tensor) -> Iterator[Hypothesis]:
@@ -156,7 +165,7 @@ def _overlap(trace: Trace, name: str, size: int, other: Observation) -> int | No
 
 def _may_work_in_place(kernel: Observation) -> bool:
     node = kernel.node
-    return node is None or node.implicit or is_pointwise(node.op) or node.family.startswith(("index_put", "copy"))
+    return node is None or node.implicit or node.info.may_work_in_place
 
 
 def _logged_bytes(observation: Observation) -> torch.Tensor:

@@ -13,7 +13,7 @@ from inspector.ir.finding import PRECISION, Finding, Place
 from inspector.ir.graph import Node, Values
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.metrics import relative_error
-from inspector.replay.interpreter import Replay, evaluator, in_float32, resolve
+from inspector.replay.interpreter import in_float32, replay, resolve
 
 _HALF = torch.finfo(torch.float16)
 # The relative error from which an output counts as wrong: forty of float16's roundings. The range alone must cause
@@ -77,9 +77,9 @@ class _RangeReplay:
     def __init__(self, trace: Trace, start: Values, limited: Collection[str]) -> None:
         self._graph, self._limited = trace.graph, set(limited)
         self._masked = masked_values(trace.graph, start)
-        self._evaluate = in_float32(evaluator(trace.replacements))
+        self._evaluate = in_float32(trace.oracle)
         self.out_of_range: dict[str, tuple[str, str]] = {}  # in order: the cause, and the fact in words
-        final = Replay(trace.graph, start, self._node).finish()
+        final = replay(trace.graph, start, self._node)
         self.results = [resolve(result, final) for result in trace.graph.results]
 
     def _node(self, node: Node, values: Values) -> list[Any]:

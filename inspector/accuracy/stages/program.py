@@ -10,7 +10,6 @@ from inspector.ir.finding import EXPORT, Finding, Hypothesis, Place
 from inspector.ir.graph import Ref
 from inspector.ir.trace import NO_NODE, Observation
 from inspector.numerics.metrics import measure
-from inspector.replay.operators import parameters
 
 _REMEDY = (
     "a pass that ran after the graph was recorded changed it, or the program is of another export than the record. "
@@ -19,12 +18,12 @@ _REMEDY = (
 
 
 def program_hypotheses(subgraph: Subgraph) -> Iterator[Hypothesis]:
-    yield from _unset_state(subgraph)
+    yield from unset_state_hypotheses(subgraph)
     yield from _other_arguments(subgraph)
     yield from _nodes_that_never_ran(subgraph)
 
 
-def _unset_state(subgraph: Subgraph) -> Iterator[Hypothesis]:
+def unset_state_hypotheses(subgraph: Subgraph) -> Iterator[Hypothesis]:
     """ExecuTorch does not store what a mutable buffer starts with, unless it is asked to."""
     trace = subgraph.trace
     fresh = [name for name in trace.graph.state if subgraph.at_hand.get(name) is trace.given[name]]
@@ -38,20 +37,18 @@ def _unset_state(subgraph: Subgraph) -> Iterator[Hypothesis]:
 
 
 def _other_arguments(subgraph: Subgraph) -> Iterator[Hypothesis]:
-    node, place, compiled = (
-        subgraph.node,
-        Place.observed(subgraph.observation),
-        subgraph.trace.compiled(subgraph.observation),
-    )
-    if compiled is None or compiled.name != node.name:
+    node, place = subgraph.node, Place.observed(subgraph.observation)
+    kernel = subgraph.trace.compiled(subgraph.observation)
+    if kernel is None or kernel.node.name != node.name:
         return
+    compiled = kernel.node
     if compiled.op != node.op:
         evidence = (
             f"{node.family} was folded into the constants of {compiled.family}, wrongly. The kernel is right for those"
         )
         yield Hypothesis(Finding(EXPORT, place, "other constant", evidence, _REMEDY), node=compiled)
         return
-    differences, ours = [], parameters(node.op) | dict(node.arguments)
+    differences, ours = [], kernel.defaults | dict(node.arguments)
     for name, theirs in compiled.arguments:
         if torch.is_tensor(theirs) and isinstance(ours[name], Ref):
             value = subgraph.recompute(value=ours[name].name)

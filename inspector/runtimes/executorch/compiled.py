@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from inspector.aten.facts import described
 from inspector.io.source import Source
 from inspector.io.tensor_files import read_raw
-from inspector.ir.graph import Graph, Node, Ref
-from inspector.ir.trace import KERNEL, Address, Observation
+from inspector.ir.graph import Graph, Ref
+from inspector.ir.trace import KERNEL, Address, CompiledKernel, Observation
 from inspector.numerics.layouts import from_memory
 from inspector.replay.operators import parameters
 from inspector.runtimes.executorch.pairing.links import InstructionMap, kernel_op
@@ -30,7 +31,7 @@ def addresses(pairing: InstructionMap, method: CompiledMethod) -> dict[str, Addr
     return {name: one.address for name, one in tensors.items() if isinstance(one, PlannedTensor) and one.address}
 
 
-def compiled_node(graph: Graph, method: CompiledMethod, file: Source, kernel: Observation) -> Node | None:
+def compiled_node(graph: Graph, method: CompiledMethod, file: Source, kernel: Observation) -> CompiledKernel | None:
     """The kernel's operator with the program's numbers and constant tensors, under the name of the kernel's node."""
     if kernel.kind != KERNEL or kernel.node is None or kernel.instruction >= len(method.instructions):
         return None
@@ -52,7 +53,8 @@ def compiled_node(graph: Graph, method: CompiledMethod, file: Source, kernel: Ob
         elif _is_numbers(ours) and _is_numbers(theirs) and isinstance(ours, list) == isinstance(theirs, list):
             arguments |= {} if ours == theirs else {name: theirs}
     outputs = node.outputs if node is kernel.node else (kernel.key[0],)
-    return replace(node, name=kernel.node.name, arguments=tuple(arguments.items()), outputs=outputs)
+    compiled = replace(node, name=kernel.node.name, arguments=tuple(arguments.items()), outputs=outputs)
+    return CompiledKernel(described(compiled), parameters(node.op))
 
 
 def _is_numbers(argument: Any) -> bool:

@@ -16,6 +16,7 @@ import pandas as pd
 
 from inspector.exceptions import InspectorError, option
 from inspector.io.source import Source
+from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Values
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.recording import Recording, Run, StoredModel, Timings
@@ -42,6 +43,7 @@ from inspector.runtimes.executorch.pairing.slots import logged_inputs, output_sl
 from inspector.runtimes.executorch.program.reader import Program
 from inspector.runtimes.executorch.salvage.restoring import restore
 from inspector.runtimes.executorch.timings import time_runs
+from inspector.runtimes.executorch.unstarted import UnstartedMethod, unstarted_finding
 
 if TYPE_CHECKING:
     from inspector.ir.inputs import GivenInputs
@@ -75,6 +77,22 @@ class ETDumpRecording(Recording):
         self.dump, self.salvage, self.rows = dump, dump.salvage, find_runs(dump)
         self._matcher = MethodMatcher(dump, self.rows, files.record, files.program, method)
         self._latest_traces = lru_cache(maxsize=2)(self._build_trace)  # a run is often held against the one before
+
+    @property
+    def has_graph(self) -> bool:
+        return self.record is not None
+
+    @property
+    def has_tensors(self) -> bool:
+        return self._files.buffer is not None
+
+    @property
+    def has_program(self) -> bool:
+        return self._files.program is not None
+
+    @property
+    def graph_name(self) -> str:
+        return self.record.name if self.record else self.name
 
     @property
     def matches(self) -> list[MethodMatch]:
@@ -201,19 +219,23 @@ class ETDumpRecording(Recording):
         members = self.record.earlier_programs(self.pairing(run).method)
         return {name: self.record.stored_model(member) for name, member in members.items()}
 
-    def unstarted(self) -> list[Trace]:
+    def load_failures(self, others_ran: bool) -> list[Finding]:
+        findings = (unstarted_finding(method, others_ran) for method in self._unstarted())
+        return [finding for finding in findings if finding]
+
+    def _unstarted(self) -> list[UnstartedMethod]:
         spans, ran = self.dump.spans, {match.method for match in self.matches}
         loads = spans.position[self.dump.named(spans.name, METHOD_INIT, LOAD_METHOD)]
         if self.record is None or not len(loads) or (self.rows and loads[-1] < self.rows[-1].start):
             return []
-        traces = []
+        methods = []
         for method in self.record.methods.values():
             if method.name not in ran and method.program is not None:
                 graph = self.record.graph(method)
                 delegated = {handle: one.backend for one in method.delegates.values() for handle in one.handles}
                 backends = {node: delegated[node.handle] for node in graph.walk() if node.handle in delegated}
-                traces.append(Trace(method=method.name, complete=False, graph=graph, backends=backends))
-        return traces
+                methods.append(UnstartedMethod(method.name, graph, backends))
+        return methods
 
     def pairing(self, run: int) -> InstructionMap:
         self.require_graph()
@@ -308,6 +330,10 @@ class ProgramAlone(Recording):
     def __init__(self, program: Program, data: list[Source]) -> None:
         super().__init__({"dump": program.name, "program": program.name}, Clock("ns"))
         self._program, self._data = program, data
+
+    @property
+    def has_program(self) -> bool:
+        return True
 
     def memory_plans(self) -> list[MemoryPlan]:
         self._program.source.check_unchanged()

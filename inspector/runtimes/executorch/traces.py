@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inspector.backends.registry import backend_for
+from inspector.backends.registry import arithmetic_of, backend_for
 from inspector.ir.graph import INPUT_UNKNOWN, Origin, TensorSpec, Values
 from inspector.ir.inputs import GivenInputs
 from inspector.ir.trace import (
@@ -25,7 +25,7 @@ from inspector.ir.trace import (
     Trace,
 )
 from inspector.numerics.metrics import identical
-from inspector.replay.interpreter import evaluator
+from inspector.replay.interpreter import AtenOracle
 from inspector.replay.operators import Implementation
 from inspector.runtimes.executorch.compiled import addresses, compiled_node
 from inspector.runtimes.executorch.etdump.buffer import DebugBuffer, can_inflate
@@ -83,9 +83,10 @@ class TraceBuilder:
         if not is_state_known:
             assumed |= set(graph.state)
         if tensors and pairing not in self._settled:
-            evaluate = evaluator(_replacements(pairing, steps))
+            evaluate = AtenOracle(_replacements(pairing, steps))
             self._settled[pairing] = break_ties(pairing, steps, self._buffer, weights | inputs, evaluate)
         pairing = self._settled[pairing] if tensors else pairing
+        backends = {node: link.backend for link in pairing.links.values() if link.backend for node in link.nodes}
         trace = Trace(
             run=run.number,
             method=pairing.method.name,
@@ -95,8 +96,9 @@ class TraceBuilder:
             assumed=assumed,
             observations=self._observations(pairing, steps),
             outputs=self._outputs(run),
-            backends={node: link.backend for link in pairing.links.values() if link.backend for node in link.nodes},
-            replacements=_replacements(pairing, steps),
+            backends=backends,
+            oracle=AtenOracle(_replacements(pairing, steps)),
+            arithmetic=arithmetic_of(backends.values()),
             notes=notes,
             error=self._record.manifest.errors.get(run.number) if self._record.manifest else None,
             offered=bound,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from inspector.aten import mutation
+from inspector.aten.facts import described
 from inspector.aten.mutation import with_loop_copies, with_write_backs
 from inspector.aten.origins import read_origin, with_borrowed_origins
 from inspector.io import limits
@@ -198,7 +199,7 @@ class _Parser:
             stack_trace=metadata.get("stack_trace"),
             module_stack=metadata.get("nn_module_stack"),
         )
-        return mutation.unwrapped(parsed) if op in mutation.WRAPPERS else parsed
+        return mutation.unwrapped(parsed) if op in mutation.WRAPPERS else described(parsed)
 
     def invented_name(self, op: str, outputs: tuple[str, ...], packed: bool, scope: str) -> str:
         """Nodes have no names before release 1.0. These are the names that torch.fx gave them."""

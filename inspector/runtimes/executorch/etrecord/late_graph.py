@@ -6,6 +6,7 @@ write into tensors that they are handed, and buffers are written in place.
 
 from dataclasses import replace
 
+from inspector.aten.facts import described
 from inspector.aten.mutation import written_arguments
 from inspector.ir.graph import DelegateCall, Graph, Node, Ref, TorchName, references, renamed
 
@@ -86,7 +87,7 @@ def _functional(node: Node, graph: Graph, allocated: set[str], handles: dict[int
     """It keeps its out variant's name, from which the replay finds the functional one."""
     if node.op == VIEW:  # a view has no handle in the map, so it keeps one that now means something else
         arguments = tuple(zip(("self", "size"), (value for _, value in node.arguments), strict=True))
-        return replace(node, op="aten.view_copy.default", arguments=arguments, handle=None)
+        return described(replace(node, op="aten.view_copy.default", arguments=arguments, handle=None))
     kept = [
         (name, without_planned_memory(value, {}) if isinstance(value, Graph) else value)
         for name, value in node.arguments

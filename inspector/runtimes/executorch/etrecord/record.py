@@ -12,7 +12,7 @@ from typing import Any
 from inspector.exceptions import InspectorError
 from inspector.io.archives import ZIP_ERRORS, open_zip, read_member
 from inspector.io.source import Source
-from inspector.ir.graph import Graph, Unknown, Values
+from inspector.ir.graph import Graph, Need, Unknown, Values
 from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, StoredModel
 from inspector.runtimes.executorch.etrecord.graph_json import lowered_modules, read_graph, read_number
 
@@ -139,7 +139,7 @@ class Record:
         weights, found = self.weights(program), Values()
         for placeholder in graph.placeholders:
             if placeholder.kind == "opaque":
-                found[placeholder.name] = Unknown(f"no reference for the object {placeholder.name}")
+                found[placeholder.name] = Unknown(f"no reference for the object {placeholder.name}", Need.REFERENCE)
             elif placeholder.kind == "weight":
                 if not torch.is_tensor(weight := weights.get(placeholder.key or "")):
                     raise InspectorError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+from inspector.aten.facts import described
 from inspector.ir.graph import Graph, Node, Ref, outside_inputs, renamed
 from inspector.runtimes.executorch.etdump.events import Logged, flatten
 from inspector.runtimes.executorch.etdump.runs import Step
@@ -127,7 +128,7 @@ def _inserted(graph: Graph, copies: list[_Copy]) -> Graph:
             if (name := _name(copy)) not in specs:
                 specs[name] = replace(specs[copy.value], dim_order=())
                 arguments = (("self", Ref(copy.value)),)
-                nodes.append(Node(name, _COPY, arguments, (name,), copy.handle, node.origin, implicit=True))
+                nodes.append(described(Node(name, _COPY, arguments, (name,), copy.handle, node.origin, implicit=True)))
         nodes.append(renamed(node, {copy.value: _name(copy) for copy in own}))
     return replace(graph, nodes=tuple(nodes), specs=specs)
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from inspector.ir.graph import Node, Values
+from inspector.ir.graph import Evaluate, Node, Values
 from inspector.numerics.metrics import measure
-from inspector.replay.interpreter import Evaluate, Replay
+from inspector.replay.interpreter import Computed, replay
 from inspector.runtimes.executorch.etdump.buffer import DebugBuffer
 from inspector.runtimes.executorch.etdump.runs import Step
 from inspector.runtimes.executorch.pairing.links import InstructionMap
@@ -64,12 +64,8 @@ class _Ties:
         self._moved = False
         needed = graph.upstream(self._rivals.keys() - self._confirmed, stop=set(filter(self._is_trusted, self._places)))
         top_level = set(graph.nodes)
-        for computed in Replay(
-            graph, given, self._on_devices_inputs, nodes=[node for node in needed if node in top_level]
-        ):
-            for name, result in computed.results.items():
-                if name in self._rivals and name not in self._confirmed and torch.is_tensor(result):
-                    self._place(name, result)
+        nodes = [node for node in needed if node in top_level]
+        replay(graph, given, self._on_devices_inputs, nodes=nodes, on_node=self._place_results)
         return self._moved
 
     def pairing(self) -> InstructionMap:
@@ -100,6 +96,11 @@ class _Ties:
     def _on_devices_inputs(self, node: Node, values: Values) -> list[Any]:
         logged = {name: self._read(name) for name in node.inputs if self._is_trusted(name)}
         return self._evaluate(node, {name: values.get(name) for name in node.inputs} | logged)
+
+    def _place_results(self, computed: Computed) -> None:
+        for name, result in computed.results.items():
+            if name in self._rivals and name not in self._confirmed and torch.is_tensor(result):
+                self._place(name, result)
 
     def _place(self, name: str, result: torch.Tensor) -> None:
         own = self._distance(name, result)

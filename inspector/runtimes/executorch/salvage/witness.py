@@ -63,7 +63,7 @@ class Replays:
 
     def _values(self, run: int) -> dict[str, Any]:
         """All that instructions make or are passed. Buffers carry over from the run that was asked for last."""
-        from inspector.replay.interpreter import Replay
+        from inspector.replay.interpreter import replay
 
         if self._latest[0] != run:
             pairing = self._pairing(run)
@@ -74,5 +74,5 @@ class Replays:
             logged = {
                 name for link in pairing.links.values() for name in link.outputs if name
             } | pairing.graph.constants
-            self._latest = run, Replay(pairing.graph, given, keep=logged).finish()
+            self._latest = run, replay(pairing.graph, given, keep=logged)
         return self._latest[1]

@@ -1,0 +1,42 @@
+"""What to do about a faulty kernel, by its cause."""
+
+from dataclasses import dataclass
+
+from inspector.backends.registry import target_for
+
+_REPORT = "report it with the test that repro writes"
+_CHECK_THE_RECORD = "check that the program has the record's weights"
+_CHECK_THE_TARGET = "check that the target reads this layer's weights and arguments as they are"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    text: str
+    points_to_repro: bool = False  # it ends by saying to report the fault with the test that `repro` writes
+
+
+def _then_report(advice: str) -> Remedy:
+    return Remedy(f"{advice}; {_REPORT}", points_to_repro=True)
+
+
+_REMEDIES = {
+    "NaN handling": _then_report("keep NaN and Inf away from this operator, or run it on another backend"),
+    "dim order ignored": _then_report("make its tensors contiguous, with .contiguous() or contiguous example inputs"),
+    "integer semantics": _then_report("write the rounding out with other operators, or run it on another backend"),
+    "cancellation": _then_report("subtract the mean before this operator"),
+    "missing clamp": _then_report("the activation was lost, most likely when it was fused with the layer before"),
+    "overflow": Remedy("keep this layer in a wider type, or rescale what it reads"),
+    "reduced precision": Remedy("if the backend is meant to compute in that type, state it as the precision"),
+    "stale data": _then_report("look for a missing synchronisation or cache flush around it"),
+}
+
+
+def remedy_for(cause: str, is_own: bool) -> Remedy:
+    """`is_own` if we ran the model ourselves, so that there is no record to doubt."""
+    first_check = _CHECK_THE_TARGET if is_own else _CHECK_THE_RECORD
+    return _REMEDIES.get(cause) or Remedy(f"{first_check}; if it does, {_REPORT}", points_to_repro=True)
+
+
+def narrowing_remedy(backend: str | None) -> Remedy:
+    """For a fault that may lie in any of a delegate's many layers."""
+    return Remedy(f"narrow it down with inspector.locate(model, inputs, on={target_for(backend)})")
