@@ -69,7 +69,7 @@ void log_message(
 // What to run
 
 struct Input {
-  std::string kind;  // tensor, int, float, bool, string or none
+  std::string kind;  // tensor, int, float, bool or none
   std::string text;  // its value, or a tensor's file
   std::optional<std::vector<SizesType>> sizes;  // of a tensor, if not the program's own
 };
@@ -148,10 +148,10 @@ Request read_request(const std::vector<std::string>& arguments) {
 
 // Values in memory
 
-// An EValue only points to a tensor or a string. This owns them.
-class Values {
+// An EValue only points to a tensor. This owns them.
+class Tensors {
  public:
-  EValue tensor(const TensorInfo& info, const std::vector<SizesType>& sizes) {
+  EValue make(const TensorInfo& info, const std::vector<SizesType>& sizes) {
     size_t bytes = executorch::runtime::elementSize(info.scalar_type());
     for (SizesType size : sizes) bytes *= size;
     // XNNPACK may read a few bytes past the end of a tensor.
@@ -162,22 +162,19 @@ class Values {
     return *tensors_.back();
   }
 
-  EValue string(const std::string& text) { return &strings_.emplace_back(text.data(), text.size()); }
-
  private:
   std::deque<std::vector<uint8_t>> memory_;
   std::vector<TensorPtr> tensors_;
-  std::deque<executorch::aten::ArrayRef<char>> strings_;
 };
 
 std::vector<SizesType> sizes_of(const TensorInfo& info) { return {info.sizes().begin(), info.sizes().end()}; }
 
-EValue load_tensor(const Input& input, const TensorInfo& info, Values& values) {
+EValue load_tensor(const Input& input, const TensorInfo& info, Tensors& tensors) {
   const std::vector<SizesType> sizes = input.sizes.value_or(sizes_of(info));
   if (sizes.size() != info.sizes().size()) {
     fail(kBadRequest, input.text + " needs " + std::to_string(info.sizes().size()) + " sizes in runs.txt");
   }
-  EValue value = values.tensor(info, sizes);
+  EValue value = tensors.make(info, sizes);
   const auto& tensor = value.toTensor();
   std::ifstream file(input.text, std::ios::binary | std::ios::ate);
   if (!file) fail(kBadRequest, "cannot read " + input.text);
@@ -190,9 +187,8 @@ EValue load_tensor(const Input& input, const TensorInfo& info, Values& values) {
   return value;
 }
 
-EValue load_other(const Input& input, Values& values) {
+EValue load_other(const Input& input) {
   if (input.kind == "none") return EValue();
-  if (input.kind == "string") return values.string(input.text);
   const char* text = input.text.c_str();
   char* end = nullptr;
   EValue value;
@@ -205,7 +201,7 @@ EValue load_other(const Input& input, Values& values) {
   return value;
 }
 
-std::vector<EValue> load_inputs(const Run& run, const MethodMeta& method, Values& values) {
+std::vector<EValue> load_inputs(const Run& run, const MethodMeta& method, Tensors& tensors) {
   if (run.size() != method.num_inputs()) {
     const std::string needed = std::to_string(method.num_inputs());
     fail(kBadRequest, "the program takes " + needed + " inputs, and was given " + std::to_string(run.size()));
@@ -213,23 +209,23 @@ std::vector<EValue> load_inputs(const Run& run, const MethodMeta& method, Values
   std::vector<EValue> inputs;
   for (size_t index = 0; index < run.size(); ++index) {
     if (run[index].kind != "tensor") {
-      inputs.push_back(load_other(run[index], values));
+      inputs.push_back(load_other(run[index]));
       continue;
     }
     const auto info = method.input_tensor_meta(index);
     if (!info.ok()) fail(kBadRequest, "input " + std::to_string(index) + " of the program is not a tensor");
-    inputs.push_back(load_tensor(run[index], *info, values));
+    inputs.push_back(load_tensor(run[index], *info, tensors));
   }
   return inputs;
 }
 
 // A program that was lowered with alloc_graph_output=False has no memory of its own for them.
-void provide_outputs(Module& module, const MethodMeta& method, Values& values) {
+void provide_outputs(Module& module, const MethodMeta& method, Tensors& tensors) {
   for (size_t index = 0; index < method.num_outputs(); ++index) {
     if (method.output_tag(index).get() != Tag::Tensor) continue;
     const TensorInfo info = method.output_tensor_meta(index).get();
     if (info.is_memory_planned()) continue;
-    const Error error = module.set_output(values.tensor(info, sizes_of(info)), index);
+    const Error error = module.set_output(tensors.make(info, sizes_of(info)), index);
     if (error != Error::Ok) fail_in_runtime("setting an output", error);
   }
 }
@@ -302,12 +298,12 @@ int main(int argc, char** argv) {
     fail_in_runtime("loading forward", error);
   }
   const MethodMeta method = module.method_meta("forward").get();
-  Values output_values;
-  provide_outputs(module, method, output_values);
+  Tensors output_tensors;
+  provide_outputs(module, method, output_tensors);
 
   for (const Run& run : request.runs) {
-    Values input_values;
-    const std::vector<EValue> inputs = load_inputs(run, method, input_values);
+    Tensors input_tensors;
+    const std::vector<EValue> inputs = load_inputs(run, method, input_tensors);
     const auto start = std::chrono::steady_clock::now();
     const auto outputs = module.forward(inputs);
     const std::chrono::nanoseconds elapsed = std::chrono::steady_clock::now() - start;

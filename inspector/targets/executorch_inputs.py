@@ -1,10 +1,9 @@
-"""Declares a program's inputs in a form that ExecuTorch's runtime can be given."""
+"""Declares a program's inputs with strides that ExecuTorch's runtime can be given."""
 
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument
 from torch.utils._pytree import tree_map
 
 from inspector.exceptions import InspectorError
@@ -15,15 +14,14 @@ _VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 
 
 def with_plain_inputs(program: ExportedProgram) -> ExportedProgram:
-    """The program as if its examples had been contiguous or channels-last, with None in place of each string.
+    """The program as if its examples had been contiguous or channels-last. If they were, it is returned as it is.
 
-    An export keeps the strides of its examples, and ExecuTorch's kernels refuse any others. Its Python runtime refuses
-    a string, which the export has baked into the graph anyway. A program with neither is returned as it is.
+    An export keeps the strides of its examples, and ExecuTorch's kernels refuse any others.
     """
     nodes = placeholders(program)
     examples = [nodes[spec.arg.name].meta.get("val") for spec in user_inputs(program)]
     strided = [example for example in examples if _has_odd_strides(example)]
-    if not strided and not any(_is_string(spec.arg) for spec in user_inputs(program)):
+    if not strided:
         return program
 
     program = program.run_decompositions({})  # a copy, in which nothing is written through a view
@@ -33,8 +31,6 @@ def with_plain_inputs(program: ExportedProgram) -> ExportedProgram:
     for spec in user_inputs(program):
         node = nodes[spec.arg.name]
         node.meta["val"] = _plain(node.meta.get("val"))
-        if _is_string(spec.arg):
-            spec.arg = ConstantArgument(spec.arg.name, None)
     if program.example_inputs is not None:
         program.example_inputs = tree_map(_plain, program.example_inputs)
     retraced: ExportedProgram = program.run_decompositions({})  # carries the new strides through the graph
@@ -55,10 +51,6 @@ def _stop_relying_on_strides(program: ExportedProgram) -> None:
             module.recompile()
 
 
-def _is_string(argument: object) -> bool:
-    return isinstance(argument, ConstantArgument) and isinstance(argument.value, str)
-
-
 def _layout(example: Any) -> torch.memory_format | None:
     return next((layout for layout in _LAYOUTS if example.is_contiguous(memory_format=layout)), None)
 
@@ -72,8 +64,6 @@ def _has_odd_strides(example: object) -> bool:
 
 
 def _plain(example: Any) -> Any:
-    if isinstance(example, str):
-        return None
     if _has_odd_strides(example):
         return example.detach().clone(memory_format=_layout(example) or torch.contiguous_format)
     return example

@@ -75,7 +75,7 @@ def lower_to_files(program: ExportedProgram, io: ProgramIO, lower: Callable[[Exp
 
 def _arranged(leaf: Any, planned: Any) -> Any:
     if isinstance(leaf, str):
-        return None  # as with_plain_inputs has declared it
+        return None  # the export bakes a string into the graph, and ExecuTorch takes None in its place
     if not torch.is_tensor(leaf):
         return leaf
     tensor = leaf.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()

@@ -48,14 +48,15 @@ def open_session(runtime: ModuleType, path: Path, options: Mapping[str, Any]) ->
     if missing:
         raise InspectorError(
             f"{missing[0]} did not start, and ONNX Runtime fell back to {started[0]}; "
-            f"its log says why, often a missing driver or library. Fix that, {_OR_THE_CPU}"
+            "its log may name a missing driver or library, and a plug-in must be given through sess_options. "
+            f"Fix that, {_OR_THE_CPU}"
         )
     if accelerator and can_list_nodes:
         working = {part.ep_name for part in session.get_provider_graph_assignment_info()}
         if working == {CPU_PROVIDER}:
             raise InspectorError(
                 f"{accelerator} took none of the model's operators, so all would run on {CPU_PROVIDER}; "
-                f"check which operators, types and shapes it supports, {_OR_THE_CPU}"
+                f"check its log, and which operators, types and shapes it supports, {_OR_THE_CPU}"
             )
     return session
 
