@@ -1,5 +1,4 @@
-"""Run a saved program on a target, and find the layer that goes wrong. The file is loaded as torch.export.load does,
-which can run code from it: give only your own."""
+"""Run a saved program on a target, and find the layer that goes wrong. Opening the file runs no code from it."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -7,7 +6,6 @@ from typing import Any
 
 from inspector.cli import diagnose, options
 from inspector.exceptions import InspectorError
-from inspector.render.text import first_line
 
 _TARGETS = ("executorch", "xnnpack", "onnxruntime", "compiled", "eager")
 
@@ -24,20 +22,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    import torch
-
     from inspector.capturing.locating import located
+    from inspector.io.pt2 import read_program
+    from inspector.io.source import Source
 
     if arguments.on != "eager" and (arguments.dtype or arguments.device != "cpu"):
         raise InspectorError("--device and --dtype are for --on eager; convert the model before you export it")
     target, policy = _target(arguments), options.policy(arguments)
-    try:
-        with arguments.model.open("rb") as file:
-            program = torch.export.load(file)
-    except Exception as error:  # torch raises many kinds
-        raise InspectorError(
-            f"{arguments.model}: cannot be loaded ({first_line(error)}); give a file that torch.export.save wrote"
-        ) from None
+    program = read_program(Source.at(arguments.model, "program"))
     findings = located(program, _inputs(program, arguments.inputs), target, arguments.output, **policy)
     return diagnose.finish(arguments, findings, [str(arguments.model), arguments.inputs])
 
