@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from inspector import extend, plot, targets, testing
     from inspector.capturing.capture import capture
-    from inspector.capturing.locating import locate
     from inspector.comparing.comparison import Comparison, assert_close, compare
     from inspector.comparing.tolerance import Tolerance
     from inspector.comparing.validation import validate
     from inspector.comparing.validations import Validations
     from inspector.dump import Dump, demo, load
     from inspector.exceptions import InspectorError, InspectorWarning
+    from inspector.locating.locate import locate
     from inspector.regression import Diff, diff
     from inspector.reporting import Report, report
     from inspector.results import Closeup, Diagnosis
@@ -64,7 +64,7 @@ _HOMES = {
     "demo": "dump",
     "diff": "regression",
     "load": "dump",
-    "locate": "capturing.locating",
+    "locate": "locating.locate",
     "report": "reporting",
     "validate": "comparing.validation",
 }

@@ -156,7 +156,7 @@ class Dump:
         """Names the operators at fault, over all runs. The options are those of `errors`."""
         from inspector.results import Diagnosis
 
-        return Diagnosis(self._session.findings(allowed, precision))
+        return Diagnosis(self._session.findings(allowed, precision), self)
 
     @public
     def show(

@@ -1,7 +1,10 @@
 """Progress bars, drawn only where a person is watching and only once the work has proved long."""
 
+import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -9,6 +12,15 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 QUIET_SECONDS = 1.0
+
+
+@contextmanager
+def counter(label: str, unit: str) -> Iterator[Callable[[], object]]:
+    """For work of unknown length. It gives a function to call after each unit."""
+    ticks = (tick for tick in progress(itertools.count(), label, unit))
+    next(ticks)
+    with closing(ticks):
+        yield partial(next, ticks)
 
 
 def progress(items: Iterable[T], label: str, unit: str, total: int | None = None) -> Iterable[T]:

@@ -1,7 +1,7 @@
 """What `Dump.diagnose` and `Dump.show` return."""
 
 import html
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -12,12 +12,15 @@ from inspector.render.closeup import closeup_text
 from inspector.render.diagnosis import diagnosis_card, diagnosis_text
 from inspector.render.html.page import summary_html
 
+if TYPE_CHECKING:
+    from inspector.dump import Dump
+
 
 class Diagnosis:
     """Whether a device computes what its model says, and if not, where. It prints as a short report."""
 
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, findings: Findings, dump: "Dump") -> None:
+        self._findings, self._dump = findings, dump
 
     def __repr__(self) -> str:
         return diagnosis_text(self._findings)
@@ -29,6 +32,11 @@ class Diagnosis:
     def verdict(self) -> str:
         """One of "healthy", "faulty" and "inconclusive"."""
         return self._findings.verdict
+
+    @property
+    def dump(self) -> "Dump":
+        """The dump that was diagnosed, for its tables, a report or a repro. From `locate`, its most telling capture."""
+        return self._dump
 
     @property
     def findings(self) -> pd.DataFrame:

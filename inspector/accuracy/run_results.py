@@ -44,7 +44,7 @@ class RunResults:
         """`shared` has the keys of the buffers that all methods share. By default the values decide."""
         recording.require_graph()
         policy.check(recording.runs)
-        self.recording, self._policy = recording, policy
+        self.recording, self.policy = recording, policy
         self._inferred_policies: dict[str, Policy] = {}  # by backend
         self._results: dict[int, RunResult] = {}
         self._accumulated: dict[int, Accumulated] = {}
@@ -84,7 +84,7 @@ class RunResults:
         for earlier in self._reference_states.pending(run):
             self.reference(earlier)
         trace = self.trace(run)
-        setup = ReferenceSetup(trace, self._reference_states.before(run), self.refuted(trace))
+        setup = ReferenceSetup(trace, self._reference_states.before(run), self.refuted(trace), trace.is_converted)
         accumulator, is_new = Accumulator(trace), run not in self._accumulated
 
         def visit(value: ReferenceValue) -> None:
@@ -124,10 +124,10 @@ class RunResults:
         for backend, arithmetic in trace.arithmetic.items():
             if arithmetic.is_unknown:
                 if backend not in self._inferred_policies:
-                    self._inferred_policies[backend] = with_inferred_precision(self.recording, self._policy, backend)
+                    self._inferred_policies[backend] = with_inferred_precision(self.recording, self.policy, backend)
                 return self._inferred_policies[backend]
-        return self._policy
+        return self.policy
 
     def _faults_if_shared(self, shared: frozenset[str]) -> FaultCount:
-        results = RunResults(self.recording, self._policy, shared)
+        results = RunResults(self.recording, self.policy, shared)
         return lambda run: sum(bool(check.faulty) for check in results.result(run).checks.values())

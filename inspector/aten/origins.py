@@ -11,7 +11,7 @@ _FRAME = re.compile(r'^ *File "(?P<file>[^"\n]+)", line (?P<line>\d+).*(?:\n(?! 
 # such as transformers, hold the model itself, as do ExecuTorch's examples. A user's own folder may be called torch too.
 _NOT_THE_MODEL = re.compile(
     r"^<(eval_with_key|frozen|lambda|generated)"
-    r"|(^|-packages/)(torch/|torchao/|executorch/(?!examples/))"
+    r"|(^|-packages/)(torch/|torchao/|kernels/|executorch/(?!examples/))"
     r"|/torch/(_\w+|amp|ao|autograd|export|functional|fx|nn|overrides|utils)[/.]"
 )
 
@@ -22,11 +22,19 @@ _STACK_ENTRY = re.compile(
 
 
 def read_origin(metadata: dict[str, str]) -> Origin:
-    module = _module(metadata.get("nn_module_stack") or "")
-    for frame in reversed(list(_FRAME.finditer(metadata.get("stack_trace") or ""))):
-        if not _NOT_THE_MODEL.search(frame["file"].replace("\\", "/")):
-            return Origin(module, f"{frame['file']}:{frame['line']}", (frame["code"] or "").strip() or None)
-    return Origin(module)
+    return Origin(_module(metadata.get("nn_module_stack") or ""), *source_line(metadata.get("stack_trace") or ""))
+
+
+def source_line(stack_trace: str) -> tuple[str | None, str | None]:
+    """Returns the innermost "file:line" that is the model's own, and the text of that line."""
+    for frame in reversed(list(_FRAME.finditer(stack_trace))):
+        if is_the_model(frame["file"]):
+            return f"{frame['file']}:{frame['line']}", (frame["code"] or "").strip() or None
+    return None, None
+
+
+def is_the_model(file: str) -> bool:
+    return not _NOT_THE_MODEL.search(file.replace("\\", "/"))
 
 
 def _module(stack: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from inspector.backends.backend import Backend
 from inspector.ir.arithmetic import Arithmetic
+from inspector.ir.graph import HALF_TYPES
 
 UNNAMED = Backend("target", arithmetic=Arithmetic(narrow_types=("float16", "bfloat16"), is_unknown=True))
 
@@ -12,6 +13,11 @@ BACKENDS = (
     # Its convolutions round to TF32 by default, which has the digits of float16.
     Backend("torch on cuda", arithmetic=Arithmetic(narrow_types=("float16",))),
 )
+
+
+def converted_type(backend: str) -> str | None:
+    """The type to which a backend of this name converts the model, if it is one of those of `eager(dtype=)`."""
+    return next((name for name in HALF_TYPES if backend == torch_backend("cpu", name)), None)
 
 
 def torch_backend(device: str, dtype: str) -> str:

@@ -13,6 +13,7 @@ from inspector.batch.tables import COLUMNS
 from inspector.dump import load, session_of
 from inspector.exceptions import InspectorError, InspectorWarning, as_command, warn
 from inspector.io.source import Source
+from inspector.runtimes.captures.layout import is_capture
 from inspector.runtimes.executorch.etrecord.record import Record
 
 Options = dict[str, dict[str, Any]]  # the keywords of "load", "profile" and "diagnose"
@@ -83,9 +84,10 @@ def _fill(rows: Rows, job: Job, options: Options) -> None:
 
 @lru_cache(maxsize=2)
 def _record(path: str, changed: int) -> Record | str:
-    """Jobs come sorted by their records, so each is read once. One that cannot be is left for `load` to report."""
+    """Jobs come sorted by their records, so each is read once. A capture's, or a damaged one, is left to `load`."""
     try:
-        return Record(Source.at(path, "record"))
+        source = Source.at(path, "record")
+        return path if is_capture(source) else Record(source)
     except InspectorError:
         return path
 

@@ -17,20 +17,23 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="for eager, such as cuda or mps")
     parser.add_argument("--dtype", choices=("float16", "bfloat16"), help="for eager, in place of float32")
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, help="keep the captures there")
+    parser.add_argument("--timeout", metavar="SECONDS", type=float, help="for the target to compile, and for each run")
     options.add_policy(parser)
     diagnose.add_output(parser)
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.capturing.locating import located
     from inspector.io.pt2 import read_program
     from inspector.io.source import Source
+    from inspector.locating.locate import located
+    from inspector.models.running import TIMEOUT
 
     if arguments.on != "eager" and (arguments.dtype or arguments.device != "cpu"):
         raise InspectorError("--device and --dtype are for --on eager; convert the model before you export it")
     target, policy = _target(arguments), options.policy(arguments)
     program = read_program(Source.at(arguments.model, "program"))
-    findings = located(program, _inputs(program, arguments.inputs), target, arguments.output, **policy)
+    inputs, timeout = _inputs(program, arguments.inputs), TIMEOUT if arguments.timeout is None else arguments.timeout
+    findings, _ = located(program, inputs, target, arguments.output, timeout=timeout, **policy)
     return diagnose.finish(arguments, findings, [str(arguments.model), arguments.inputs])
 
 
@@ -39,14 +42,13 @@ def _inputs(program: Any, file: str | None) -> list[Any]:
     import torch
     from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-    from inspector.capturing.capture import Arguments
     from inspector.io.source import Source
     from inspector.io.tensor_files import read_tensor_file
 
     if program.example_inputs is None:
         raise InspectorError("the program has no example inputs; save it again as torch.export.export returned it")
     if file is None:
-        return [Arguments(*program.example_inputs)]
+        return [program.example_inputs]
     examples, structure = tree_flatten(program.example_inputs)
     names = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
     content, runs = read_tensor_file(Source.at(file, "inputs")), []
@@ -60,9 +62,7 @@ def _inputs(program: Any, file: str | None) -> list[Any]:
                 f"{file}: does not fit the program; give its inputs {', '.join(names)}, by name or as a tuple"
             )
         given = map(torch.as_tensor, tensors)
-        runs.append(
-            Arguments(*tree_unflatten([next(given) if torch.is_tensor(one) else one for one in examples], structure))
-        )
+        runs.append(tree_unflatten([next(given) if torch.is_tensor(one) else one for one in examples], structure))
     return runs
 
 

@@ -42,6 +42,12 @@ class Finding:
     points_to_repro: bool = False  # the remedy is to report it with the test that `repro` writes
 
 
+def raised(error: str) -> Finding:
+    """For a run in which the target raised an error."""
+    remedy = "correct what the message names, or try the submodules in turn"
+    return Finding(FAILURE, Place(), "unknown", f"the target raised {error}", remedy)
+
+
 @dataclass(frozen=True)
 class Hypothesis:
     """A way in which a sound kernel could have made a wrong output: it had other operands, or other arguments."""

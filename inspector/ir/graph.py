@@ -195,6 +195,7 @@ class Graph:
     writes: dict[str, str] = field(default_factory=dict)  # mutated buffer or input -> its value after a run
     delegate_calls: tuple[DelegateCall, ...] = ()  # in the order that they run
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)  # size symbol -> its least and greatest value
+    has_dataflow: bool = True  # False if each node only stands for a module's recorded result, and reads no other
 
     @cached_property
     def state(self) -> dict[str, str]:
@@ -270,6 +271,8 @@ class Graph:
     @cached_property
     def needed(self) -> frozenset[str]:
         """The values that the results or the state depend on."""
+        if not self.has_dataflow:
+            return frozenset(self.producers)
         return self.returned.union(*(node.inputs for node in self.upstream(self.returned)))
 
     @cached_property
@@ -312,7 +315,7 @@ class Graph:
         return [user for name in node.outputs for user in self.consumers.get(name, ())]
 
     def is_used(self, value: str) -> bool:
-        return value in self.consumers or value in self.returned
+        return value in self.consumers or value in self.returned or not self.has_dataflow
 
     def admits(self, value: str, tensor: Shaped) -> bool:
         return value in self.specs and self.specs[value].admits(tensor.dtype, tensor.shape)
@@ -321,6 +324,19 @@ class Graph:
 def family_of(op: str) -> str:
     """An operator's name without namespace and overload: "add"."""
     return op.split(".")[1] if "." in op else op
+
+
+def check_flow(graph: Graph) -> None:
+    """Raises ValueError unless each value is made once, and before it is read, so no walk can go round in circles."""
+    known = {placeholder.name for placeholder in graph.placeholders}
+    for node in graph.walk():
+        known.update(node.inputs)
+        if not known.isdisjoint(node.outputs) or len(set(node.outputs)) < len(node.outputs):
+            raise ValueError(f"{node.name} makes a value that is already in use")
+        known.update(node.outputs)
+    made = {placeholder.name for placeholder in graph.placeholders}.union(*(node.outputs for node in graph.nodes))
+    if missing := {*references(list(graph.results)), *graph.writes.values()} - made:
+        raise ValueError(f"it returns {min(missing)}, which nothing makes")
 
 
 def enclosing(module: str) -> list[str]:

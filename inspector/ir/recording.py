@@ -81,6 +81,7 @@ class Recording:
     lacking = "its files cannot answer this"
     totals: pd.DataFrame | None = None  # times by operator type, for a recording that has no runs
     salvage: str | None = None  # what became of damaged files, in words
+    notes: tuple[str, ...] = ()  # what the reader of a diagnosis should know of how it was made
     expects_graph = False  # a file with the graph was given, whether or not it is of use
 
     def __init__(self, files: dict[str, str | None], clock: Clock) -> None:

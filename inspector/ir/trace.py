@@ -104,11 +104,11 @@ class Trace:
     arithmetic: Mapping[str, Arithmetic] = field(default_factory=dict)  # by backend
     notes: tuple[str, ...] = ()  # doubts about the above
     offered: Values = field(default_factory=dict)  # the user's inputs. `given` has the device's, where it logged them
-    error: str | None = None  # what the runtime said of an incomplete run
     failure: Observation | None = None  # the instruction at which an incomplete run stopped
     addresses: dict[str, Address] = field(default_factory=dict)  # of values, if the files have the memory plan
     compiled: Callable[[Observation], CompiledKernel | None] = lambda observation: None  # if the files say
     is_own: bool = False  # we ran the model ourselves, so no file can have been mixed up
+    is_converted: bool = False  # the graph is the user's model in another float type, so its reference is widened
     findings: tuple[Finding, ...] = ()  # what experiments on the live model showed, which no replay can repeat
     unchecked: tuple[str, ...] = ()  # what of the run's results could not be seen, so that it cannot be healthy
     bounds: dict[str, float] = field(default_factory=dict)  # by value: allowed errors measured on the live model

@@ -37,6 +37,13 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {textwrap.shorten(lines[0], 300, placeholder=' …').rstrip('.')}"
 
 
+def reason(error: BaseException) -> str:
+    """Says why another library failed. A compiler wraps its reason in errors that only name its stages."""
+    while inner := error.__cause__ or getattr(error, "inner_exception", None):
+        error = inner
+    return re.sub(r"\x1b\[[\d;]*m", "", first_line(error))
+
+
 def paragraph(text: str, lead: str = "") -> str:
     """Wrapped to `WIDTH`, hanging from `lead`."""
     hanging = " " * len(lead)

@@ -8,6 +8,7 @@ from inspector.io import limits
 from inspector.io.archives import ZIP_ERRORS, open_zip
 from inspector.io.source import Source, is_hidden
 from inspector.io.tensor_files import SUFFIXES
+from inspector.runtimes.captures.layout import is_capture
 from inspector.runtimes.executorch.etdump.console_log import has_snippet
 from inspector.runtimes.executorch.etdump.reader import is_dump
 from inspector.runtimes.executorch.etrecord.record import MARKER, is_record
@@ -45,7 +46,7 @@ class Folder:
     @classmethod
     def in_zip(cls, source: Source) -> "Folder | None":
         """None unless it is a zip file, and not a record."""
-        if source.head(2) != b"PK" or is_record(source):
+        if source.head(2) != b"PK" or is_record(source) or is_capture(source):
             return None
         try:
             with source.open() as file, open_zip(file, source.name, max(limits.UNPACKED_BYTES, source.size)) as archive:
@@ -110,7 +111,7 @@ def _role(path: PurePath, source: Source) -> str | None:
         head = source.unpacked_head(_HEAD)
     if is_dump(head):
         return "dump"
-    if is_record(Source.named("", head)):
+    if is_record(Source.named("", head)) or is_capture(Source.named("", head)):
         return "record"
     if is_program(head) or path.suffix == ".pte":
         return "program"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -12,6 +13,9 @@ from inspector.io.source import Location, Source
 from inspector.ir.recording import Recording
 from inspector.ir.units import Clock, unit_named
 from inspector.runtimes.ascend import OpStatistics, is_op_statistics
+from inspector.runtimes.captures.layout import is_capture
+from inspector.runtimes.captures.reading import read_capture
+from inspector.runtimes.captures.recording import CaptureRecording, SavedFiles
 from inspector.runtimes.executorch.etdump.console_log import Log, read_log
 from inspector.runtimes.executorch.etdump.reader import is_dump, read_dump, read_dumps
 from inspector.runtimes.executorch.etdump.runs import is_of_modules
@@ -43,25 +47,40 @@ def open_recording(
         files.setdefault("buffer", Source.named(given.name, logged))
     ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else "ns" if is_of_modules(events) else None)
     clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
-    companions, doubts = _companions(files, folder)
-    recording = ETDumpRecording(events, companions, method, clock)
+    companions, graph_file, doubts = _companions(files, folder)
+    recording: Recording | None = None
+    if graph_file is not None:
+        try:
+            capture = read_capture(graph_file, events, given, companions.buffer, companions.inputs)
+            recording = CaptureRecording(capture, SavedFiles(events, graph_file, companions, clock))
+        except InspectorError as error:
+            companions = replace(companions, record_problem=str(error))
+            doubts.append(f"{error}. The dump is read without it")
+    recording = recording or ETDumpRecording(events, companions, method, clock)
     recording.doubt(*(log.doubts if log else ()), *events.doubts, *doubts, *filter(None, [recording.salvage]))
     return recording
 
 
-def _companions(files: dict[str, Any], folder: Folder | None) -> tuple[Companions, list[str]]:
-    """Times need neither record nor program, so one that cannot be used is a doubt, and stops nothing."""
+def _companions(files: dict[str, Any], folder: Folder | None) -> tuple[Companions, Source | None, list[str]]:
+    """Returns the files beside the dump, a capture's graph file if that is the record, and doubts.
+
+    Times need neither record nor program, so one that cannot be used is a doubt, and stops nothing.
+    """
     found = {role: folder.find(role) for role in ("record", "buffer", "inputs") if folder and role not in files}
     record, buffer, inputs = ((files | found).get(role) for role in ("record", "buffer", "inputs"))
     programs = [Source.at(files["program"], "program", unpack=False)] if "program" in files else []
     programs = programs or (folder.all("program") if folder else [])
     problems: dict[str, str] = {}
+    graph_file = None
     if not isinstance(record, Record | None):  # a batch opens a shared one once
         source, record = Source.at(record, "record", unpack=False), None
         if is_dump(source.head(12)):
             raise InspectorError(f"{source.name}: a dump, not an ETRecord; give it as the dump, and the .etrecord here")
         try:
-            record = Record(source.unpacked())
+            if is_capture(source := source.unpacked()):
+                graph_file = source
+            else:
+                record = Record(source)
         except InspectorError as error:
             problems["record"] = str(error)
     program = None
@@ -72,7 +91,7 @@ def _companions(files: dict[str, Any], folder: Folder | None) -> tuple[Companion
     data = partial(_data_files, files.get("program"), folder)
     buffer = None if buffer is None else _buffer(buffer)
     companions = Companions(record, program, buffer, _inputs(inputs), problems.get("record"), data)
-    return companions, [f"{problem}. The dump is read without it" for problem in problems.values()]
+    return companions, graph_file, [f"{problem}. The dump is read without it" for problem in problems.values()]
 
 
 def _inputs(inputs: Any) -> Any:

@@ -12,6 +12,7 @@ from inspector.targets.executorch_elsewhere import Elsewhere, shape_witness
 from inspector.targets.executorch_here import Here, Workers
 from inspector.targets.executorch_lowering import PROGRAM_FILE, Lowered, lower_to_files
 from inspector.targets.program_io import ProgramIO
+from inspector.targets.quantizing import quantizing
 from inspector.targets.runner import Target, optional_module
 
 
@@ -20,6 +21,8 @@ def executorch(
     partitioner: Sequence[Any] | Any = (),
     lower: Callable[[ExportedProgram], Any] | None = None,
     run: Callable[[Path], object] | None = None,
+    quantizer: Any = None,
+    calibration: Any = None,
 ) -> Target:
     """Lowers the program and runs it on the ExecuTorch runtime.
 
@@ -30,6 +33,8 @@ def executorch(
             and so on, and must leave output0.bin and so on there: each a tensor's bytes. It may leave a model.etdp.
             The folder's runs.txt tells runner/capture.cpp the rest: shapes, .ptd files and, if the program has
             state, the runs before this one.
+        quantizer: a PT2E quantizer. The target then takes the float model, and quantizes it before it lowers it.
+        calibration: with `quantizer`, a list of the model's inputs, in the forms that `locate` takes.
     """
     if lower is not None and partitioner:
         raise InspectorError("give partitioner= or lower=, not both; your own lowering chooses its partitioners")
@@ -54,7 +59,7 @@ def executorch(
         lowered = lower_to_files(program, io, lower or standard)
         return _Function(io, lowered, Elsewhere(lowered, io, run, witness))
 
-    return target
+    return target if quantizer is None and calibration is None else quantizing(target, quantizer, calibration)
 
 
 class _Function:

@@ -1,57 +1,132 @@
 """PyTorch itself: on another device, in another type, or compiled."""
 
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from inspector.backends.in_process import torch_backend
+from inspector.comparing.transfers import synchronize, tensors_in
 from inspector.exceptions import InspectorError
-from inspector.render.text import first_line
+from inspector.numerics.metrics import identical
+from inspector.render.text import reason
+from inspector.targets.calls import Call
+from inspector.targets.converting import convert, needs_converting
 from inspector.targets.runner import Runner, Target
 
 
 def eager(*, device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Target:
-    """Runs the program operator by operator on `device`, with `dtype` in place of float32."""
-    if not isinstance(dtype, torch.dtype | None):
-        raise InspectorError(f"dtype is {dtype!r}; give one of torch's, such as torch.float16")
+    """Runs what `model.to(device, dtype)` does."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise InspectorError(f"dtype is {dtype!r}; give one of torch's float types, such as torch.float16")
     try:
         torch.empty(0, device=device, dtype=dtype)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InspectorError(f"torch cannot use {device} here ({first_line(error)}); choose another device") from None
-
-    def converted(value: Any) -> Any:
-        if torch.is_tensor(value):
-            return value.to(device, dtype if value.dtype == torch.float32 else None)
-        return dtype if value is torch.float32 and dtype else value
-
-    def target(program: ExportedProgram) -> Runner:
-        module = move_to_device_pass(program, torch.device(device)).module()
-        for traced in (part for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
-            for node in traced.graph.nodes:
-                node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), converted)
-            traced.recompile()
-        for part in module.modules():
-            tensors = [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False), *vars(part).items()]
-            for name, tensor in ((name, value) for name, value in tensors if torch.is_tensor(value)):
-                new = converted(tensor.detach())
-                setattr(part, name, torch.nn.Parameter(new, False) if isinstance(tensor, torch.nn.Parameter) else new)
-
-        def run(*arguments: Any, **keywords: Any) -> Any:
-            arguments, keywords = tree_map(converted, (arguments, keywords))
-            return tree_map_only(torch.Tensor, torch.Tensor.cpu, module(*arguments, **keywords))
-
-        return Runner(run, torch_backend(torch.device(device).type, str(dtype)))
-
-    return target
+        raise InspectorError(f"torch cannot use {device} here ({reason(error)}); choose another device") from None
+    return TorchTarget(torch_backend(torch.device(device).type, str(dtype)), torch.device(device), dtype)
 
 
 def compiled(**options: Any) -> Target:
-    """Runs the program under `torch.compile(**options)`."""
+    """Runs what `torch.compile(model, **options)` does."""
+    return TorchTarget("torch.compile", compile=partial(_compile, options=options))
 
-    def target(program: ExportedProgram) -> Runner:
-        return Runner(torch.compile(program.module(), **options), "torch.compile")
 
-    return target
+@dataclass(frozen=True)
+class TorchTarget:
+    """It takes a program, as every target does. It can also run the user's module with no export in between."""
+
+    backend: str
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+    compile: Callable[[torch.nn.Module], Callable[..., Any]] = lambda module: module
+
+    def __call__(self, program: ExportedProgram) -> Runner:
+        module = (move_to_device_pass(program, self.device) if self.device else program).module()
+        values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        inputs = [values.get(str(name)) for name in program.graph_signature.user_inputs]
+        if self.dtype is None or not needs_converting(module, inputs, self.dtype):
+            function = self.compile(module)
+            return Runner(
+                lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords), self.backend
+            )
+
+        function = self.compile(convert(module, self.dtype))
+        outputs = [values.get(str(name)) for name in program.graph_signature.user_outputs]
+
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            """The results get the program's types again, as a backend's do that computes in another."""
+            results = tree_leaves(_run(function, self.device, self.dtype, arguments, keywords))
+            pairs = zip(results, outputs, strict=True)
+            return [result.to(output.dtype) if torch.is_tensor(output) else result for result, output in pairs]
+
+        return Runner(run, self.backend)
+
+    def function_of(self, module: torch.nn.Module) -> Callable[..., Any]:
+        """Returns what runs a module that has the target's type already. The module is the target's from then on."""
+        function = self.compile(module.to(self.device) if self.device else module)
+        return lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords)
+
+
+def moved(call: Call, device: torch.device | None, dtype: torch.dtype | None) -> Call:
+    """Returns the call with its tensors on the device, and its floats in the type. Those that are so stay the same."""
+    tensors = tensors_in(call.tree)
+    changed = [tensor.to(device, dtype if tensor.is_floating_point() else None) for tensor in tensors]
+    return call if all(new is old for new, old in zip(changed, tensors, strict=True)) else call.with_tensors(changed)
+
+
+def _run(
+    function: Callable[..., Any],
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+) -> Any:
+    """Calls the function on moved inputs, and hands back to the caller's tensors what it wrote to those."""
+    call = Call(arguments, keywords)
+    on_device = moved(call, device, dtype)
+    pairs = list(zip(tensors_in(call.tree), tensors_in(on_device.tree), strict=True))
+    results = on_device.of(function)
+    synchronize(tensors_in(results))
+    for given, used in pairs:
+        if used is not given and not identical(used.to(given.device), given.to(used.dtype)):
+            given.copy_(used)
+    return results
+
+
+def _compile(module: torch.nn.Module, options: dict[str, Any]) -> Callable[..., Any]:
+    """Past a few compilations of one function, torch runs it eagerly, which would pass for a sound compiler."""
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        options = {"isolate_recompiles": True} | options  # ours must not use up the user's allowance
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
+    function, scopes = torch.compile(module, **options), _unimportable_scopes(module)
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        with torch._dynamo.config.patch(limits), _without_names(scopes):  # noqa: SLF001
+            return function(*arguments, **keywords)
+
+    return run
+
+
+def _unimportable_scopes(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The globals of the model's code, where that was run from a path and never imported."""
+    scopes = (getattr(inspect.unwrap(part.forward), "__globals__", {}) for part in module.modules())
+    return list({id(scope): scope for scope in scopes if scope.get("__name__", "sys") not in sys.modules}.values())
+
+
+@contextmanager
+def _without_names(scopes: list[dict[str, Any]]) -> Iterator[None]:
+    """torch.compile imports a function's globals by their name, and reads them directly only if they have none."""
+    names = [scope.pop("__name__") for scope in scopes]
+    try:
+        yield
+    finally:
+        for scope, name in zip(scopes, names, strict=True):
+            scope["__name__"] = name

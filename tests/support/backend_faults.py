@@ -106,8 +106,11 @@ FAULTS = {
 
 
 def planted(program, plant, name):
+    """`name` is that of a node, or of a module with one. Nodes that work in place have other names once tapped."""
+    named = [node for node in program.graph.nodes if node.name == name]
+    in_module = (node for node in program.graph.nodes if node.meta.get("nn_module_stack") and module_of(node) == name)
     with torch.no_grad():
-        plant(program, next(node for node in program.graph.nodes if node.name == name))
+        plant(program, named[0] if named else next(in_module))
     program.graph_module.recompile()
     return program
 

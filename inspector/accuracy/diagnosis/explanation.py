@@ -78,7 +78,9 @@ class Explanations:
         if suspicion and suspicion.voids_run:
             return explanation
         nonfinite_start = None
-        if any(kinds) and not self._has_nonfinite_before(trace.run):  # only the first is reported
+        if (
+            any(kinds) and trace.graph.has_dataflow and not self._has_nonfinite_before(trace.run)
+        ):  # only the first counts
             nonfinite_start = find_start(trace, checks, judgement.buffers, kinds)
         impacts = culprits.impacts()
         found = stage_findings(self.results, self._export, judgement)
@@ -107,7 +109,7 @@ class _Culprits:
     def add(self, output: JudgedOutput) -> None:
         subgraph, key = output.subgraph, output.subgraph.observation.key
         self.causes[key] = likely_cause(output, self._results.previous_trace(self._run))
-        self.suspects[key] = suspects_of(subgraph.observation, subgraph.ran)
+        self.suspects[key] = suspects_of(subgraph.trace.graph, subgraph.observation, subgraph.ran)
         if subgraph.value in self._faults or len(self._faults) < MOST_IMPACTS:
             self._faults.setdefault(subgraph.value, {})[key] = Fault(subgraph.actual, subgraph.expected)
 

@@ -132,6 +132,7 @@ class _Examination:
         self.unchecked: list[dict[str, Any]] = []
         self.needs: dict[str, Need] = {}
         self.notes = [f"{self._recording.salvage}."] if self._recording.salvage else []
+        self.notes += self._recording.notes
         self.first_nonfinite: pd.Series[Any] | None = None
         self.nan_in_output = False
         self.checked = 0
@@ -155,7 +156,7 @@ class _Examination:
             self._add_finding(run.number, finding)
         if self.first_nonfinite is None and explanation.nonfinite_start:
             self.first_nonfinite = self._nonfinite_row(trace, explanation.checks, explanation.nonfinite_start)
-        elif self.first_nonfinite is None and any(explanation.output_kinds):
+        elif self.first_nonfinite is None and any(explanation.output_kinds) and trace.graph.has_dataflow:
             self.notes.append("An output has NaN or Inf, and no logged operator shows where it starts.")
         if len(self._recording.runs) > 1:
             self.repeats.add(trace, explanation.checks, explanation.state_digest)
@@ -188,7 +189,7 @@ class _Examination:
         for reason in trace.unchecked:
             self._skip(run.number, reason)
 
-        if shows_failure and (trace.error or trace.is_own):
+        if shows_failure and trace.is_own:
             self._skip(run.number, "it stopped before its end")
         elif trace.is_own:
             if not trace.unchecked:

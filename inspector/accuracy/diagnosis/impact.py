@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from inspector.accuracy.reference import Reference, replay_reference
-from inspector.ir.graph import TensorSpec
 from inspector.ir.trace import StoredTensor, ValueKey
 from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import is_inexact, norm
-from inspector.numerics.names import dtype_name
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Fault:
 def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> float:
     """The share of the outputs' error that the faults make alone. NaN if the outputs cannot be compared."""
     trace = sound.setup.trace
-    if len(trace.outputs) != len(sound.outputs):
+    if len(trace.outputs) != len(sound.outputs) or not trace.graph.has_dataflow:
         return math.nan
 
     def plant(key: ValueKey, value: Any) -> Any:
@@ -39,11 +37,13 @@ def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> float:
 
     faulty = replay_reference(sound.setup, alter=plant)
     total, alone = [], []
-    for actual, right, wrong in zip(trace.outputs, sound.outputs, faulty.outputs, strict=True):
+    for result, actual, right, wrong in zip(
+        trace.graph.results, trace.outputs, sound.outputs, faulty.outputs, strict=True
+    ):
         if isinstance(actual, StoredTensor):
             if not (torch.is_tensor(right) and torch.is_tensor(wrong) and right.numel() == actual.numel):
                 return math.nan
-            if trace.is_own and not TensorSpec(dtype_name(right.dtype), right.shape).admits(actual.dtype, actual.shape):
+            if trace.is_own and not trace.graph.admits(result.name, actual):
                 return math.nan
             total.append(_error(actual.read(), right))
             alone.append(_error(wrong, right))

@@ -8,6 +8,7 @@ from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.judge import Judgement
 from inspector.accuracy.output_errors import stored_case_of
 from inspector.accuracy.run_results import RunResults
+from inspector.accuracy.stages.conversion import conversion_finding
 from inspector.accuracy.stages.export import ExportCheck, ExportGap
 from inspector.accuracy.stages.failure import failure_finding
 from inspector.accuracy.stages.inputs import logged_input_finding, size_finding
@@ -40,7 +41,7 @@ def stage_findings(results: RunResults, export: ExportCheck, judgement: Judgemen
         found.append(_export(export, judgement, checks))
         found += _precision(results, judgement, checks)
         is_sound = not any(isinstance(one, Finding) for one in found) and not any(check.faulty for check in checks)
-        if is_sound:
+        if is_sound and trace.graph.has_dataflow and not trace.is_converted:
             found.append(_stored_outputs(results, trace, checks))
     findings = _distinct([one for one in found if isinstance(one, Finding)])
     return StageFindings(findings, [one for one in found if isinstance(one, Note)])
@@ -56,9 +57,18 @@ def _export(export: ExportCheck, judgement: Judgement, checks: list[Check]) -> F
 
 def _precision(results: RunResults, judgement: Judgement, checks: list[Check]) -> list[Finding | None]:
     trace, found = judgement.trace, []
+    is_sound = not any(check.faulty or check.finding for check in checks)
+    if trace.is_converted:
+        if not is_sound:  # a faulty kernel is reason enough for a wrong output
+            return []
+        expected, accumulated = results.recording.test_cases(trace.run)[0][trace.run], results.accumulated(trace.run)
+        if any(check.is_waived for check in checks):
+            # In another type, a model draws other random numbers. The reference borrows the target's.
+            expected = results.reference(trace.run).outputs
+        return [conversion_finding(trace, judgement.start, expected, accumulated, results.policy.overall)]
     if not any(check.refutes or check.is_misshapen for check in checks):
         found.append(precision_finding(trace, judgement.start))
-    if any(check.narrow_type for check in checks) and not any(check.faulty or check.finding for check in checks):
+    if is_sound and any(check.narrow_type for check in checks):
         accumulated = results.accumulated(trace.run)
         found.append(rounding_finding(trace, accumulated.observations, accumulated.outputs))
     return found

@@ -39,6 +39,7 @@ class Checker:
         self._roundings: dict[Node, float] = {}
         self._ran_inside: dict[Node, tuple[Node, ...]] = {}
         self._integers: Values = {}  # those of the known values that were worked out from taps
+        self._sound: Values = {}  # what the faulty taps should have been
         # A value that enters or leaves a branch or a loop is taken to depend on all that the branch or loop reads.
         self._behind_flow = {
             name: outside_inputs(graph.upstream(node.outputs, stop=self.known))
@@ -86,7 +87,7 @@ class Checker:
         input_unknown = Checked(Check(unknown=INPUT_UNKNOWN, reads=reads, refutes=assumed))
 
         if trace.is_own and expected is not MISSHAPEN:
-            misshapen = misshapen_check(trace, name, actual, expected, suspects_of(observation, ran).place)
+            misshapen = misshapen_check(trace, name, actual, expected, suspects_of(trace.graph, observation, ran).place)
             if misshapen:
                 return Checked(misshapen)
             actual = shaped_like(actual, expected)
@@ -105,10 +106,24 @@ class Checker:
             return _checked(judged, expected, reads)
         if assumed:
             return input_unknown
+        if trace.is_own:
+            if retried := self._with_sound_operands(subgraph, operands):
+                return _checked(retried, retried.subgraph.expected, reads)
+            self._sound[name] = expected
         explained, finding = self._hypotheses.explain(judged)
         if explained is None:
             return Checked(Check(unknown=_HIDDEN, reads=reads, finding=finding))
         return _checked(explained, expected, reads, finding)
+
+    def _with_sound_operands(self, subgraph: Subgraph, operands: list[str]) -> JudgedOutput | None:
+        """The output judged on what its faulty operands should have been, if it is sound for those.
+
+        A tap is returned when the run ends. If it was overwritten after its readers had it, they are not to blame.
+        """
+        sound = {name: self._sound[name] for name in operands if name in self._sound}
+        changed = subgraph.changed(sound, None) if sound else None
+        judged = changed and self._outputs.judge(changed)
+        return judged if judged and not judged.verdict.faulty else None
 
     def _is_waived(self, unknown: Unknown, nodes: list[Node]) -> bool:
         """Whether a value needs no reference: any would do, or the user trusts the operator that has none."""

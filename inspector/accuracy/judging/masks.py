@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from inspector.ir.graph import Graph, Ref, Values, references
 
 # e to this power is under the smallest float32, so a softmax gives such a score no weight at all.
 _NO_WEIGHT = math.log(2.0**-149)
+_MASK, _MASK_IN_FLOAT16 = -1e8, -6e4  # a mask lies below these
 
 
 def masked_values(graph: Graph, given: Values) -> frozenset[str]:
@@ -28,6 +30,19 @@ def masked_values(graph: Graph, given: Values) -> frozenset[str]:
         if fills or (node.info.carries_mask and not filled.isdisjoint(node.inputs)):
             filled.update(node.outputs)
     return frozenset(found | filled)
+
+
+def are_masks(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The elements that are a mask on both sides. It is often the least number of its type, and so differs by type."""
+    return (expected.double() < _MASK) & (actual.double() < _MASK_IN_FLOAT16)
+
+
+def with_masks_of(actual: Any, expected: torch.Tensor) -> torch.Tensor:
+    """Returns the expected tensor with the other's numbers where both are masked."""
+    is_alike = torch.is_tensor(actual) and actual.shape == expected.shape and actual.is_floating_point()
+    if not (is_alike and expected.is_floating_point()):
+        return expected
+    return torch.where(are_masks(actual, expected), actual.to(expected.dtype), expected)
 
 
 def without_mask(tensor: torch.Tensor) -> torch.Tensor:

@@ -49,6 +49,11 @@ class Policy:
             for key in sorted(stated - known):
                 raise InspectorError(f"the model has no operator, module or backend {key!r}; {nearest(key, known)}")
 
+    @property
+    def overall(self) -> float | None:
+        """The allowed error that was stated for everything, if one was."""
+        return dict(self._allowed).get(EVERYTHING)
+
     def allowed(self, node: Node, backend: str | None) -> float | None:
         return _most_specific(dict(self._allowed), node, backend)
 

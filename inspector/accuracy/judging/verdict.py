@@ -88,10 +88,10 @@ def _check(bounds: ErrorBounds, noisy: Callable[[int], object], stated: float | 
 
     roundings = [subgraph.roundings.get(node, 0.0) for node in subgraph.ran] if is_inexact(expected) else []
     rounding_error = math.hypot(*roundings)
-    safety_factor = min(_ELEMENT, _WHOLE + _ELEMENT / math.sqrt(max(expected.numel(), 1)))
+    factor = safety_factor(expected.numel())
     rounding_limits = partial(bounds.element_errors, _ELEMENT * rounding_error)
     least_limit = _ELEMENT * rounding_error * bounds.typical_size / 2
-    verdict = bounds.verdict(safety_factor * rounding_error, rounding_limits, least_limit)
+    verdict = bounds.verdict(factor * rounding_error, rounding_limits, least_limit)
 
     # Sums cancel and functions amplify. Probes measure that, until the output passes. Quantizers always get one.
     is_quantized = bool(requantizers(subgraph))
@@ -105,8 +105,13 @@ def _check(bounds: ErrorBounds, noisy: Callable[[int], object], stated: float | 
         deviations, probe_error = deviations.maximum(errors), max(probe_error, finite_norm(errors))
         conditioning = _ratio(probe_error, finite_norm(bounds.values))
         limits = _probed_limits(deviations, is_quantized, is_inexact(expected)) + rounding_limits()
-        verdict = bounds.verdict(safety_factor * (rounding_error + conditioning), limits.clone)
+        verdict = bounds.verdict(factor * (rounding_error + conditioning), limits.clone)
     return verdict
+
+
+def safety_factor(elements: int) -> float:
+    """How many times its expected error a whole tensor may be off by."""
+    return min(_ELEMENT, _WHOLE + _ELEMENT / math.sqrt(max(elements, 1)))
 
 
 def _ratio(error: float, size: float) -> float:

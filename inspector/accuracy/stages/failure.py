@@ -19,9 +19,6 @@ def failure_finding(trace: Trace, values: Values) -> Finding | None:
     """`values` has what the failed instruction read, and what torch makes of that."""
     if trace.complete:
         return None
-    if trace.error:
-        remedy = "correct what the message names, or try the submodules in turn"
-        return Finding(FAILURE, Place(), "unknown", f"the target raised {trace.error}", remedy)
     if (failed := trace.failure) is None:
         if any(finding.stage == FAILURE for finding in trace.findings):
             return None

@@ -2,85 +2,105 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.masks import masked_values, without_mask
-from inspector.accuracy.tables import error_growth
+from inspector.accuracy.judging.masks import masked_values, with_masks_of, without_mask
+from inspector.accuracy.tables import Row, error_growth
 from inspector.ir.finding import PRECISION, Finding, Place
-from inspector.ir.graph import Node, Values
+from inspector.ir.graph import Node, Ref, Values
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.metrics import relative_error
-from inspector.replay.interpreter import in_float32, replay, resolve
+from inspector.replay.interpreter import in_float32, replay
 
 _HALF = torch.finfo(torch.float16)
 # The relative error from which an output counts as wrong: forty of float16's roundings. The range alone must cause
 # that much, so a deep model's rounding never does.
 _WRONG = 0.02
-# Rounding alone counts from here. Sound deep models in bfloat16 are off by a few percent.
+# Rounding alone counts from here, where we do not know the backend's type. Deep models in bfloat16 lose a few percent.
 _SPOILT = 0.1
+# The same where we do know it: a dozen of bfloat16's roundings.
+_WRONG_IN_BFLOAT16 = 0.05
+
+RANGE_REMEDY = "compute this part in float32, with .float() before it and .half() after it, or rescale what it reads"
+
+
+def most_rounding(dtypes: Iterable[str]) -> float:
+    """The relative error beyond which the output of a model in these types is wrong, and not just rounded."""
+    return _WRONG_IN_BFLOAT16 if "bfloat16" in dtypes else _WRONG
 
 
 def precision_finding(trace: Trace, start: Values) -> Finding | None:
-    """An output that has NaN or Inf is left to the search for where that starts."""
+    """For a float16 graph. An output that has NaN or Inf is left to the search for where that starts."""
     if "float16" not in trace.graph.dtypes or len(trace.outputs) != len(trace.graph.results):
         return None
-    exact = _RangeReplay(trace, start, limited=())
-    actual = [loaded(output) for output in trace.outputs]
-    wrong = [
-        position
-        for position, output in enumerate(actual)
-        if torch.is_tensor(output)
-        and output.isfinite().all()
-        and relative_error(output, exact.results[position]) > _WRONG
-    ]
-    suspects = list(exact.out_of_range)
-
-    def damage(count: int) -> float:
-        """With the first `count` suspects held to the range."""
-        results = _RangeReplay(trace, start, suspects[:count]).results
-        return max(relative_error(results[position], exact.results[position]) for position in wrong)
-
-    if not wrong or not suspects or damage(len(suspects)) <= _WRONG:
+    exact, errors = replay(trace.graph, start, in_float32(trace.oracle)), {}
+    for result, output in zip(trace.graph.results, map(loaded, trace.outputs), strict=True):
+        if isinstance(result, Ref) and torch.is_tensor(output) and output.isfinite().all():
+            errors[result.name] = relative_error(output, exact[result.name])
+    wrong = {name: exact[name] for name, error in errors.items() if error > _WRONG}
+    if not wrong:
         return None
-    name = suspects[bisect_left(range(1, len(suspects)), True, key=lambda count: damage(count) > _WRONG)]
-    cause, fact = exact.out_of_range[name]
-    error = max(relative_error(actual[position], exact.results[position]) for position in wrong)
-    evidence = f"{fact}. The output is finite, but off by {error:.3g} from the same graph in float32"
-    remedy = "compute this part in float32, with .float() before it and .half() after it, or rescale what it reads"
-    return Finding(PRECISION, Place.of(trace.graph.producers[name], trace.observations), cause, evidence, remedy)
+    effect = f"The output is finite, but off by {max(errors.values()):.3g} from the same graph in float32"
+    return out_of_range_finding(trace, start, wrong, effect, _WRONG)
 
 
-def rounding_finding(
-    trace: Trace, accumulated: dict[int, dict[str, Any]], outputs: list[dict[str, Any]]
-) -> Finding | None:
+def out_of_range_finding(trace: Trace, start: Values, right: Values, effect: str, limit: float) -> Finding | None:
+    """Finds the first value that takes the results beyond `limit` by leaving float16's range.
+
+    `right` has what the wrong results should be, by name. `effect` says in a sentence how wrong they are.
+    """
+
+    def damage(limited: list[str]) -> float:
+        final = _RangeReplay(trace, start, limited, keep=right).final
+        return max(relative_error(final[name], with_masks_of(final[name], value)) for name, value in right.items())
+
+    out_of_range = _RangeReplay(trace, start, limited=(), keep=()).out_of_range
+    suspects = list(out_of_range)
+    if not suspects or damage(suspects) <= limit:
+        return None
+    if damage([]) > limit:
+        # The graph is wrong even in float32, as it has the model's own answer to an overflow in it, such as a clamp.
+        suspects = [name for name in suspects if out_of_range[name][0] == "overflow"][:1]
+    else:
+        first = bisect_left(range(1, len(suspects)), True, key=lambda count: damage(suspects[:count]) > limit)
+        suspects = suspects[first:]
+    if not suspects:
+        return None
+    (cause, fact), node = out_of_range[suspects[0]], trace.graph.producers[suspects[0]]
+    return Finding(PRECISION, Place.of(node, trace.observations), cause, f"{fact}. {effect}", RANGE_REMEDY)
+
+
+def rounding_finding(trace: Trace, accumulated: dict[int, Row], outputs: list[Row]) -> Finding | None:
     """For a backend that computes in a narrower type than the graph: every operator is sound, and yet an output is far
-    off. The place is where the accumulated error grows most."""
+    off."""
     if (error := max((row.get("rel_l2", 0.0) for row in outputs), default=0.0)) <= _SPOILT or math.isnan(error):
         return None
-    if not (growth := error_growth(trace, accumulated)):
-        return None
-    worst = max(growth, key=lambda one: growth[one][1] - growth[one][0])
-    evidence = (
-        f"the error grows most here, from {growth[worst][0]:.3g} to {growth[worst][1]:.3g}, and an output is "
-        f"off by {error:.3g}. No operator is faulty for a type as narrow as that of {worst.backend}"
-    )
+    return growth_finding(trace, accumulated, f"An output is off by {error:.3g}")
+
+
+def growth_finding(trace: Trace, accumulated: dict[int, Row], effect: str) -> Finding:
+    """Blames rounding, at the place where the accumulated error grows most."""
     remedy = "compute this part, and what it reads, in float32"
+    soundness = f"{effect}, although no operator is faulty for so narrow a type"
+    if not (growth := error_growth(trace, accumulated)):
+        return Finding(PRECISION, Place(), "rounding", soundness, remedy)
+    worst = max(growth, key=lambda one: growth[one][1] - growth[one][0])
+    evidence = f"the error grows most here, from {growth[worst][0]:.3g} to {growth[worst][1]:.3g}. {soundness}"
     return Finding(PRECISION, Place.observed(worst), "rounding", evidence, remedy)
 
 
 class _RangeReplay:
     """In float32. The `limited` values overflow and underflow as in float16, but keep their other digits."""
 
-    def __init__(self, trace: Trace, start: Values, limited: Collection[str]) -> None:
+    def __init__(self, trace: Trace, start: Values, limited: Collection[str], keep: Collection[str]) -> None:
         self._graph, self._limited = trace.graph, set(limited)
         self._masked = masked_values(trace.graph, start)
         self._evaluate = in_float32(trace.oracle)
         self.out_of_range: dict[str, tuple[str, str]] = {}  # in order: the cause, and the fact in words
-        final = replay(trace.graph, start, self._node)
-        self.results = [resolve(result, final) for result in trace.graph.results]
+        self.final = replay(trace.graph, start, self._node, keep=keep)
 
     def _node(self, node: Node, values: Values) -> list[Any]:
         return [self._value(*output) for output in zip(node.outputs, self._evaluate(node, values), strict=True)]

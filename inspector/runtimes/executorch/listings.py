@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from inspector.ir.graph import Graph, Node
 from inspector.ir.trace import CPU
 from inspector.runtimes.executorch.etdump.events import (
     MISSING,
@@ -46,23 +47,18 @@ def list_nodes(record: Record, matches: list[MethodMatch]) -> pd.DataFrame:
         pairings = [match.pairing for match in matches if match.pairing and match.method == method.name]
         graph, links = pairings[0].graph if pairings else record.graph(method), merged_links(pairings)
         places = {node: (index, link.backend or CPU) for index, link in links.items() for node in link.nodes}
-        for node in graph.walk():
-            instruction, backend = places.get(node, (None, None))
-            outputs = [str(graph.specs[name]) for name in node.outputs if name in graph.specs]
-            origin = node.origin
-            rows.append(
-                (
-                    method.name,
-                    node.name,
-                    node.op,
-                    node.handle,
-                    instruction,
-                    origin.module,
-                    origin.source,
-                    backend,
-                    outputs,
-                )
-            )
+        rows += [node_row(method.name, graph, node, places) for node in graph.walk()]
+    return node_table(rows)
+
+
+def node_row(method: str, graph: Graph, node: Node, places: dict[Node, tuple[int, str]]) -> tuple[Any, ...]:
+    """`places` has the instruction and the backend of the nodes that ran."""
+    (instruction, backend), origin = places.get(node, (None, None)), node.origin
+    outputs = [str(graph.specs[name]) for name in node.outputs if name in graph.specs]
+    return method, node.name, node.op, node.handle, instruction, origin.module, origin.source, backend, outputs
+
+
+def node_table(rows: list[tuple[Any, ...]]) -> pd.DataFrame:
     columns = ["method", "node", "op", "debug_handle", "instruction", "module", "source", "backend", "outputs"]
     return pd.DataFrame(rows, columns=columns).astype({"debug_handle": "Int64", "instruction": "Int64"})
 

@@ -127,7 +127,7 @@ class ETDumpRecording(Recording):
                 instructions=int(np.count_nonzero(is_call[run.spans])),
                 tensors=int(self.dump.values.tensor_count[run.values].sum()),
                 has_values=run.values.start < run.values.stop,
-                test_case=run.number if self.record and self.record.manifest else run.bundled_input,
+                test_case=run.bundled_input,
                 resets_state=run.after_load and has_one_method,
                 times_modules=bool(is_module[run.spans].any()),
                 graph=match.pairing.graph if match.pairing else None,
@@ -289,8 +289,7 @@ class ETDumpRecording(Recording):
         self.pairing(run)
         # A dump may start part-way through a method's life, and a run that fails leaves its buffers half written.
         rows, before = self.rows[run], self.rows[run - 1] if run else None
-        is_fresh = rows.after_load or (before is None and bool(self.record and self.record.manifest))
-        is_state_known = is_fresh or (before is not None and before.complete)
+        is_state_known = rows.after_load or (before is not None and before.complete)
         return self._builder.with_graph(rows, self.matches[run], tensors, self.inputs, is_state_known)
 
     @cached_property

@@ -100,7 +100,6 @@ class TraceBuilder:
             oracle=AtenOracle(_replacements(pairing, steps)),
             arithmetic=arithmetic_of(backends.values()),
             notes=notes,
-            error=self._record.manifest.errors.get(run.number) if self._record.manifest else None,
             offered=bound,
             failure=next((self._failure(pairing, step) for step in steps if step.failed), None),
         )

@@ -21,6 +21,7 @@ from inspector.ir.graph import (
     TensorSpec,
     TorchName,
     Unsupported,
+    check_flow,
     references,
     renamed,
 )
@@ -68,7 +69,7 @@ def read_graph(program: Json, handles: dict[int, int | None] | None = None) -> G
     if inner_graphs:
         graph = late_graph.with_delegates_inlined(graph, inner_graphs)
     graph = with_write_backs(with_borrowed_origins(graph))
-    _check_flow(graph)
+    check_flow(graph)
     bounds = {symbol: _bounds(ends) for symbol, ends in (program.get("range_constraints") or {}).items()}
     return replace(graph, bounds=bounds)
 
@@ -116,19 +117,6 @@ def _read_module(module: Json, scope: str, handles: dict[int, int | None]) -> Gr
         if kind == "user_input_mutation":
             writes[scope + detail["user_input_name"]] = result.name
     return replace(graph, results=tuple(results), writes=writes)
-
-
-def _check_flow(graph: Graph) -> None:
-    """Each value is made once, and before it is read, so no walk can go round in circles."""
-    known = {placeholder.name for placeholder in graph.placeholders}
-    for node in graph.walk():
-        known.update(node.inputs)
-        if not known.isdisjoint(node.outputs) or len(set(node.outputs)) < len(node.outputs):
-            raise ValueError(f"{node.name} makes a value that is already in use")
-        known.update(node.outputs)
-    made = {placeholder.name for placeholder in graph.placeholders}.union(*(node.outputs for node in graph.nodes))
-    if missing := {*references(list(graph.results)), *graph.writes.values()} - made:
-        raise ValueError(f"it returns {min(missing)}, which nothing makes")
 
 
 def read_number(value: Any) -> int:

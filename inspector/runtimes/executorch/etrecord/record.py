@@ -2,7 +2,6 @@
 
 import base64
 import json
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from inspector.exceptions import InspectorError
-from inspector.io.archives import ZIP_ERRORS, open_zip, read_member
+from inspector.io.members import ZipMembers
 from inspector.io.source import Source
 from inspector.ir.graph import Graph, Need, Unknown, Values
 from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, StoredModel
@@ -20,18 +19,6 @@ MARKER = "ETRECORD_V0"
 EDGE = "edge_dialect_exported_program"
 EXPORTED = "exported_program"
 _TRANSFORMED = "edge_after_transform"
-MANIFEST, CAPTURE_VERSION = "inspector_capture", 2  # only a record that `capture` wrote has this member
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """Results of the graph count from its end: the model's outputs, and then the taps."""
-
-    backend: str
-    outputs: int  # how many are the model's
-    taps: int
-    logged: tuple[int, ...]  # the result that each instruction is
-    errors: dict[int, str]  # what the target raised, by run
 
 
 @dataclass(frozen=True)
@@ -59,8 +46,8 @@ class Record:
         self._graphs: dict[str, Graph] = {}
         self._weights: dict[str, dict[str, Any]] = {}
         _check_kind(source)
-        with self._archive() as archive:
-            self._members = set(archive.namelist())
+        self._zip = ZipMembers(source, "copy the record again")
+        self._members = self._zip.names
         if MARKER not in self._members and is_record(source):  # what opened was a zip file of weights inside it
             raise InspectorError(f"{self.name}: cut short, at {source.size:,} bytes; copy the record again")
         if MARKER not in self._members:
@@ -71,7 +58,6 @@ class Record:
             raise InspectorError(f"{self.name}: has no debug handle map; save the record after to_executorch()")
         with self._parsing("its instruction maps"):
             self.methods = self._read_methods()
-            self.manifest = self._read_manifest() if MANIFEST in self._members else None
         if not self.methods:
             raise InspectorError(self.empty_map())
 
@@ -120,7 +106,7 @@ class Record:
         """Parameters, buffers and constants, by their keys in the graph's placeholders."""
         self.check_unchanged()
         if program not in self._weights:
-            parts = [self._mapped(f"{program}_{part}") for part in ("constants", "state_dict")]
+            parts = [self._zip.tensors(f"{program}_{part}") for part in ("constants", "state_dict")]
             if program in self._graphs and self._graphs[program].delegate_calls:
                 parts += self._delegates_weights(program)
             self._weights[program] = {
@@ -169,12 +155,12 @@ class Record:
         if method.name == "forward" or len(self.methods) == 1:
             members.insert(0, "representative_inputs")
         for member in dict.fromkeys(members):
-            if (inputs := self._tensors(member)) is not None:
+            if (inputs := self._zip.copied_tensors(member)) is not None:
                 yield inputs
 
     def reference_outputs(self, method: Method) -> list[Any]:
         """A bundled program's expected outputs, one entry a test case."""
-        stored = self._tensors("reference_outputs")
+        stored = self._zip.copied_tensors("reference_outputs")
         if isinstance(stored, dict):
             stored = stored.get(method.name, stored.get("forward") if len(self.methods) == 1 else None)
         elif stored is not None and (method.name == "forward" or len(self.methods) == 1):
@@ -192,14 +178,6 @@ class Record:
                 for part in ("original_constants", "original_state_dict"):
                     if data := base64.b64decode(lowered.get(part) or ""):
                         yield load_tensors(data, f"{self.name}: {label} of {program}")
-
-    def _read_manifest(self) -> Manifest:
-        stored = self._json(MANIFEST)
-        if stored["version"] != CAPTURE_VERSION:
-            raise InspectorError(f"{self.name}: a capture in format {stored['version']!r}; update inspector")
-        errors = {read_number(run): str(text) for run, text in stored["errors"].items()}
-        counts = read_number(stored["outputs"]), read_number(stored["taps"])
-        return Manifest(str(stored["backend"]), *counts, tuple(map(int, stored["logged"])), errors)
 
     def _read_methods(self) -> dict[str, Method]:
         handle_maps, delegate_maps, output_counts = (
@@ -240,36 +218,7 @@ class Record:
         return next((member for member in members if member in self._members), None)
 
     def _json(self, member: str) -> Any:
-        return json.loads(self._read(member))
-
-    def _read(self, member: str) -> bytes:
-        with self._archive() as archive:
-            return read_member(archive, member)
-
-    def _mapped(self, member: str) -> Any:
-        from inspector.io.mapped_weights import map_weights
-
-        if member not in self._members:
-            return None
-        with self._archive() as archive, self._source.open() as file:
-            mapped = map_weights(file, archive, member)
-        return self._tensors(member) if mapped is None else mapped
-
-    def _tensors(self, member: str) -> Any:
-        from inspector.io.pickles import load_tensors
-
-        if member not in self._members:
-            return None
-        data = self._read(member)
-        return load_tensors(data, f"{self.name}: member {member}") if data else None
-
-    @contextmanager
-    def _archive(self) -> Iterator[zipfile.ZipFile]:
-        try:
-            with self._source.open() as file, open_zip(file, self.name) as archive:
-                yield archive
-        except ZIP_ERRORS as error:
-            raise InspectorError(f"{self.name}: damaged or cut short ({error}); copy the record again") from None
+        return json.loads(self._zip.read(member))
 
     @contextmanager
     def _parsing(self, what: str) -> Iterator[None]:

@@ -17,7 +17,6 @@ from inspector.runtimes.executorch.etdump.runs import (
     run_steps,
 )
 from inspector.runtimes.executorch.etrecord.record import Method, Record
-from inspector.runtimes.executorch.pairing.captured import captured_pairing
 from inspector.runtimes.executorch.pairing.dataflow import program_misfit
 from inspector.runtimes.executorch.pairing.instructions import (
     Misfit,
@@ -108,7 +107,7 @@ class MethodMatcher:
 
     def _compiled(self, run: RunRows) -> tuple[dict[str, CompiledMethod], str | None]:
         """The program's methods that the run could be of or, if there is none, a doubt."""
-        if self._program is None or (self._record and self._record.manifest):  # its instructions are not the program's
+        if self._program is None:
             return {}, None
         steps, methods = run_steps(self._events, run), self._program.methods
         misfits = {name: program_misfit(method, steps, run.complete) for name, method in methods.items()}
@@ -122,8 +121,6 @@ class MethodMatcher:
 
     def _identify(self, record: Record, run: RunRows, compiled: dict[str, CompiledMethod]) -> MethodMatch:
         steps, wanted = run_steps(self._events, run), self._wanted[run.number]
-        if record.manifest:
-            return self._captured
         if run.complete and not steps and (self._events.spans.instruction != MISSING).any():
             problem = f"{self._events.name}: the run is of a method that only returns constants; choose another run"
             return MethodMatch(CONSTANT, problem=problem)
@@ -165,19 +162,6 @@ class MethodMatcher:
                 "Either a compiler pass changed the graph after it was recorded, or this is another model's record"
             )
         return MethodMatch(name, fitting[name], compiled=compiled.get(name), doubt=doubt)
-
-    @cached_property
-    def _captured(self) -> MethodMatch:
-        assert self._record is not None
-        assert self._record.manifest is not None
-        method = next(iter(self._record.methods.values()))
-        try:
-            pairing = captured_pairing(method, self._record.graph(method), self._record.manifest)
-        except InspectorError as error:
-            return MethodMatch(None, problem=str(error), is_foreign=True)
-        if pairing is None:
-            return MethodMatch(None, problem=f"{self._record.name}: damaged; capture again", is_foreign=True)
-        return MethodMatch(method.name, pairing)
 
     def _try(
         self, record: Record, method: Method, run: RunRows, steps: list[Step], compiled: CompiledMethod | None

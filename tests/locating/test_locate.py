@@ -1,16 +1,13 @@
 """locate, and capture on a target, with torch itself as the runtime. tests/live has the other runtimes."""
 
 import copy
-import json
 import subprocess
 import sys
-import zipfile
 
 import pandas as pd
 import pytest
 import torch
 from backend_faults import FAULTS, faulty, scale
-from cases import DATA
 from torch import nn
 
 import inspector
@@ -63,19 +60,19 @@ def test_a_sound_model_takes_one_capture(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "node", "cause"),
+    ("fault", "module", "op", "cause"),
     [
-        ("weight packing", "conv2d_2", "few channels"),
-        ("dropped bias", "conv2d_2", "wrong offset"),
-        ("dropped clamp", "relu_2", "missing clamp"),
-        ("wrong padding", "conv2d_2", "spatial border"),
+        ("weight packing", "1.conv", "conv2d", "few channels"),
+        ("dropped bias", "1.conv", "conv2d", "wrong offset"),
+        ("dropped clamp", "1.act", "relu", "missing clamp"),
+        ("wrong padding", "1.conv", "conv2d", "spatial border"),
     ],
 )
-def test_a_fault_of_the_backend_ends_at_its_layer(model, fault, node, cause):
-    diagnosis = inspector.locate(model, X, on=faulty(plain, FAULTS[fault][1], node))
-    assert diagnosis.culprits["layers"].tolist() == [["1.conv", "1.norm", "1.act"]]
+def test_a_fault_of_the_backend_ends_at_its_layer_and_no_neighbour(model, fault, module, op, cause):
+    diagnosis = inspector.locate(model, X, on=faulty(plain, FAULTS[fault][1], module))
+    assert diagnosis.culprits["layers"].tolist() == [[module]]
     finding = diagnosis.findings.iloc[0]
-    assert finding[["stage", "op", "module", "cause"]].tolist() == ["kernel", "aten.conv2d.default", "1.conv", cause]
+    assert finding[["stage", "op", "module", "cause"]].tolist() == ["kernel", f"aten.{op}.default", module, cause]
     assert finding["source"].endswith(f"test_locate.py:{Block.forward.__code__.co_firstlineno + 1}")
 
 
@@ -114,17 +111,6 @@ def test_without_taps_no_one_layer_is_blamed(model, tmp_path, command):
     assert finding.remedy == "narrow it down with inspector.locate(model, inputs, on=target)"
     assert "delegate of 23 layers" in command("errors", tmp_path)[1]
     assert "delegate of 23 layers" in command("show", tmp_path, 0)[1]
-
-
-def test_an_export_that_is_not_the_model_is_found_in_any_run():
-    def counting(self, x):
-        self.count += 1
-        return self.layer(x) * self.count
-
-    model = Calls(counting)
-    findings = inspector.locate(model, [ROWS, ROWS], on=eager()).findings
-    assert findings[["stage", "run", "cause"]].values.tolist() == [["export", 1, "stored outputs"]]
-    assert model.count == 0
 
 
 def test_the_model_and_the_inputs_are_left_as_they_were():
@@ -181,7 +167,7 @@ class TestPrecision:
 class TestBadInput:
     def test_a_model_that_cannot_be_exported(self):
         with pytest.raises(InspectorError, match=r"(?s)cannot export the model: .*data-dependent.*submodule"):
-            inspector.locate(Calls(lambda self, x: x if x.sum() > 0 else -x), ROWS, on=eager())
+            inspector.locate(Calls(lambda self, x: x if x.sum() > 0 else -x), ROWS, on=plain)
 
     @pytest.mark.parametrize(
         ("target", "message"),
@@ -203,7 +189,8 @@ class TestBadInput:
         assert "IndexError" in findings["evidence"][0]
 
     def test_an_output_of_another_shape_is_not_healthy(self, model):
-        assert inspector.locate(model, X, on=lambda program: lambda x: [x] * 40).verdict != "healthy"
+        findings = inspector.locate(model, X, on=lambda program: lambda x: [x] * 40).findings
+        assert set(findings["cause"]) == {"wrong shape"}
 
     def test_a_missing_runtime_or_device(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "onnxruntime", None)
@@ -258,25 +245,6 @@ class TestFolder:
             assert (found[0], text in found[1]) == (status, True), (arguments, found)
         result = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path / "repro", capture_output=True)
         assert b"1 failed, 1 passed" in result.stdout
-
-    def test_the_stored_sample_of_its_format_opens(self):
-        findings = inspector.load(DATA / "stored" / "capture_2").diagnose().findings
-        assert findings[["module", "cause"]].values.tolist() == [["2", "wrong scale"]]
-
-    @pytest.mark.parametrize(
-        ("change", "message"),
-        [({"version": 3}, "update inspector"), ({"logged": [-99]}, "damaged"), ({"taps": "x"}, "model.graph")],
-    )
-    def test_a_damaged_manifest(self, model, tmp_path, command, change, message):
-        inspector.capture(model, X, tmp_path, on=eager())
-        with zipfile.ZipFile(tmp_path / "model.graph") as archive:
-            members = {name: archive.read(name) for name in archive.namelist()}
-        members["inspector_capture"] = json.dumps(json.loads(members["inspector_capture"]) | change)
-        with zipfile.ZipFile(tmp_path / "model.graph", "w") as archive:
-            for name, content in members.items():
-                archive.writestr(name, content)
-        status, _, error = command("diagnose", tmp_path)
-        assert (status, message in error) == (2, True), error
 
 
 class TestCommand:

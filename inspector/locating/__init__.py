@@ -1,0 +1,1 @@
+"""The search for the layer at which a model goes wrong on a target."""

@@ -1,0 +1,76 @@
+"""`locate`: puts a model on a target, searches it, and keeps the captures."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from inspector.accuracy.diagnosis.findings import Findings
+from inspector.accuracy.judging.policy import Allowed, Policy, Precision
+from inspector.dump import Dump
+from inspector.exceptions import public, worded
+from inspector.locating.search import Search
+from inspector.models.deploying import AnyModel, deploy, quiet_export
+from inspector.models.running import TIMEOUT, Pace
+from inspector.progress import counter
+from inspector.results import Diagnosis
+from inspector.runtimes.captures.capture import Capture
+from inspector.runtimes.captures.writing import SearchFolder
+from inspector.targets.runner import Target
+
+
+@public
+def locate(
+    model: AnyModel,
+    inputs: Any,
+    *,
+    on: Target,
+    folder: str | os.PathLike[str] | None = None,
+    allowed: Allowed = None,
+    precision: Precision = None,
+    timeout: float = TIMEOUT,
+) -> Diagnosis:
+    """Finds the layer at which a model goes wrong on a target, also inside a delegate. The model is left as it is.
+
+    Args:
+        model: a module, quantized or not, or an ExportedProgram.
+        inputs: a tensor, a tuple of arguments, a dictionary of keywords, or a pair of those two; or a list with one of
+            those a run.
+        on: one of `inspector.targets`, or any function from an ExportedProgram to a function of the inputs.
+        folder: where to keep the captures, one subfolder each, in place of those of an earlier search.
+        allowed, precision: as for `Dump.diagnose`.
+        timeout: the seconds that the target may take to compile the model, and to make each run.
+    """
+    return Diagnosis(*located(model, inputs, on, folder, allowed, precision, timeout))
+
+
+@quiet_export()
+def located(
+    model: AnyModel,
+    inputs: Any,
+    target: Target,
+    folder: str | os.PathLike[str] | None,
+    allowed: Allowed,
+    precision: Precision,
+    timeout: float,
+) -> tuple[Findings, Dump]:
+    # What is wrong with the options is said before any work is done.
+    pace, _ = Pace(timeout), Policy.stated(allowed, precision)
+    kept = None if folder is None else SearchFolder(Path(folder).expanduser())
+    captures: list[Capture] = []
+    with counter("locating", "capture") as count:
+
+        def made(capture: Capture) -> None:
+            count()
+            if kept:
+                captures.append(capture)
+
+        found = Search(deploy(model, inputs, target, pace), pace, allowed, precision, made).run()
+    findings, notes = found.best.findings, found.notes
+    if kept:
+        saved = kept.save(captures, found.best.capture)
+        notes.append(f"The capture that was diagnosed is in {saved}.")
+    rows = findings.rows
+    if hint := worded(", from the diagnosis's dump", "" if kept else ", from the capture that --output keeps"):
+        rows = rows.assign(remedy=rows["remedy"].mask(rows["points_to_repro"], rows["remedy"].astype(str) + hint))
+    return replace(findings, notes=[*findings.notes, *notes], rows=rows), Dump(found.best.session)

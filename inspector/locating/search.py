@@ -1,0 +1,184 @@
+"""Captures a model with more and more telling taps, until each fault is pinned to one module or one fused group.
+
+The plain run comes first, and has the last word: a capture takes its place only if it shows the fault too.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from inspector.accuracy.judging.policy import Allowed, Precision
+from inspector.ir.graph import Graph
+from inspector.locating.step import TIGHT, Outcome, Step
+from inspector.locating.taps import inner_taps, layer_taps, module_borders
+from inspector.models.model import Deployment
+from inspector.models.running import Pace, TargetError, capture_with_taps
+from inspector.runtimes.captures.capture import Capture
+
+# Each capture costs a lowering, so a search for a fused group ends after so many.
+_MOST_CAPTURES = 24
+
+
+@dataclass(frozen=True)
+class Located:
+    best: Step  # the most telling capture
+    notes: list[str]
+
+
+class Search:
+    def __init__(
+        self,
+        deployment: Deployment,
+        pace: Pace,
+        allowed: Allowed,
+        precision: Precision,
+        made: Callable[[Capture], None],
+    ) -> None:
+        """`made` is told of each capture."""
+        self._deployment, self._pace, self._policy, self._made = deployment, pace, (allowed, precision), made
+        self._graph = deployment.model.graph if deployment.model else Graph()
+        self._layers = layer_taps(self._graph)
+        self._has_graph_precision = False
+        self._count = 0
+        self._notes: list[str] = []
+        self._refusals: list[str] = []
+
+    def run(self) -> Located:
+        best = plain = self._step(self._deployment.first, ())
+        if not plain.failure and not plain.leaves_no_doubt:
+            plain, best = self._by_taps(plain)
+            is_open = best is plain or best.outcome is Outcome.UNJUDGED
+            if is_open and plain.outcome is not Outcome.CLEAR:
+                best = self._by_modules(plain) or best
+        if best is plain and self._count > 1 + len(self._refusals) and not _is_pinned(plain):
+            self._notes.append("The fault vanishes with every set of taps that was tried, so it was not narrowed.")
+        if self._refusals:
+            self._notes.append(f"Some taps could not be used, because {self._refusals[0]}.")
+        return Located(best, self._notes)
+
+    def _by_taps(self, plain: Step) -> tuple[Step, Step]:
+        """Returns the plain run, judged by what the taps showed of the target's precision, and the best capture."""
+        if not self._layers:
+            return plain, self._split(plain)
+        tapped = self._tapped(self._layers)
+        if tapped and tapped.is_full_precision:
+            # The backend could have computed in a narrow type, and does not. So no other capture gets that excuse.
+            self._has_graph_precision = True
+            plain = replace(plain, capture=replace(plain.capture, has_graph_precision=True))
+        change = tapped.distance_from(plain) if tapped else 0.0
+
+        if tapped and tapped.outcome is Outcome.FOUND:
+            return plain, self._split(self._noting_change(tapped, change))
+        taps_may_hide_a_fault = tapped is None or change > 0 or plain.outcome is Outcome.FOUND
+        if taps_may_hide_a_fault and (found := self._with_fewer_taps(plain)):
+            best = self._split(found)
+            if tapped and best is not plain:
+                self._notes.append("The fault vanishes with a tap between these layers, so it needs them to be fused.")
+            return plain, best
+        if tapped and _speaks_for(tapped, plain):
+            return plain, self._noting_change(tapped, change)
+        return plain, plain
+
+    def _noting_change(self, tapped: Step, change: float) -> Step:
+        if change > TIGHT:
+            self._notes.append(f"Taps change what the target computes: an output moves by {change:.2g}.")
+        return tapped
+
+    def _with_fewer_taps(self, plain: Step) -> Step | None:
+        """A fault may need layers to be fused, which a tap between them prevents; or the target may refuse a tap.
+
+        Any two neighbours stay together with one of the two sets of every second tap.
+        """
+        for taps in (self._layers[::2], self._layers[1::2]):
+            if step := self._showing_a_fault(taps):
+                return self._bisected(step)
+        # If the plain run had no export, it may be the export that loses the fault. Then modules tell sooner.
+        if plain.outcome is Outcome.FOUND and self._deployment.by_modules is None:
+            return self._bisected(plain)
+        return None
+
+    def _bisected(self, best: Step) -> Step:
+        """Taps ever smaller parts of the first faulty group, and keeps each part with which the fault stays."""
+        untapped = self._untapped(best)
+        size = len(untapped) // 2
+        while size and self._count < _MOST_CAPTURES:
+            parts = (untapped[start : start + size] for start in range(0, len(untapped), size))
+            steps = (self._showing_a_fault(best.taps.union(part)) for part in parts)
+            if step := next(filter(None, steps), None):
+                best, untapped = step, self._untapped(step)
+                size = len(untapped) // 2
+            else:
+                size //= 2
+        return best
+
+    def _untapped(self, step: Step) -> list[str]:
+        suspects = step.groups[0].values - step.taps if step.groups else frozenset()
+        return [name for name in self._layers if name in suspects]
+
+    def _split(self, best: Step) -> Step:
+        """Taps inside each faulty group that spans modules, so that a sound neighbour is not named with the culprit.
+
+        If the faults do not stay, a group of many modules is parted at one border at a time, for as long as they do.
+        """
+        suspects = {name for group in best.groups if group.modules > 1 for name in group.values}
+        inner = set(inner_taps(self._graph, suspects)) - best.taps - set(self._layers)
+        if not inner:
+            return best
+        if (step := self._showing_a_fault(best.taps | inner)) and _has_the_faults_of(step, best):
+            return step
+        for name in reversed(module_borders(self._graph, inner)):
+            if any(name in group.values and not group.is_pinned for group in best.groups):
+                step = self._showing_a_fault(best.taps | {name})
+                best = step if step and _has_the_faults_of(step, best) else best
+        return best
+
+    def _by_modules(self, plain: Step) -> Step | None:
+        for capture in self._deployment.by_modules() if self._deployment.by_modules else ():
+            step = self._usable(self._step(capture, ()))
+            if step and (step.outcome is Outcome.FOUND or _speaks_for(step, plain)):
+                return step
+        return None
+
+    def _showing_a_fault(self, taps: Collection[str]) -> Step | None:
+        if self._count >= _MOST_CAPTURES or not taps:
+            return None
+        step = self._tapped(taps)
+        return step if step and step.outcome is Outcome.FOUND else None
+
+    def _tapped(self, taps: Collection[str]) -> Step | None:
+        """None if the target cannot compile or run the program with these taps."""
+        assert self._deployment.model is not None
+        try:
+            capture = capture_with_taps(self._deployment.model, self._deployment.target, taps, self._pace)
+        except TargetError as error:
+            self._count += 1
+            self._refusals.append(error.reason)
+            return None
+        return self._usable(self._step(capture, taps))
+
+    def _usable(self, step: Step) -> Step | None:
+        if step.failure:
+            self._refusals.append(step.failure)
+            return None
+        return step
+
+    def _step(self, capture: Capture, taps: Collection[str]) -> Step:
+        capture = replace(capture, has_graph_precision=capture.has_graph_precision or self._has_graph_precision)
+        self._count += 1
+        self._made(capture)
+        return Step(capture, frozenset(taps), *self._policy)
+
+
+def _speaks_for(step: Step, plain: Step) -> bool:
+    """Whether a capture with no fault may stand for the plain run."""
+    if plain.outcome is Outcome.UNJUDGED:
+        # What is left unchecked is not cleared by a run that gave other outputs. Random ones need no check.
+        return not plain.findings.gaps or step.distance_from(plain) <= TIGHT
+    return plain.outcome is Outcome.CLEAR
+
+
+def _has_the_faults_of(step: Step, earlier: Step) -> bool:
+    return all(any(not new.values.isdisjoint(old.values) for new in step.groups) for old in earlier.groups)
+
+
+def _is_pinned(step: Step) -> bool:
+    return step.outcome is not Outcome.FOUND or (bool(step.groups) and all(group.modules == 1 for group in step.groups))

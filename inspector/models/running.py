@@ -1,0 +1,192 @@
+"""Runs a model's program on a target, and gathers what comes back into a capture."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from inspector.backends.in_process import UNNAMED
+from inspector.comparing.trees import to_tensor
+from inspector.exceptions import InspectorError, option
+from inspector.ir.finding import FAILURE, Finding, Place, raised
+from inspector.ir.graph import Graph, Values, references
+from inspector.ir.trace import StoredTensor
+from inspector.models.model import Model, Program
+from inspector.models.time_limit import TimeIsUp, time_limit
+from inspector.numerics.metrics import identical
+from inspector.numerics.names import dtype_name
+from inspector.progress import progress
+from inspector.render.text import reason
+from inspector.runtimes.captures.capture import Capture, CapturedRun
+from inspector.targets.runner import Target
+
+T = TypeVar("T")
+
+TIMEOUT = 1200.0  # seconds. Lowering a model of a few hundred million weights takes minutes.
+
+
+@dataclass(frozen=True)
+class Pace:
+    """In seconds."""
+
+    timeout: float = TIMEOUT  # for the target to take the model, and for each run
+    pause: float = 0  # before each run
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
+            raise InspectorError(f"timeout is {self.timeout!r}; give seconds above 0, or math.inf for no limit")
+        if not 0 <= self.pause < math.inf:
+            raise InspectorError(f"pause is {self.pause}; give seconds from 0 up, such as 0.1")
+
+
+class TargetError(InspectorError):
+    """The target cannot take one program. It may take another."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(f"{reason}. {remedy}")
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Returned:
+    """What one run on a target gave."""
+
+    outputs: list[torch.Tensor]
+    values: Values  # of the graph, besides its results
+    nanoseconds: int
+    unchecked: tuple[str, ...] = ()
+
+
+def capture_with_taps(model: Model, target: Target, taps: Collection[str], pace: Pace) -> Capture:
+    program = model.with_taps(taps)
+    return capture_program(model, program, prepare(target, program, pace), pace)
+
+
+def prepare(target: Target, program: Program, pace: Pace) -> Callable[..., Any]:
+    """Returns the target's function. If the target hangs, that is a function whose first run does."""
+    try:
+        with own_random_state(), time_limit(pace.timeout):
+            function = target(program.content)
+    except TimeIsUp:
+        return _out_of_time
+    except InspectorError:
+        raise
+    except Exception as error:  # a compiler raises every kind
+        remedy = "Try the submodule that you suspect, or other options for the target"
+        raise TargetError(f"the target cannot take the model: {reason(error)}", remedy) from error
+    if not callable(function):
+        raise InspectorError(
+            f"the target returned a {type(function).__name__}; it must return a function of the inputs"
+        )
+    return function
+
+
+def _out_of_time(*arguments: Any, **keywords: Any) -> Any:
+    raise TimeIsUp
+
+
+def capture_program(model: Model, program: Program, function: Callable[..., Any], pace: Pace) -> Capture:
+    runs = attempt_runs(partial(_run_program, model, program, function), len(model.calls), pace)
+    capture = capture_of(model, program.graph, str(getattr(function, "backend", UNNAMED.name)), runs)
+    files = function.files() if hasattr(function, "files") else {}
+    return replace(capture, taps=len(program.taps), files=files)
+
+
+def attempt_runs(run: Callable[[int], T], count: int, pace: Pace) -> list[T | Finding]:
+    """Makes each run in turn. One that raises gives a finding. So does one that hangs, and it is the last."""
+    results: list[T | Finding] = []
+    with torch.no_grad(), own_random_state():
+        for number in progress(range(count), "capturing", "run"):
+            time.sleep(pace.pause)
+            try:
+                with time_limit(pace.timeout):
+                    results.append(run(number))
+            except TimeIsUp:
+                evidence = f"the target gave no result in {pace.timeout:g} s, and was stopped"
+                remedy = f"if it is only slow, give it longer with {option('timeout')}; else try the submodules in turn"
+                return [*results[:number], Finding(FAILURE, Place(), "time limit", evidence, remedy)]
+            except InspectorError:
+                raise
+            except Exception as error:  # a runtime raises every kind
+                results.append(raised(reason(error)))
+    return results
+
+
+@contextmanager
+def own_random_state() -> Iterator[None]:
+    """What is drawn within the block leaves torch's generators as they were. So all runs of a model draw alike."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    with torch.random.fork_rng(devices=devices):
+        yield
+
+
+def capture_of(model: Model, graph: Graph, backend: str, runs: list[Returned | Finding]) -> Capture:
+    captured = []
+    for number, run in enumerate(runs):
+        finished = CapturedRun(graph, failure=run) if isinstance(run, Finding) else captured_run(graph, run)
+        captured.append(replace(finished, findings=model.findings.get(number, ())))
+    tensors = model.tensors
+    return Capture(
+        backend,
+        captured,
+        lambda: tensors,
+        is_converted=model.is_converted,
+        has_graph_precision=model.is_converted,
+        notes=model.notes,
+    )
+
+
+def captured_run(graph: Graph, returned: Returned) -> CapturedRun:
+    outputs = [_stored(output) for output in returned.outputs]
+    found = {name: _stored(value) for name, value in returned.values.items()}
+    found |= reversed(list(zip(references(list(graph.results)), outputs, strict=True)))  # of two copies, the first
+    values = {name: found[name] for node in graph.nodes for name in node.outputs if name in found}
+    return CapturedRun(graph, values, outputs, returned.nanoseconds, unchecked=returned.unchecked)
+
+
+def on_host(value: Any) -> torch.Tensor:
+    """Returns a copy that nothing else can write to, of a tensor, an array or a number."""
+    tensor = to_tensor(value, "a result")
+    if tensor is None:
+        raise InspectorError(f"a result is a {type(value).__name__}; the target must return tensors or arrays")
+    return tensor.as_subclass(torch.Tensor).to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _stored(tensor: torch.Tensor) -> StoredTensor:
+    return StoredTensor(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.clone)
+
+
+def _run_program(model: Model, program: Program, function: Callable[..., Any], run: int) -> Returned:
+    call = model.calls[run].copy()
+    start = time.perf_counter_ns()
+    returned = call.of(function)
+    nanoseconds = getattr(function, "nanoseconds", None) or time.perf_counter_ns() - start
+    results = [on_host(leaf) for leaf in tree_leaves(returned) if leaf is not None]
+
+    graph = program.graph
+    extra = len(results) - len(graph.results) - len(program.taps)
+    if extra < 0:
+        raise TargetError(
+            f"the target returned {len(results)} tensors, and the program has {len(results) - extra} outputs",
+            "Run the very program that it gets, and return all its outputs in order",
+        )
+    first_tap = extra + len(graph.results)
+    values = dict(zip(program.taps, results[first_tap:], strict=True))
+
+    # A runtime either writes to the caller's tensors, or returns what it wrote before its outputs.
+    written, unchecked = model.written_inputs(call), []
+    if written and extra == len(written):
+        written = dict(zip(written, results, strict=False))
+    for name, tensor in written.items():
+        is_untouched = not extra and identical(tensor.cpu(), model.tensors.inputs[run][name])
+        if is_untouched and not hasattr(function, "backend"):
+            unchecked.append(f"the model writes to its input {name}, and the target neither does nor returns it")
+        else:
+            values[graph.writes[name]] = on_host(tensor)
+    return Returned(results[extra:first_tap], values, nanoseconds, tuple(unchecked))

@@ -1,0 +1,200 @@
+"""Finds where a graph stops being the user's model: in the export, or in a quantizer's passes."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from inspector.accuracy.stages.precision import most_rounding
+from inspector.ir.finding import EXPORT, PRECISION, Finding, Place
+from inspector.ir.graph import HALF_TYPES, Graph, Node, Origin, Values, outside_inputs, references
+from inspector.ir.op_info import DEQUANTIZE
+from inspector.models.model import Model
+from inspector.models.running import own_random_state
+from inspector.models.torch.eager import EagerModel, copy_module, results_of
+from inspector.models.torch.passages import Passage, Passages, submodules, watch
+from inspector.numerics.magnitudes import finite_norm
+from inspector.numerics.metrics import relative_error
+from inspector.quantization.against_float import counterparts
+from inspector.replay.interpreter import replay, resolve
+
+# Both sides run on torch's own kernels, so they differ only where a fused or fast path rounds in another order.
+_SAME_IN_FLOAT32 = 1e-4
+# Quantization is meant to lose something. Sound int8 recipes lose a few percent.
+_SPOILT = 0.1
+
+Findings = dict[int, tuple[Finding, ...]]  # by run
+
+
+def export_findings(model: Model, eager: EagerModel) -> Findings:
+    """Holds each run of the graph against the eager model's. The place is that of the first run that differs."""
+    findings: Findings = {}
+    place = None
+    for run, (start, results) in enumerate(_replays(model)):
+        error = _largest_error(results, eager.outputs[run])
+        if error > _tolerance(model.graph):
+            place = place or _module_that_departs(model.graph, start, eager, run)
+            evidence = (
+                f"the exported graph first departs from the model here, and an output differs {_by(error)}. "
+                "Both ran in plain PyTorch, so the target is not to blame"
+            )
+            remedy = (
+                "look here for what export cannot follow: state that is no buffer, a Python or NumPy value that "
+                "changes, or code that asks whether it is being exported"
+            )
+            findings[run] = (Finding(EXPORT, place, "tracing", evidence, remedy),)
+    return findings
+
+
+def quantizer_findings(floating: Model, prepared: fx.GraphModule, quantized: Model) -> Findings:
+    """Holds the quantizer's two graphs against the float one, in each run until one differs."""
+    runs = zip(floating.calls, _replays(floating), _replays(quantized), strict=True)
+    for run, (call, (start, expected), (quantized_start, results)) in enumerate(runs):
+        before = copy.deepcopy(prepared) if floating.graph.state else prepared
+        with torch.no_grad(), own_random_state():
+            error = _largest_error(results_of(prepared, call.copy()), expected)
+            if error > _tolerance(floating.graph):
+                values = _module_values(before, call.copy().tree)
+                return {run: (_changed_by_prepare(floating.graph, start, values, error),)}
+        continuous = [result if _is_float(result) else None for result in results]
+        if (error := _largest_error(continuous, expected)) > _SPOILT:
+            return {run: (_lost_in_quantizing(floating.graph, start, quantized.graph, quantized_start, error),)}
+    return {}
+
+
+def _replays(model: Model) -> Iterator[tuple[Values, list[Any]]]:
+    """For each run, what the graph starts from and what it returns."""
+    graph, state = model.graph, Values()
+    for inputs in model.tensors.inputs:
+        start = model.tensors.weights | state | inputs
+        final = replay(graph, start)
+        yield start, [resolve(result, final) for result in graph.results]
+        state = {buffer: final[value] for buffer, value in graph.state.items()}
+
+
+def _all_values(graph: Graph, start: Values) -> Values:
+    return replay(graph, start, keep=graph.producers.keys())
+
+
+def _tolerance(graph: Graph) -> float:
+    return _SAME_IN_FLOAT32 if graph.dtypes.isdisjoint(HALF_TYPES) else most_rounding(graph.dtypes)
+
+
+def _largest_error(actual: list[Any], expected: list[Any]) -> float:
+    """A result that could not be replayed has no error here. The diagnosis lists it as not checked."""
+    if len(actual) != len(expected):
+        return math.inf
+    return max(map(relative_error, actual, expected), default=0.0)
+
+
+def _by(error: float) -> str:
+    return f"by {error:.3g}" if math.isfinite(error) else "wholly"
+
+
+def _is_float(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point()
+
+
+class _Pool:
+    """Says whether a tensor is among some others, to within rounding. Two forms of a model share no names."""
+
+    def __init__(self, values: Iterable[Any], tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._by_shape: dict[torch.Size, list[tuple[float, torch.Tensor]]] = {}
+        for value in filter(torch.is_tensor, values):
+            self._by_shape.setdefault(value.shape, []).append((finite_norm(value.double()), value))
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        tensor = tensor.detach().cpu()
+        size, alike = finite_norm(tensor.double()), self._by_shape.get(tensor.shape, ())
+        near = (other for norm, other in alike if abs(norm - size) <= self._tolerance * size)
+        return any(relative_error(other.cpu(), tensor) <= self._tolerance for other in near)
+
+
+def _module_that_departs(graph: Graph, start: Values, eager: EagerModel, run: int) -> Place:
+    """Runs the eager model, and finds the first tensor between its modules that the graph does not compute."""
+    pool = _Pool(_all_values(graph, start).values(), _tolerance(graph))
+    passages, departures = Passages(), list[str]()
+    seen: list[tuple[Passage, list[torch.Tensor]]] = []
+
+    def visit(path: str, is_leaving: bool, tensors: list[torch.Tensor]) -> None:
+        passage, running = passages.next(path, is_leaving)
+        seen.append((passage, [tensor.clone() for tensor in tensors]))
+        if not all(tensor in pool for tensor in tensors):
+            # What has no node in the graph was left out by the module that should have called it.
+            while running and running not in graph.modules:
+                running = running.rpartition(".")[0]
+            departures.append(running)
+
+    module = copy_module(eager.module)
+    with torch.no_grad(), own_random_state():
+        for call in eager.calls[:run]:
+            call.copy().of(module)
+        watch(module, submodules(module), visit)
+        eager.calls[run].copy().of(module)
+    path = departures[0] if departures else ""
+    own = [node for node in graph.nodes if node.origin.module == path]
+    if not own:
+        return Place(origin=Origin(path))
+    eager_pool = _Pool([tensor for _, tensors in seen for tensor in tensors], _tolerance(graph))
+    values = _all_values(graph, start)
+    handed_on = [node for node in own if any(user.origin.module != path for user in graph.users(node))]
+    differing = (node for node in handed_on if _lacks(eager_pool, values.get(node.outputs[0])))
+    return Place.of(next(differing, own[-1]), [])
+
+
+def _lacks(pool: _Pool, value: Any) -> bool:
+    return torch.is_tensor(value) and value not in pool
+
+
+def _module_values(module: fx.GraphModule, tree: Any) -> list[Any]:
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
+    arguments, keywords = tree
+    interpreter.run(*arguments, *keywords.values())
+    return list(interpreter.env.values())
+
+
+def _changed_by_prepare(graph: Graph, start: Values, prepared_values: list[Any], error: float) -> Finding:
+    """Goes back from the outputs through the values that the prepared graph lacks. A sound fold loses some too, but
+    what follows from those is there again."""
+    pool, values = _Pool(prepared_values, _tolerance(graph)), _all_values(graph, start)
+    lacking: set[Node] = set()
+    pending = list(references(list(graph.results)))
+    while pending:
+        node = graph.producers.get(name := pending.pop())
+        if node and node not in lacking and _lacks(pool, values[name]):
+            lacking.add(node)
+            pending += node.inputs
+    first = min(lacking, key=graph.order.__getitem__, default=None)
+    evidence = (
+        f"prepare_pt2e changes the model from here on, before anything is rounded: an output differs {_by(error)}"
+    )
+    remedy = "write this part another way, or fold its batch norm yourself, and report it to the quantizer's authors"
+    return Finding(EXPORT, Place.of(first, []), "quantizer pass", evidence, remedy)
+
+
+def _lost_in_quantizing(floating: Graph, float_start: Values, graph: Graph, start: Values, error: float) -> Finding:
+    """The place is where the quantized graph's distance from the float one grows most."""
+    expected, actual = _all_values(floating, float_start), _all_values(graph, start)
+    partners = counterparts(graph, floating)
+    for node in graph.nodes:
+        if node.info.quantizer_role == DEQUANTIZE and (quantizer := graph.producers.get(node.inputs[0])):
+            partners.setdefault(node.outputs[0], partners.get(quantizer.inputs[0], ""))
+    errors = {
+        name: relative_error(actual[name], expected[partner])
+        for name, partner in partners.items()
+        if name in graph.producers and partner in expected and _is_float(actual.get(name))
+    }
+
+    def before(name: str) -> float:
+        read = outside_inputs(graph.upstream([name], stop=errors))
+        return max((errors.get(source, 0.0) for source in read), default=0.0)
+
+    worst = max(errors, key=lambda name: min(errors[name], 1) - min(before(name), 1), default=None)
+    growth = f". The error grows most here, from {before(worst):.3g} to {errors[worst]:.3g}" if worst else ""
+    evidence = f"quantization alone moves an output from the float model's {_by(error)}{growth}"
+    remedy = "rank the quantizers with quantization() on the diagnosis's dump, and change the recipe as it suggests"
+    return Finding(PRECISION, Place.of(graph.producers.get(worst or ""), []), "quantization", evidence, remedy)

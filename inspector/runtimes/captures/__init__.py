@@ -1,0 +1,1 @@
+"""The runs that we make ourselves on a target: in memory, and saved in a folder."""

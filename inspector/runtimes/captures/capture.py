@@ -1,0 +1,44 @@
+"""What a model gave on a target, beside all that is needed to judge it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from inspector.io.source import Source
+from inspector.ir.finding import Finding
+from inspector.ir.graph import Graph, Values
+from inspector.ir.trace import StoredTensor
+
+
+@dataclass(frozen=True)
+class CapturedRun:
+    graph: Graph
+    values: dict[str, StoredTensor] = field(default_factory=dict)  # the target's, by their names, in graph order
+    outputs: list[StoredTensor] = field(default_factory=list)  # the target's too: the graph's results
+    nanoseconds: int = 0
+    failure: Finding | None = None  # why it did not finish
+    # These three are as in a Trace.
+    findings: tuple[Finding, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    bounds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelTensors:
+    """The tensors that owe nothing to the target."""
+
+    weights: Values
+    inputs: list[Values]  # by run
+    expected: list[list[Any]]  # by run, the outputs of the user's own model; empty if there was only a graph
+
+
+@dataclass(frozen=True)
+class Capture:
+    backend: str
+    runs: list[CapturedRun]
+    tensors: Callable[[], ModelTensors]  # a saved capture reads them only when they are needed
+    taps: int = 0
+    is_converted: bool = False  # the graph is that of the user's model in another float type
+    has_graph_precision: bool = False  # the target is known to compute in the graph's types, and in none narrower
+    notes: tuple[str, ...] = ()
+    files: dict[str, Source] = field(default_factory=dict)  # the target's own, such as model.pte, by their names

@@ -1,0 +1,112 @@
+"""Opens a saved capture. Tensors are read, and torch is imported, only when a question needs them."""
+
+import hashlib
+import json
+import re
+import zlib
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from inspector.exceptions import InspectorError
+from inspector.io.members import ZipMembers
+from inspector.io.source import Source
+from inspector.ir.finding import Finding, Place
+from inspector.ir.graph import Values
+from inspector.ir.trace import StoredTensor
+from inspector.runtimes.captures import layout
+from inspector.runtimes.captures.capture import Capture, CapturedRun, ModelTensors
+from inspector.runtimes.captures.graph_json import graph_from_json, origin_from_json, text_or_none
+from inspector.runtimes.captures.logged import LoggedRun, logged_runs
+from inspector.runtimes.captures.second_format import read_second_format
+from inspector.runtimes.executorch.etdump.events import Events
+
+Json = dict[str, Any]
+
+
+def read_capture(graph_file: Source, events: Events, dump: Source, buffer: Source | None, inputs: Any) -> Capture:
+    """Only the second format needs the `inputs`. Later ones have their own copy."""
+    members = ZipMembers(graph_file, "capture again")
+    try:
+        manifest = json.loads(members.read(layout.MANIFEST))
+        if manifest["version"] == 2:
+            return read_second_format(manifest, graph_file, logged_runs(events, buffer), inputs)
+        if manifest["version"] != layout.VERSION:
+            raise InspectorError(f"{graph_file.name}: a capture in format {manifest['version']!r}; update inspector")
+        if zlib.crc32(dump.map()) != manifest["checksums"]["dump"]:
+            raise InspectorError(f"{graph_file.name}: is of another capture than {dump.name}; keep its files together")
+        check_buffer = cache(partial(_check_buffer, buffer, manifest["checksums"]["buffer"]))
+        return _capture(manifest, logged_runs(events, buffer, check_buffer), members)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        raise InspectorError(f"{graph_file.name}: damaged ({type(error).__name__}: {error}); capture again") from None
+
+
+def _capture(manifest: Json, logged: list[LoggedRun], members: ZipMembers) -> Capture:
+    graphs = [graph_from_json(graph) for graph in manifest["graphs"]]
+    runs = []
+    for stored, run in zip(manifest["runs"], logged, strict=True):
+        graph = graphs[stored["graph"]]
+        values: dict[str, StoredTensor] = dict(zip(stored["values"], run.values, strict=True))
+        if unknown := values.keys() - (graph.producers.keys() & graph.specs.keys()):
+            raise ValueError(f"its graph makes no tensor {min(unknown)}")
+        failure = _finding(stored["failure"]) if stored["failure"] else None
+        findings, unchecked = tuple(map(_finding, stored["findings"])), tuple(map(str, stored["unchecked"]))
+        bounds = {name: float(bound) for name, bound in stored["bounds"].items()}
+        runs.append(CapturedRun(graph, values, run.outputs, run.nanoseconds, failure, findings, unchecked, bounds))
+    key, sibling = manifest["weights"]
+    return Capture(
+        str(manifest["backend"]),
+        runs,
+        cache(partial(_tensors, members, cache(partial(_with_weights, members, key, sibling)), runs)),
+        int(manifest["taps"]),
+        bool(manifest["is_converted"]),
+        bool(manifest["has_graph_precision"]),
+        tuple(map(str, manifest["notes"])),
+    )
+
+
+def _finding(stored: list[Any]) -> Finding:
+    stage, (_, node, op, origin), cause, evidence, remedy, *_ = stored
+    place = Place(None, text_or_none(node), text_or_none(op), origin_from_json(origin))
+    return Finding(str(stage), place, str(cause), str(evidence), str(remedy))
+
+
+def _check_buffer(buffer: Source | None, digest: str) -> None:
+    if buffer is not None:
+        with buffer.open() as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
+                raise InspectorError(f"{buffer.name}: is cut short, or of another capture; copy its files together")
+
+
+def _with_weights(members: ZipMembers, key: Any, sibling: Any) -> ZipMembers:
+    """Returns the file that has the capture's weights: its own, or that of the capture that its search diagnosed."""
+    if sibling is None:
+        return members
+    path = Path(members.source.name).absolute().parents[1] / str(sibling) / layout.GRAPH
+    if re.fullmatch(layout.SEARCH_STEP, str(sibling)) and path.is_file():
+        other = ZipMembers(Source.at(path, "record"), "capture again")
+        if json.dumps(key).encode() in other.read(layout.MANIFEST):
+            return other
+    raise InspectorError(
+        f"{members.source.name}: a search stores its weights once, and this capture's are in {sibling}; "
+        "put that folder, from the same search, beside this one"
+    )
+
+
+def _tensors(members: ZipMembers, with_weights: Callable[[], ZipMembers], runs: list[CapturedRun]) -> ModelTensors:
+    import torch
+
+    weights: Values = with_weights().tensors(layout.WEIGHTS)
+    stored = members.copied_tensors(layout.RUN_TENSORS)
+    try:
+        tensors = ModelTensors(dict(weights), [dict(inputs) for inputs in stored["inputs"]], list(stored["expected"]))
+        for run, inputs in zip(runs, tensors.inputs[: len(runs)], strict=True):
+            if (
+                not all(torch.is_tensor(weights[name]) for name in run.graph.weights)
+                or run.graph.inputs - inputs.keys()
+            ):
+                raise ValueError("a weight or an input is missing")
+    except (ValueError, LookupError, TypeError) as error:
+        raise InspectorError(f"{members.source.name}: damaged ({error}); capture again") from None
+    return tensors

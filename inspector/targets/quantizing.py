@@ -1,0 +1,87 @@
+"""Puts PT2E quantization in front of a target."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.utils._pytree import tree_leaves
+
+from inspector.exceptions import InspectorError
+from inspector.render.text import reason
+from inspector.targets.calls import as_calls
+from inspector.targets.runner import Target, optional_module
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The steps from a float program to what the runtime got."""
+
+    prepared: torch.fx.GraphModule  # with observers, which round nothing, so it must still be the float model
+    program: ExportedProgram
+    target: Target  # which takes the quantized program
+
+
+class QuantizedRunner:
+    """The target's function, with all its attributes, and how its program was made."""
+
+    def __init__(self, function: Callable[..., Any], quantization: Quantization) -> None:
+        self._function, self.quantization = function, quantization
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+
+def quantizing(target: Target, quantizer: Any, calibration: Any) -> Target:
+    """Returns a target that takes a float program."""
+    if quantizer is None or calibration is None:
+        raise InspectorError("quantizer= and calibration= go together; calibration is a list of the model's inputs")
+    pt2e = optional_module("torchao.quantization.pt2e.quantize_pt2e", "executorch")
+
+    def quantized_target(program: ExportedProgram) -> QuantizedRunner:
+        prepared = pt2e.prepare_pt2e(program.module(check_guards=False), quantizer)
+        uncalibrated = copy.deepcopy(prepared)
+        _calibrate(prepared, program, calibration)
+        quantized = _exported_like(pt2e.convert_pt2e(prepared), program)
+        return QuantizedRunner(target(copy.deepcopy(quantized)), Quantization(uncalibrated, quantized, target))
+
+    return quantized_target
+
+
+def _calibrate(prepared: torch.fx.GraphModule, program: ExportedProgram, calibration: Any) -> None:
+    """The model's buffers get their first values again, so that it does not ship with what calibration left."""
+    own = set(program.graph_signature.buffers)
+    first_values = [(buffer, buffer.clone()) for name, buffer in prepared.named_buffers() if name in own]
+    with torch.no_grad():
+        for index, call in enumerate(as_calls(calibration, program)):
+            try:
+                call.copy().of(prepared)
+            except Exception as error:  # the model may raise any kind
+                raise InspectorError(
+                    f"the model fails on entry {index} of calibration: {reason(error)}; "
+                    "give a list of inputs of the same form and sizes as those to test"
+                ) from error
+        for buffer, value in first_values:
+            buffer.copy_(value)
+
+
+def _exported_like(module: torch.nn.Module, program: ExportedProgram) -> ExportedProgram:
+    """Exports a module with the program's example, and with the sizes dynamic that are so there."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    inputs = [values.get(str(name)) for name in program.graph_signature.user_inputs]
+    shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+    for example, traced in zip(tree_leaves(program.example_inputs), inputs, strict=True):
+        if torch.is_tensor(traced):
+            sizes = {dim: size for dim, size in enumerate(traced.shape) if isinstance(size, torch.SymInt)}
+            shapes[example] = {dim: _dimension(size) for dim, size in sizes.items()}
+    return torch.export.export(module, *program.example_inputs, dynamic_shapes=shapes)  # type: ignore[arg-type]
+
+
+def _dimension(size: Any) -> Any:
+    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return Dim.AUTO(max=int(bound)) if bound.is_Integer else Dim.AUTO
