@@ -17,6 +17,8 @@ REPEATS = 3
 
 
 class TimedTarget:
+    backend = "torch on cpu"  # as targets.eager() says, so that its precision need not be found out
+
     def __init__(self, weight):
         self.weight, self.seconds = weight, 0.0
 
@@ -33,6 +35,7 @@ class TimedTarget:
             self.seconds += time.perf_counter() - start
             return outputs
 
+        run.backend = self.backend
         return run
 
 
@@ -68,7 +71,7 @@ def main():
             ("with folder=", layer, True),
         ):
             with tempfile.TemporaryDirectory() as root:
-                times = [own_seconds(model, x, faulty, (is_kept and f"{root}/{n}") or None) for n in range(REPEATS)]
+                times = [own_seconds(model, x, faulty, f"{root}/{n}" if is_kept else None) for n in range(REPEATS)]
                 stored = sum(file.stat().st_size for file in Path(root).glob("0/**/*") if file.is_file()) / 1e6
             print(f"| {make.__name__} | {size:.0f} | {name} | {statistics.median(times):.2f} | {stored:.0f} |")
 

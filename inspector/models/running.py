@@ -71,7 +71,7 @@ def capture_with_taps(model: Model, target: Target, taps: Collection[str], pace:
 def prepare(target: Target, program: Program, pace: Pace) -> Callable[..., Any]:
     """Returns the target's function. If the target hangs, that is a function whose first run does."""
     try:
-        with own_random_state(), time_limit(pace.timeout):
+        with torch.no_grad(), own_random_state(), time_limit(pace.timeout):
             function = target(program.content)
     except TimeIsUp:
         return _out_of_time

@@ -34,9 +34,7 @@ def xnnpack():
 
 def check(model, x, target):
     assert inspector.locate(model, x, on=target).verdict == "healthy"
-    assert inspector.locate(model, x, on=faulty(target, MISPACK, "conv2d_1")).culprits["layers"].tolist() == [
-        ["2", "3"]
-    ]
+    assert inspector.locate(model, x, on=faulty(target, MISPACK, "conv2d_1")).findings["module"].tolist() == ["2"]
 
 
 @pytest.mark.parametrize("precision", ["float16", "static", "dynamic"])

@@ -37,7 +37,7 @@ def export(module: torch.nn.Module, calls: list[Call]) -> tuple[ExportedProgram,
     for position, sizes in largest.items():
         shapes[tree_leaves(example)[position]] = {dim: Dim.AUTO(max=size) for dim, size in sizes.items()}
     try:
-        with own_random_state():
+        with torch.no_grad(), own_random_state():
             adapted = _taking_tensors(copy_module(module), calls[chosen])
             return torch.export.export(adapted, *example, dynamic_shapes=shapes if largest else None), unpacked
     except Exception as error:  # the exporter raises many kinds, and so may the model
