@@ -16,7 +16,7 @@ from inspector.render.text import first_line
 from inspector.targets.onnx_export import save_as_onnx
 from inspector.targets.onnxruntime_providers import CPU_PROVIDER, check_installed, open_session
 from inspector.targets.onnxruntime_values import to_tensor, to_value
-from inspector.targets.program_io import ProgramIO
+from inspector.targets.program_io import ProgramIO, traced_outputs
 from inspector.targets.runner import Target, optional_module
 from inspector.targets.scratch import ScratchFolder
 
@@ -115,8 +115,7 @@ class _Function:
 
 def _complex_outputs(program: ExportedProgram) -> set[int]:
     """Their positions among the program's outputs."""
-    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    outputs = [values.get(str(name)) for name in program.graph_signature.user_outputs]
+    outputs = traced_outputs(program)
     return {position for position, value in enumerate(outputs) if torch.is_tensor(value) and value.is_complex()}
 
 

@@ -20,6 +20,7 @@ from inspector.numerics.metrics import identical
 from inspector.render.text import reason
 from inspector.targets.calls import Call
 from inspector.targets.converting import convert, needs_converting
+from inspector.targets.program_io import traced_inputs, traced_outputs
 from inspector.targets.runner import Runner, Target
 
 
@@ -50,16 +51,14 @@ class TorchTarget:
 
     def __call__(self, program: ExportedProgram) -> Runner:
         module = (move_to_device_pass(program, self.device) if self.device else program).module()
-        values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-        inputs = [values.get(str(name)) for name in program.graph_signature.user_inputs]
-        if self.dtype is None or not needs_converting(module, inputs, self.dtype):
+        if self.dtype is None or not needs_converting(module, traced_inputs(program), self.dtype):
             function = self.compile(module)
             return Runner(
                 lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords), self.backend
             )
 
         function = self.compile(convert(module, self.dtype))
-        outputs = [values.get(str(name)) for name in program.graph_signature.user_outputs]
+        outputs = traced_outputs(program)
 
         def run(*arguments: Any, **keywords: Any) -> Any:
             """The results get the program's types again, as a backend's do that computes in another."""

@@ -53,7 +53,7 @@ class ProgramIO:
             ) from None
         for argument, leaf in zip(self.inputs, leaves, strict=True):
             # A runtime may ignore such an input, and then be blamed for the answer to another question.
-            if isinstance(argument, ConstantArgument) and not _is_same_constant(leaf, argument.value):
+            if isinstance(argument, ConstantArgument) and not is_same_constant(leaf, argument.value):
                 raise InspectorError(
                     f"the program was exported with {argument.name}={argument.value!r}, and cannot take {leaf!r}; "
                     "pass the value as a tensor, or export once for each value"
@@ -82,7 +82,23 @@ def writes_state(spec: OutputSpec) -> bool:
 
 
 def placeholders(program: ExportedProgram) -> dict[str, fx.Node]:
-    return {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
+    """By their names in the signature. A deep copy of a program renames a node that hides a built-in, such as input."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    return {spec.arg.name: node for spec, node in zip(program.graph_signature.input_specs, nodes, strict=True)}
+
+
+def traced_inputs(program: ExportedProgram) -> list[Any]:
+    """What export knew of each leaf of a call: a tensor with no elements, a symbol or a constant."""
+    nodes = placeholders(program)
+    return [nodes[spec.arg.name].meta.get("val") for spec in user_inputs(program)]
+
+
+def traced_outputs(program: ExportedProgram) -> list[Any]:
+    """The same for each leaf of the result."""
+    results: Any = program.graph.output_node().args[0]
+    pairs = zip(results, program.graph_signature.output_specs, strict=True)
+    outputs = [result for result, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
+    return [output.meta.get("val") if isinstance(output, fx.Node) else output for output in outputs]
 
 
 def all_nodes(program: ExportedProgram) -> list[fx.Node]:
@@ -95,7 +111,7 @@ def _writes_in_place(program: ExportedProgram) -> bool:
     return any(hasattr(node.target, "_schema") and node.target._schema.is_mutable for node in all_nodes(program))
 
 
-def _is_same_constant(leaf: object, constant: object) -> bool:
+def is_same_constant(leaf: object, constant: object) -> bool:
     if torch.is_tensor(leaf):
         return False
     both_are_nan = leaf != leaf and constant != constant

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from inspector.exceptions import InspectorError
 from inspector.render.text import reason
 from inspector.targets.calls import as_calls
+from inspector.targets.program_io import traced_inputs
 from inspector.targets.runner import Target, optional_module
 
 
@@ -72,10 +73,8 @@ def _calibrate(prepared: torch.fx.GraphModule, program: ExportedProgram, calibra
 
 def _exported_like(module: torch.nn.Module, program: ExportedProgram) -> ExportedProgram:
     """Exports a module with the program's example, and with the sizes dynamic that are so there."""
-    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    inputs = [values.get(str(name)) for name in program.graph_signature.user_inputs]
     shapes = ShapesCollection()  # type: ignore[no-untyped-call]
-    for example, traced in zip(tree_leaves(program.example_inputs), inputs, strict=True):
+    for example, traced in zip(tree_leaves(program.example_inputs), traced_inputs(program), strict=True):
         if torch.is_tensor(traced):
             sizes = {dim: size for dim, size in enumerate(traced.shape) if isinstance(size, torch.SymInt)}
             shapes[example] = {dim: _dimension(size) for dim, size in sizes.items()}

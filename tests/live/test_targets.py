@@ -59,7 +59,7 @@ def test_a_clamp_that_the_backends_own_serializer_drops(model, xnnpack, monkeypa
 
     monkeypatch.setattr(xnnpack_preprocess, "serialize_xnnpack_binary", without_the_second_clamp)
     findings = inspector.locate(model, X, on=xnnpack).findings
-    assert findings[["module", "cause"]].values.tolist() == [["2", "missing clamp"]]
+    assert findings[["module", "cause"]].values.tolist() == [["3", "missing clamp"]]
 
 
 def test_own_lowering_keeps_the_program_and_its_timings(model, tmp_path):

@@ -288,6 +288,10 @@ class TestCalls:
     def test_one_tensor_for_two_arguments_in_one_run_only(self):
         assert inspector.locate(nn.CosineSimilarity(), [(X, X), (X, X.flip(0))], on=plain).verdict == "healthy"
 
+    def test_a_deep_copy_of_a_program(self):
+        program = copy.deepcopy(torch.export.export(nn.Sequential(nn.Linear(16, 16)), (X,)))
+        assert inspector.locate(program, X, on=negating("0.bias")).findings["module"].tolist() == ["0"]
+
     def test_sizes_down_to_one(self):
         diagnosis = inspector.locate(around(lambda self, x: x.tanh()), [X[:1], X, X[:3]], on=negating("2.weight"))
         assert diagnosis.findings[["run", "module"]].values.tolist() == [[0, "2"], [1, "2"], [2, "2"]]
@@ -302,6 +306,21 @@ class TestCalls:
         model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
         inputs = {"src": X.view(2, 4, 16), "src_key_padding_mask": torch.arange(4) >= torch.tensor([[2], [4]])}
         assert inspector.locate(model, inputs, on=plain).verdict == "healthy"
+
+    @pytest.mark.parametrize("signs", [[1], [1, -1]], ids=["one branch", "both"])
+    def test_a_branch(self, signs):
+        def choosing(self, x):
+            def inner(x):
+                return torch.cond(x.sum() > 1e9, self.other, self.deep, (x,))
+
+            return torch.cond(x.sum() > 0, inner, self.other, (x,))
+
+        model, runs = Step(choosing), [X.abs() * sign for sign in signs]
+        model.deep, model.other = around(lambda self, x: x.tanh()), nn.Linear(16, 16)
+        assert inspector.locate(model, runs, on=plain).verdict == "healthy"
+        diagnosis = inspector.locate(model, runs, on=negating("deep.0.weight"))
+        (layers,) = diagnosis.culprits["layers"]
+        assert layers == ["deep.0"] if len(signs) == 1 else "deep.0" in layers and "other" not in layers
 
     def test_an_autocast_region(self):
         def narrow(self, x):

@@ -12,9 +12,9 @@ from inspector.accuracy.stages.precision import most_rounding
 from inspector.ir.finding import EXPORT, PRECISION, Finding, Place
 from inspector.ir.graph import HALF_TYPES, Graph, Node, Origin, Values, outside_inputs, references
 from inspector.ir.op_info import DEQUANTIZE
-from inspector.models.model import Model
 from inspector.models.running import own_random_state
 from inspector.models.torch.eager import EagerModel, copy_module, results_of
+from inspector.models.torch.exported import ExportedModel
 from inspector.models.torch.passages import Passage, Passages, submodules, watch
 from inspector.numerics.magnitudes import finite_norm
 from inspector.numerics.metrics import relative_error
@@ -29,7 +29,7 @@ _SPOILT = 0.1
 Findings = dict[int, tuple[Finding, ...]]  # by run
 
 
-def export_findings(model: Model, eager: EagerModel) -> Findings:
+def export_findings(model: ExportedModel, eager: EagerModel) -> Findings:
     """Holds each run of the graph against the eager model's. The place is that of the first run that differs."""
     findings: Findings = {}
     place = None
@@ -49,7 +49,7 @@ def export_findings(model: Model, eager: EagerModel) -> Findings:
     return findings
 
 
-def quantizer_findings(floating: Model, prepared: fx.GraphModule, quantized: Model) -> Findings:
+def quantizer_findings(floating: ExportedModel, prepared: fx.GraphModule, quantized: ExportedModel) -> Findings:
     """Holds the quantizer's two graphs against the float one, in each run until one differs."""
     runs = zip(floating.calls, _replays(floating), _replays(quantized), strict=True)
     for run, (call, (start, expected), (quantized_start, results)) in enumerate(runs):
@@ -65,14 +65,10 @@ def quantizer_findings(floating: Model, prepared: fx.GraphModule, quantized: Mod
     return {}
 
 
-def _replays(model: Model) -> Iterator[tuple[Values, list[Any]]]:
+def _replays(model: ExportedModel) -> Iterator[tuple[Values, list[Any]]]:
     """For each run, what the graph starts from and what it returns."""
-    graph, state = model.graph, Values()
-    for inputs in model.tensors.inputs:
-        start = model.tensors.weights | state | inputs
-        final = replay(graph, start)
-        yield start, [resolve(result, final) for result in graph.results]
-        state = {buffer: final[value] for buffer, value in graph.state.items()}
+    for start, final in model.replays():
+        yield start, [resolve(result, final) for result in model.graph.results]
 
 
 def _all_values(graph: Graph, start: Values) -> Values:

@@ -1,24 +1,26 @@
 """An exported program as a Model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.export.graph_signature import ConstantArgument
 
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import Graph, Values
+from inspector.ir.graph import COND, Graph, Unknown, Values
 from inspector.ir.inputs import bind
 from inspector.ir.op_info import DEQUANTIZE, QUANTIZE
 from inspector.models.model import Model, Program
 from inspector.models.torch.exporting import ExportError
 from inspector.models.torch.graph import read_graph, read_weights
-from inspector.models.torch.programs import flattened, functional, with_outputs
+from inspector.models.torch.programs import flattened, functional, with_branch, with_outputs
 from inspector.render.text import reason
+from inspector.replay.interpreter import replay
 from inspector.runtimes.captures.capture import ModelTensors
 from inspector.targets.calls import Call
+from inspector.targets.program_io import is_same_constant, user_inputs
 
 
 class MisfitError(InspectorError):
@@ -46,7 +48,16 @@ class ExportedModel(Model):
         graph = read_graph(without_writes)
         inputs = [_bound(without_writes, graph, call, run) for run, call in enumerate(calls)]
         tensors = ModelTensors(read_weights(without_writes, graph), inputs, expected)
-        return cls(graph, tensors, calls, shipped=shipped, functional=without_writes)
+        return _without_settled_branches(cls(graph, tensors, calls, shipped=shipped, functional=without_writes))
+
+    def replays(self, keep: Collection[str] = ()) -> Iterator[tuple[Values, Values]]:
+        """Yields for each run what the graph starts from, and what it ends with."""
+        state = Values()
+        for inputs in self.tensors.inputs:
+            start = self.tensors.weights | state | inputs
+            final = replay(self.graph, start, keep=keep)
+            yield start, final
+            state = {buffer: final[value] for buffer, value in self.graph.state.items()}
 
     def with_taps(self, taps: Collection[str]) -> Program:
         if not taps:
@@ -67,9 +78,21 @@ class ExportedModel(Model):
         return {name: given[name] for name in self.graph.inputs if name in self.graph.writes}
 
 
+def _without_settled_branches(model: ExportedModel) -> ExportedModel:
+    """Where all runs take one branch of a cond, the graph needs only that. What ships keeps both."""
+    conditions = {node: node.inputs[0] for node in model.graph.nodes if node.op == COND}
+    finals = [final for _, final in model.replays(keep=conditions.values())] if conditions else []
+    for node, condition in conditions.items():
+        choices = {None if isinstance(final[condition], Unknown) else bool(final[condition]) for final in finals}
+        if choices in ({True}, {False}) and all(name in model.graph.specs for name in node.outputs):
+            program = with_branch(model.functional, node, is_true=True in choices)
+            return _without_settled_branches(replace(model, graph=read_graph(program), functional=program))
+    return model
+
+
 def _by_name(program: ExportedProgram, call: Call) -> Values:
     """Raises ValueError unless the call has the structure of the program's example."""
-    names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    names = [spec.arg.name for spec in user_inputs(program)]
     return dict(zip(names, program.call_spec.in_spec.flatten_up_to(call.tree), strict=True))
 
 
@@ -79,14 +102,10 @@ def _bound(program: ExportedProgram, graph: Graph, call: Call, run: int) -> Valu
     except ValueError as error:
         raise MisfitError(f"run {run} does not pass the program's arguments ({reason(error)})") from None
     for spec in program.graph_signature.input_specs:
-        if isinstance(spec.arg, ConstantArgument) and not _is_same(given[spec.arg.name], spec.arg.value):
+        if isinstance(spec.arg, ConstantArgument) and not is_same_constant(given[spec.arg.name], spec.arg.value):
             name = spec.arg.name
             raise MisfitError(f"run {run} has {given[name]!r} for {name}, which export fixed at {spec.arg.value!r}")
     try:
         return bind(graph, {name: given[name] for name in graph.inputs})
     except ValueError as error:
         raise MisfitError(f"run {run} {error}") from None
-
-
-def _is_same(given: Any, constant: Any) -> bool:
-    return not torch.is_tensor(given) and given == constant

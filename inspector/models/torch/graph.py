@@ -168,8 +168,8 @@ def _origin(node: fx.Node, outer: Origin, owners: dict[str, str]) -> Origin:
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     if paths and not paths[-1].startswith("_empty_nn_module_stack"):
         module = paths[-1]
-    elif outer.module is None:
-        module = None
+    elif outer.module is None or any(read.op == "get_attr" for read in node.all_input_nodes):
+        module = outer.module
     else:
         module = next((owners[read.name] for read in node.all_input_nodes if read.name in owners), outer.module)
     source, code = source_line(node.meta.get("stack_trace") or "")

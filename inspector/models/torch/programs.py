@@ -11,6 +11,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
 from torch.utils._pytree import tree_structure
 
+from inspector.ir.graph import Node
+from inspector.targets.program_io import all_nodes, placeholders
+
 aten = torch.ops.aten
 
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -36,12 +39,10 @@ def flattened(program: ExportedProgram) -> ExportedProgram:
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """Returns the program with no operator that writes in place, so that a tapped value stays what it was."""
-    graph_modules = [part for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
-    nodes = [node for part in graph_modules for node in part.graph.nodes]
     has_plain_weights = all(
         type(weight) in (torch.Tensor, torch.nn.Parameter) for weight in program.state_dict.values()
     )
-    if has_plain_weights and not any(map(_has_effect, nodes)):
+    if has_plain_weights and not any(map(_has_effect, all_nodes(program))):
         return program
 
     module = _copy_graph(program)
@@ -77,6 +78,40 @@ def with_outputs(program: ExportedProgram, taps: Collection[str], dequantizers: 
     return _rebuilt(program, module, results, copy.deepcopy((dict(program.state_dict), dict(program.constants))))
 
 
+def with_branch(program: ExportedProgram, taken: Node, is_true: bool) -> ExportedProgram:
+    """Returns the program with one branch of a cond in the cond's place, where its layers can be tapped."""
+    module, body = _copy_graph(program), taken.bodies[0 if is_true else 1]
+    graph = module.graph
+    (cond,) = (node for node in graph.nodes if node.name == taken.name)
+    _, *branches, operands = cond.args
+    attribute = branches[0 if is_true else 1].target
+    branch: Any = module.get_submodule(attribute)
+    copies = dict(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
+    with graph.inserting_before(cond):
+        results = graph.graph_copy(branch.graph, copies)
+
+    # Export gives the nodes of a branch no module and no line. The Graph has worked those out.
+    for original, copied in copies.items():
+        if original.op == "get_attr":  # the body of a cond within the branch
+            copied.target = f"{attribute}_{original.target}"
+            module.add_module(copied.target, branch.get_submodule(original.target))
+        elif original.op == "call_function":
+            node = body.by_name.get(f"{attribute}.{original.name}")
+            path = node.origin.module if node and node.origin.module else ""
+            stack = {**cond.meta.get("nn_module_stack", {}), **({path: (path, "torch.nn.Module")} if path else {})}
+            copied.meta |= {"nn_module_stack": stack, "stack_trace": cond.meta.get("stack_trace"), "from_node": []}
+
+    for picker in list(cond.users):
+        # The graph's signature has the picker's name, so the picker stays, as a copy of the branch's result.
+        picker.target, picker.args = aten.clone.default, (results[picker.args[1]],)  # type: ignore[index]
+        picker.meta |= {key: value for key, value in picker.args[0].meta.items() if key == "nn_module_stack"}
+    graph.erase_node(cond)
+    for unused in branches:
+        graph.erase_node(unused)
+        delattr(module, unused.target)
+    return _rebuilt(program, module, _results(module, program), (program.state_dict, program.constants))
+
+
 def _has_effect(node: fx.Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return schema.is_mutable if schema else getattr(node.target, "__name__", "") in _REGIONS
@@ -95,8 +130,10 @@ def _regions(module: fx.GraphModule) -> list[fx.GraphModule]:
 
 def _copy_graph(program: ExportedProgram) -> fx.GraphModule:
     graph = copy.deepcopy(program.graph)
+    # A copy renames the nodes that hide a built-in, such as input. The program may be such a copy itself.
+    names = {node: name for name, node in placeholders(program).items()}
     for node, original in zip(graph.nodes, program.graph.nodes, strict=True):
-        node.name = original.name  # a copy renames those that hide a built-in, such as input
+        node.name = names.get(original, original.name)
     module = fx.GraphModule(program.graph_module, graph)
     for name, body in list(module.named_children()):
         module.add_module(name, copy.deepcopy(body))
