@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo notebook notebook-outputs test test-runtime test-install bindings bench bench-scale campaign campaign-locate margins fuzz
+.PHONY: demo notebook notebook-outputs test test-runtime properties test-install bindings bench bench-scale campaign campaign-locate margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -24,9 +24,13 @@ test: .venv/installed-dev
 
 # Fresh captures on the real runtime. ExecuTorch looks for its flatc on the PATH.
 test-runtime: .venv-runtime/installed build/arm64/unpacked
-	PATH="$(RUNTIME):$$PATH" pytest -q tests/live
+	PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 pytest -q -n auto --dist worksteal tests/live
 
-test-install:
+# The promises of locate on many generated cases, with a new seed each time.
+properties: .venv/installed-dev
+	EXAMPLES=$(or $(EXAMPLES),500) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto tests/locating/test_properties.py
+
+test-install: .venv/installed
 	PYTHON=$(PYTHON) bash tests/install.sh
 
 bindings: .venv-runtime/installed
@@ -34,7 +38,7 @@ bindings: .venv-runtime/installed
 	$(RUNTIME)/python schema/generate.py
 
 bench: .venv-runtime/installed
-	for name in speed cost compare advice tokens; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
+	for name in speed cost own_work compare advice tokens; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 # Its captures take 20 GB of disk, and the largest needs over 8 GB of memory to make.
 bench-scale: .venv-runtime/installed
@@ -70,9 +74,9 @@ fuzz: .venv/installed
 	$(BIN)/python $(INSTALL) --editable '.[dev]'
 	touch $@
 
-.venv-runtime/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-runtime
-	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest nbclient
+.venv-runtime/installed: .venv/installed
+	PYTHON=$(PYTHON) bash tests/make_venv.sh .venv-runtime
+	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest-xdist nbclient
 	touch $@
 
 # The headers and libraries that tests/support/capturing/arm64.py builds against.

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 import inspector
 from inspector import targets
-from inspector.capturing.taps import exported, tapped
+from inspector.models.torch.programs import flattened, functional, with_outputs
 
 sys.path[:0] = [str(ROOT / "tests" / "support" / "capturing"), str(ROOT / "tests" / "support")]
 
@@ -115,8 +115,8 @@ def target_for(backend: str):
 def output_error(program, inputs: tuple, plant, name: str) -> float:
     """What the fault does to the model's output in plain torch. That is the witness that it is a fault at all."""
     with torch.no_grad():
-        sound = tapped(program, []).module()(*inputs)[0].double()
-        changed = planted(tapped(program, []), plant, name).module()(*inputs)[0].double()
+        sound = with_outputs(program, [], {}).module()(*inputs)[0].double()
+        changed = planted(with_outputs(program, [], {}), plant, name).module()(*inputs)[0].double()
     return float((changed - sound).norm() / sound.norm())
 
 
@@ -126,6 +126,16 @@ def device_error(model, inputs: tuple, target) -> float:
         outputs = tree_leaves(target(torch.export.export(model, inputs))(*inputs))
         actual, expected = torch.as_tensor(outputs[0]).double(), model(*inputs).double()
     return float((actual - expected).norm() / expected.norm())
+
+
+def exported(model, inputs: tuple):
+    with torch.no_grad():
+        return functional(flattened(torch.export.export(model, inputs)))
+
+
+def in_functional_form(target):
+    """A fault is planted by its node's name, which must be the same in the plain run as with taps."""
+    return lambda program: target(functional(program))
 
 
 def trial(model, inputs, witness, backend: str, fault: str, chooser: random.Random) -> dict:
@@ -139,7 +149,10 @@ def trial(model, inputs, witness, backend: str, fault: str, chooser: random.Rand
         node, error = next((pair for pair in effects if pair[1] > INERT), (None, 0))
         if node is None:
             return row
-        target, row = faulty(target, plant, node.name), {"module": module_of(node), "output_error": error}
+        target, row = (
+            in_functional_form(faulty(target, plant, node.name)),
+            {"module": module_of(node), "output_error": error},
+        )
     else:
         row["output_error"] = device_error(model, inputs, target)
     start = time.perf_counter()
@@ -163,7 +176,7 @@ def run(arguments: argparse.Namespace) -> None:
         for backend in arguments.backends:
             model, inputs = prepared(name, backend, arguments.seed)
             exact = prepared(name, BACKENDS[0], arguments.seed) if backend.endswith("float16") else (model, inputs)
-            witness = exported(*exact, {}), exact[1]
+            witness = exported(*exact), exact[1]
             for fault in arguments.faults:
                 key = {"model": name, "backend": backend, "fault": fault, "seed": arguments.seed}
                 if not any(key.items() <= row.items() for row in results()):
@@ -218,7 +231,7 @@ def timed(arguments: argparse.Namespace) -> None:
 
     model, inputs = prepared("resnet50", BACKENDS[0], arguments.seed)
     places, plant = FAULTS["weight packing"]
-    target = faulty(target_for(BACKENDS[0]), plant, places(exported(model, inputs, {}))[25].name)
+    target = in_functional_form(faulty(target_for(BACKENDS[0]), plant, places(exported(model, inputs))[25].name))
 
     def lower() -> None:
         program = torch.export.export(model, inputs)

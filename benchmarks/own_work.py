@@ -1,4 +1,4 @@
-"""What `locate` itself costs on a model of 200 MB: its time outside the target, and the bytes that a search stores.
+"""What `locate` itself costs on a model of 200 MB: its CPU time outside the target, and the bytes that a search stores.
 
 The target is the exported program's own module, with one layer's weight scaled, so the search must find that layer.
 """
@@ -23,16 +23,16 @@ class TimedTarget:
         self.weight, self.seconds = weight, 0.0
 
     def __call__(self, program):
-        start = time.perf_counter()
+        start = time.process_time()
         if self.weight:
             program.state_dict[self.weight].data[::2] *= 1.5
         module = program.module()
-        self.seconds += time.perf_counter() - start
+        self.seconds += time.process_time() - start
 
         def run(*inputs):
-            start = time.perf_counter()
+            start = time.process_time()
             outputs = module(*inputs)
-            self.seconds += time.perf_counter() - start
+            self.seconds += time.process_time() - start
             return outputs
 
         run.backend = self.backend
@@ -50,9 +50,9 @@ def encoder():
 
 
 def own_seconds(model, x, layer, folder):
-    target, start = TimedTarget(layer and f"{layer}.weight"), time.perf_counter()
+    target, start = TimedTarget(layer and f"{layer}.weight"), time.process_time()
     diagnosis = inspector.locate(model, x, on=target, folder=folder)
-    seconds = time.perf_counter() - start - target.seconds
+    seconds = time.process_time() - start - target.seconds
     found = [layer in layers for layers in diagnosis.culprits["layers"]]
     assert found == [True] if layer else diagnosis.verdict == "healthy", diagnosis
     return seconds

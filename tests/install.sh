@@ -7,7 +7,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-"${PYTHON:-python3}" -m venv env
+bash "$checkout/tests/make_venv.sh" env
 env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
 
 for source in dist/*.whl "git+file://$checkout"; do
