@@ -1,5 +1,6 @@
-"""What `locate` itself costs on a model of 200 MB: its CPU time outside the target, and the bytes that a search stores.
+"""What `locate` itself costs on a model of 200 MB: its CPU time, and the bytes that a search stores.
 
+Its own time leaves out what any test would cost: the target's work, one export and one run of the eager model.
 The target is the exported program's own module, with one layer's weight scaled, so the search must find that layer.
 """
 
@@ -13,7 +14,7 @@ from torch import nn
 
 import inspector
 
-REPEATS = 3
+REPEATS = 5
 
 
 class TimedTarget:
@@ -41,6 +42,8 @@ class TimedTarget:
 
 def perceptron():
     layers = [layer for _ in range(12) for layer in (nn.Linear(2048, 2048), nn.GELU())]
+    for layer in layers[::2]:
+        nn.init.kaiming_normal_(layer.weight)  # or the signal would die away in so deep a stack
     return nn.Sequential(*layers), torch.randn(16, 2048), "12"
 
 
@@ -58,6 +61,14 @@ def own_seconds(model, x, layer, folder):
     return seconds
 
 
+def unavoidable_seconds(model, x):
+    start = time.process_time()
+    with torch.no_grad():
+        model(x)
+        torch.export.export(model, (x,))
+    return time.process_time() - start
+
+
 def main():
     print("| Model | MB | Search | Own seconds | MB stored |\n|---|---|---|---|---|")
     inspector.locate(nn.Linear(2, 2), torch.ones(2), on=TimedTarget("weight"))  # for the imports
@@ -65,6 +76,7 @@ def main():
         torch.manual_seed(0)
         model, x, layer = make()
         size = sum(weight.nbytes for weight in model.eval().parameters()) / 1e6
+        unavoidable = statistics.median(unavoidable_seconds(model, x) for _ in range(REPEATS))
         for name, faulty, is_kept in (
             ("sound", None, False),
             ("one fault", layer, False),
@@ -73,7 +85,8 @@ def main():
             with tempfile.TemporaryDirectory() as root:
                 times = [own_seconds(model, x, faulty, f"{root}/{n}" if is_kept else None) for n in range(REPEATS)]
                 stored = sum(file.stat().st_size for file in Path(root).glob("0/**/*") if file.is_file()) / 1e6
-            print(f"| {make.__name__} | {size:.0f} | {name} | {statistics.median(times):.2f} | {stored:.0f} |")
+            own = statistics.median(times) - unavoidable
+            print(f"| {make.__name__} | {size:.0f} | {name} | {own:.2f} | {stored:.0f} |")
 
 
 if __name__ == "__main__":

@@ -72,6 +72,8 @@ def described(node: Node) -> Node:
         "rounds_before_step": info.rounds_before_step or node.argument("rounding_mode") is not None,
         "is_grouped": info.is_convolution and node.argument("groups", 1) != 1,
         "summed_axis": node.argument("dim") if info.is_softmax or node.family == "cumsum" else None,
+        "is_dropout": info.is_dropout and not _drops(node),
+        "is_fusable": info.is_fusable and not _drops(node),
         "grid": _grid(node) if info.quantizer_role else None,
         "indices": _indices(node),
         "variance": _variance(node),
@@ -129,6 +131,11 @@ def _is_pointwise(op: str) -> bool:
         return False
     family = family_of(op)
     return family in _POINTWISE or family.removesuffix("_") in _POINTWISE or name in _POINTWISE_OVERLOADS
+
+
+def _drops(node: Node) -> bool:
+    """Whether it is a dropout that is on, and so no mere copy."""
+    return "dropout" in node.family and bool(node.argument("train") and node.argument("p"))
 
 
 def _grid(node: Node) -> Grid | None:

@@ -59,7 +59,7 @@ class OpInfo:
     is_elementwise: bool = False  # each element of its result follows from that element of its broadcast operands
     may_work_in_place: bool = False  # its result may share the memory of an operand
     is_fusable: bool = False  # backends fuse it into the layer before it
-    is_dropout: bool = False
+    is_dropout: bool = False  # one that is off
     may_draw: bool = False  # random numbers
     looked_up: str | None = None  # of an embedding, the argument with the rows to take
     indices: Indices | None = None

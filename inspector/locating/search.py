@@ -47,7 +47,8 @@ class Search:
         if not plain.failure and not plain.leaves_no_doubt:
             plain, best = self._by_taps(plain)
             is_open = best is plain or best.outcome is Outcome.UNJUDGED
-            if is_open and plain.outcome is not Outcome.CLEAR:
+            has_only_modules = self._deployment.model is None and plain.has_a_stray_element
+            if is_open and (plain.outcome is not Outcome.CLEAR or has_only_modules):
                 best = self._by_modules(plain) or best
         if best is plain and self._count > 1 + len(self._refusals) and not _is_pinned(plain):
             self._notes.append("The fault vanishes with every set of taps that was tried, so it was not narrowed.")

@@ -5,12 +5,16 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-from inspector.accuracy.diagnosis.findings import HEALTHY, Findings
+import torch
+
+from inspector.accuracy.diagnosis.explanation import Explanation
+from inspector.accuracy.diagnosis.findings import Findings
+from inspector.accuracy.judging.check import Check
+from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.policy import Allowed, Precision
-from inspector.ir.finding import KERNEL, OUTPUT
 from inspector.ir.graph import MOST_LAYERS
 from inspector.ir.trace import loaded
-from inspector.numerics.metrics import relative_error
+from inspector.numerics.magnitudes import errors_of, widened
 from inspector.runtimes.captures.capture import Capture
 from inspector.runtimes.captures.recording import CaptureRecording
 from inspector.session import Session
@@ -40,7 +44,7 @@ class Step:
 
     @cached_property
     def findings(self) -> Findings:
-        return self.session.findings(self.allowed, self.precision, searched=True)
+        return self.session.findings(*self._policy, searched=True)
 
     @property
     def failure(self) -> str | None:
@@ -49,22 +53,35 @@ class Step:
     @property
     def outcome(self) -> Outcome:
         """What was known before the target ran, such as a wrong export, is in every capture, and does not count."""
+        if self.groups:
+            return Outcome.FOUND
         known = sum(len(run.findings) for run in self.capture.runs)
         if len(self.findings.table) > known:
             return Outcome.FOUND
-        is_checked = self.findings.verdict == HEALTHY or (known and not self.findings.gaps)
+        is_checked = self.findings.checked and not self.findings.gaps
         return Outcome.CLEAR if is_checked else Outcome.UNJUDGED
 
     @property
     def leaves_no_doubt(self) -> bool:
         """Whether it is clear by so tight a bound, and of so much, that no tap could show a fault."""
-        runs = self.capture.runs
-        saw_all_writes = all(write in run.values for run in runs for write in run.graph.writes.values())
-        if not saw_all_writes or self._is_far_from_the_model():
+        saw_all_writes = all(write in run.values for run in self.capture.runs for write in run.graph.writes.values())
+        if not saw_all_writes or self.has_a_stray_element:
             return False
         if self.outcome is not Outcome.CLEAR or len(self.findings.unchecked):
             return False
-        return all(check.introduced == 0 or not check.allowed >= TIGHT for check in self._checks())
+        return all(check.introduced == 0 or check.allowed < TIGHT for check in self._checks())
+
+    @cached_property
+    def has_a_stray_element(self) -> bool:
+        """Whether an element of an output is far from the model's, which a bound on the whole misses beside a mask."""
+        if self.capture.is_converted or any(run.findings for run in self.capture.runs):
+            return False  # the target is not meant to give the model's outputs
+        expected = self.capture.tensors().expected
+        for number, run in enumerate(self.capture.runs):
+            right = expected[number] if expected else self.session.results(*self._policy).reference(number).outputs
+            if any(map(_has_a_stray_element, map(loaded, run.outputs), right)):
+                return True
+        return False
 
     @property
     def is_full_precision(self) -> bool:
@@ -73,30 +90,47 @@ class Step:
 
     @cached_property
     def groups(self) -> list["Group"]:
-        """The places of its faults, earliest first."""
-        table, groups = self.findings.table, {}
-        for run, instruction in table[table["stage"].isin([KERNEL, OUTPUT])][["run", "instruction"]].dropna().values:
-            nodes = self.session.recording.trace(int(run)).observations[int(instruction)].nodes
-            values = frozenset(name for node in nodes for name in node.outputs)
-            modules = {node.origin.module for node in nodes if not node.info.quantizer_role}
-            groups[values] = Group(values, len(modules - {None}))
+        """The places of its wrong results, earliest first."""
+        groups = {}
+        for run, explanation in self._explanations.items():
+            observed = self.session.recording.trace(run).observed
+            for key, check in explanation.checks.items():
+                if check.faulty or check.is_misshapen:
+                    nodes = observed[key].nodes
+                    values = frozenset(name for node in nodes for name in node.outputs)
+                    modules = {node.origin.module for node in nodes if not node.info.quantizer_role}
+                    groups[values] = Group(values, len(modules - {None}))
         return list(groups.values())
 
     def distance_from(self, other: "Step") -> float:
         """How far the model's own outputs are from those of the other capture."""
-        return max(map(relative_error, self._outputs(), other._outputs()), default=0.0)  # noqa: SLF001
+        ours, theirs = (
+            [loaded(output) for run in step.capture.runs for output in run.outputs] for step in (self, other)
+        )
+        return max(map(unmasked_error, ours, theirs), default=0.0)
 
-    def _outputs(self) -> list[Any]:
-        return [loaded(output) for run in self.capture.runs for output in run.outputs]
+    @property
+    def _policy(self) -> tuple[Allowed, Precision]:
+        return self.allowed, self.precision
 
-    def _is_far_from_the_model(self) -> bool:
-        expected = [output for outputs in self.capture.tensors().expected for output in outputs]
-        is_meant_to_differ = self.capture.is_converted or any(run.findings for run in self.capture.runs)
-        return not is_meant_to_differ and max(map(relative_error, self._outputs(), expected), default=0.0) > TIGHT
+    @cached_property
+    def _explanations(self) -> dict[int, Explanation]:
+        """By run. They cost less than the findings, which also measure each fault's impact."""
+        explanations = self.session.explanations(*self._policy)
+        return {run.number: explanations.of(run.number) for run in self.session.recording.runs if run.has_values}
 
-    def _checks(self) -> list[Any]:
-        results = self.session.results(self.allowed, self.precision)
-        return [check for run in self.session.recording.runs for check in results.result(run.number).checks.values()]
+    def _checks(self) -> list[Check]:
+        return [check for explanation in self._explanations.values() for check in explanation.checks.values()]
+
+
+def _has_a_stray_element(actual: torch.Tensor, expected: Any) -> bool:
+    """Each element is held to its own size, or to that of the smallest tenth of them if it is smaller."""
+    if not torch.is_tensor(expected) or actual.shape != expected.shape or not expected.numel():
+        return False
+    sizes = widened(expected).abs().nan_to_num(0, 0, 0)
+    ordinary = sizes[(sizes > 0) & ~(widened(expected) < MASK)]
+    small = ordinary.kthvalue(len(ordinary) // 10 + 1).values if len(ordinary) else 0
+    return bool((errors_of(actual, expected) > TIGHT * (sizes + small)).any())
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Runs a model's program on a target, and gathers what comes back into a capture."""
 
 import math
+import random
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -65,14 +67,14 @@ class Returned:
 
 def capture_with_taps(model: Model, target: Target, taps: Collection[str], pace: Pace) -> Capture:
     program = model.with_taps(taps)
-    return capture_program(model, program, prepare(target, program, pace), pace)
+    return capture_program(model, program, prepare(target, program.content, pace), pace)
 
 
-def prepare(target: Target, program: Program, pace: Pace) -> Callable[..., Any]:
+def prepare(target: Target, content: Any, pace: Pace) -> Callable[..., Any]:
     """Returns the target's function. If the target hangs, that is a function whose first run does."""
     try:
         with torch.no_grad(), own_random_state(), time_limit(pace.timeout):
-            function = target(program.content)
+            function = target(content)
     except TimeIsUp:
         return _out_of_time
     except InspectorError:
@@ -120,10 +122,15 @@ def attempt_runs(run: Callable[[int], T], count: int, pace: Pace) -> list[T | Fi
 
 @contextmanager
 def own_random_state() -> Iterator[None]:
-    """What is drawn within the block leaves torch's generators as they were. So all runs of a model draw alike."""
+    """What is drawn within the block leaves the global generators as they were. So all forms of a model draw alike."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-    with torch.random.fork_rng(devices=devices):
-        yield
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=devices):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def capture_of(model: Model, graph: Graph, backend: str, runs: list[Returned | Finding]) -> Capture:

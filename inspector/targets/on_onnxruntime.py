@@ -39,6 +39,9 @@ def onnxruntime(**options: Any) -> Target:
     def target(program: ExportedProgram) -> _Function:
         return _Function(runtime, program, options)
 
+    # Models ask torch.onnx.is_in_onnx_export(), and must get the answer that they do in torch.onnx.export.
+    flags = optional_module("torch.onnx._internal.exporter._flags", "onnxruntime")
+    target.exporter = flags.set_onnx_exporting_flag(torch.export.export)  # type: ignore[attr-defined]
     return target
 
 

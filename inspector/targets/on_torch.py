@@ -69,9 +69,8 @@ class TorchTarget:
         return Runner(run, self.backend)
 
     def function_of(self, module: torch.nn.Module) -> Callable[..., Any]:
-        """Returns what runs a module that has the target's type already. The module is the target's from then on."""
-        function = self.compile(module.to(self.device) if self.device else module)
-        return lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords)
+        """Returns what runs a module of the target's type, on inputs on its device. It may change the module."""
+        return self.compile(module.to(self.device) if self.device else module)
 
 
 def moved(call: Call, device: torch.device | None, dtype: torch.dtype | None) -> Call:
@@ -116,7 +115,11 @@ def _compile(module: torch.nn.Module, options: dict[str, Any]) -> Callable[..., 
 
 def _unimportable_scopes(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The globals of the model's code, where that was run from a path and never imported."""
-    scopes = (getattr(inspect.unwrap(part.forward), "__globals__", {}) for part in module.modules())
+    scopes = (
+        getattr(inspect.unwrap(part.forward), "__globals__", {})
+        for part in module.modules()
+        if hasattr(part, "forward")
+    )
     return list({id(scope): scope for scope in scopes if scope.get("__name__", "sys") not in sys.modules}.values())
 
 

@@ -6,8 +6,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from torch.export import ExportedProgram
-
 from inspector.exceptions import InspectorError
 
 
@@ -22,7 +20,7 @@ class Runner:
         return self.function(*arguments, **keywords)
 
 
-Target = Callable[[ExportedProgram], Callable[..., Any]]
+Target = Callable[[Any], Callable[..., Any]]  # from a model, in its format's own terms, to a function of the inputs
 
 
 def optional_module(name: str, extra: str) -> ModuleType:

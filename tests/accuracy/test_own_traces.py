@@ -98,8 +98,8 @@ def test_a_buffer_that_started_as_zeros_is_still_found():
         {},
         {"observations": [], "outputs": []},
         {"observations": [], "outputs": [], "graph": Graph()},
-        {"complete": False, "outputs": [], "error": "an error"},
-        {"complete": False, "observations": [], "outputs": [], "error": "an error"},
+        {"complete": False, "outputs": []},
+        {"complete": False, "observations": [], "outputs": []},
     ],
 )
 def test_a_trace_brings_its_own_findings_and_gaps(changes):

@@ -12,6 +12,7 @@ from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge
 from torch import nn
+from transformers import BatchEncoding, GPT2Config, GPT2LMHeadModel
 
 import inspector
 from inspector import targets
@@ -91,3 +92,22 @@ def test_a_runtime_that_aborts_takes_only_its_own_process(model, xnnpack):
 def test_a_script_that_brings_nothing_back(model):
     with pytest.raises(inspector.InspectorError, match=r"run left no output0\.bin of 16 bytes"):
         inspector.locate(model, X, on=targets.executorch(run=lambda folder: None))
+
+
+def test_onnx_runtime_gets_the_model_that_torchs_exporter_sees():
+    class Asking(nn.Module):
+        def forward(self, x):
+            return x.sin() if torch.onnx.is_in_onnx_export() else x.cos()
+
+    findings = inspector.locate(nn.Sequential(nn.Tanh(), Asking()), X, on=targets.onnxruntime()).findings
+    assert findings[["stage", "module"]].values.tolist() == [["export", "1"]]
+
+
+def test_a_language_model_called_with_its_defaults():
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)).eval()
+    inputs = BatchEncoding(
+        {"input_ids": torch.tensor([[1, 2, 3]]), "attention_mask": torch.ones(1, 3, dtype=torch.long)}
+    )
+    diagnosis = inspector.locate(model, inputs, on=targets.eager(dtype=torch.bfloat16))
+    assert (diagnosis.verdict, len(diagnosis.dump.outputs())) == ("healthy", 3)  # the logits, the keys and the values

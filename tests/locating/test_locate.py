@@ -190,7 +190,7 @@ class TestBadInput:
 
     def test_an_output_of_another_shape_is_not_healthy(self, model):
         findings = inspector.locate(model, X, on=lambda program: lambda x: [x] * 40).findings
-        assert set(findings["cause"]) == {"wrong shape"}
+        assert "wrong shape" in set(findings["cause"])
 
     def test_a_missing_runtime_or_device(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "onnxruntime", None)

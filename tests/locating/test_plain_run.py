@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import random
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -173,6 +175,17 @@ class TestWrongExport:
         model[1].norm = nn.LayerNorm(16)
         assert places(inspector.locate(model, X, on=plain)) == [["export", "1", "tracing"]]
 
+    def test_an_operator_that_export_adds_is_not_the_next_modules_fault(self):
+        model = around(lambda self, x: x.sin().clamp(max=0.1) if torch.compiler.is_exporting() else x.sin())
+        findings = inspector.locate(model, X, on=plain).findings
+        assert findings[["module", "op"]].values.tolist() == [["1", "aten.clamp.default"]]
+
+    def test_a_random_operator_after_it_does_not_hide_it(self):
+        noise = Step(lambda self, x: x + 0.01 * torch.randn_like(x))
+        assert inspector.locate(nn.Sequential(*around(lambda self, x: x), noise), X, on=plain).verdict == "healthy"
+        model = nn.Sequential(*around(lambda self, x: x.sin() if torch.compiler.is_exporting() else x.cos()), noise)
+        assert places(inspector.locate(model, X, on=plain)) == [["export", "1", "tracing"]]
+
     def test_it_is_no_fault_of_a_target_that_needs_none(self):
         diagnosis = inspector.locate(around(self.counting), [X, X], on=eager())
         assert diagnosis.verdict == "healthy"
@@ -245,6 +258,42 @@ class TestResults:
             return program.module()
 
         assert inspector.locate(around(lambda self, x: x.flip(1)), X, on=target).findings["module"].tolist() == ["1"]
+
+    @pytest.mark.parametrize("form", ["module", "program", "unexportable"])
+    def test_a_mask_in_the_output_hides_no_fault(self, form):
+        def backend(graph, examples):
+            for node in graph.graph.find_nodes(op="call_method", target="tanh"):
+                node.target = "sin"
+            graph.recompile()
+            return graph
+
+        mask = Step(lambda self, x: x.masked_fill(torch.arange(16) < 12, -1e9))
+        model, target = nn.Sequential(*around(lambda self, x: x.tanh()), mask), negating("0.bias")
+        if form == "program":
+            model = torch.export.export(model, (X,))
+        if form == "unexportable":
+            model, target = unexportable(model), compiled(backend=backend)
+        assert inspector.locate(model, X, on=target).findings["module"].tolist() == [
+            "1" if form == "unexportable" else "0"
+        ]
+
+    def test_a_layer_before_a_dropout_that_is_on(self):
+        model = around(lambda self, x: nn.functional.dropout(x, training=True))
+        assert inspector.locate(model, X, on=negating("0.weight")).findings["module"].tolist() == ["0"]
+
+    def test_a_tensor_that_the_model_puts_in_its_argument(self):
+        model = Step(lambda self, batch: batch.update(y=self.layer(batch["x"])) or batch["x"] + 1)
+        model.layer, batch = nn.Linear(16, 16), {"x": X}
+        assert inspector.locate(model, (batch,), on=negating("layer.weight")).findings["module"].tolist() == ["layer"]
+        assert list(batch) == ["x"]
+
+    def test_the_same_fault_on_the_same_inputs_is_no_stale_data(self):
+        findings = inspector.locate(around(lambda self, x: x), [X, X], on=negating("2.bias")).findings
+        assert findings["cause"].tolist() == ["wrong offset"] * 2
+
+    def test_a_wrong_truth_value_with_no_taps(self, tmp_path):
+        model = nn.Sequential(nn.Linear(16, 16), Step(lambda self, x: x > 0))
+        assert inspector.capture(model, X, tmp_path, on=negating("0.weight")).diagnose().verdict == "faulty"
 
     def test_a_fault_beside_a_random_draw(self):
         model = around(lambda self, x: x + torch.randn(16))
@@ -351,6 +400,34 @@ class TestNoHarm:
         model = around(lambda self, x: x)
         model[1].steps, model[2] = (step for step in range(3)), nn.utils.weight_norm(model[2])
         assert inspector.locate(model, X, on=eager()).verdict == "healthy"
+
+    def test_a_forward_method_that_was_wrapped_on_the_instance(self):
+        model = around(lambda self, x: self.seen.add_(1) * x)
+        model[1].register_buffer("seen", torch.zeros(()))
+        model.forward = torch.no_grad()(model.forward)
+        assert inspector.locate(model, X, on=eager(dtype=torch.bfloat16)).verdict == "healthy"
+        assert inspector.locate(model, X, on=negating("2.weight")).findings["module"].tolist() == ["2"]
+        assert model[1].seen == 0
+
+    def test_a_model_that_reaches_itself_from_outside_is_refused(self):
+        registry = {}
+        registry["model"] = around(lambda self, x: registry["model"][2](x))
+        with pytest.raises(InspectorError, match="still calls the original's 2"):
+            inspector.locate(registry["model"], X, on=eager())
+
+    def test_the_random_states(self):
+        model = around(lambda self, x: x * random.random() * np.random.rand() + torch.rand(()))
+        before = random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
+        assert inspector.locate(model, X, on=eager()).verdict == "healthy"
+        assert (random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()) == before
+
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    def test_torchscript_and_unflattened_programs(self):
+        model = nn.Sequential(nn.Linear(16, 16), nn.Tanh())
+        for form in (torch.jit.script(model), torch.export.unflatten(torch.export.export(model, (X,)))):
+            assert inspector.locate(form, X, on=eager()).verdict == "healthy"
+        with pytest.raises(InspectorError, match="the target cannot take the model"):
+            inspector.locate(torch.jit.script(model), X, on=compiled())
 
     @pytest.mark.parametrize("hangs_in", ["compiling", "running"])
     def test_a_target_that_hangs_ends_in_a_finding(self, hangs_in):

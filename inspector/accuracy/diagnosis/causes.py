@@ -87,7 +87,7 @@ def _stale(subgraph: Subgraph, previous: Trace | None, own_input: bool) -> Cause
     if distinct(numeric(actual).double()) < 4:
         return None  # too plain to be known again
     earlier = previous.device(*subgraph.observation.key) if previous else None
-    if previous and earlier is not None and identical(earlier, actual):
+    if previous and earlier is not None and identical(earlier, actual) and not _is_a_repeat(subgraph.trace, previous):
         return Cause("stale data", f"it is, bit for bit, the same output of run {previous.run}")
     inputs = outside_inputs(subgraph.nodes)
     for other in reversed(list(takewhile(lambda one: one is not subgraph.observation, observations))):
@@ -99,6 +99,12 @@ def _stale(subgraph: Subgraph, previous: Trace | None, own_input: bool) -> Cause
                 what = "its own input, the output" if own_input else "the earlier output"
                 return Cause("stale data", f"it is, bit for bit, {what} of {other.node.name}")
     return None
+
+
+def _is_a_repeat(trace: Trace, previous: Trace) -> bool:
+    """Whether a run had the inputs of the one before and no state, so that even a faulty output comes out the same."""
+    known = not (trace.assumed or previous.assumed or trace.graph.state) and trace.graph is previous.graph
+    return known and all(identical(trace.given[name], previous.given[name]) for name in trace.graph.inputs)
 
 
 def _beyond_float16(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:

@@ -35,7 +35,6 @@ class Explanation:
 
     returned: list[tuple[Observation, Check]] = field(default_factory=list)  # as in the judgement
     nonfinite_start: NonfiniteStart | None = None
-    impacts: dict[str, float] = field(default_factory=dict)  # by value, since the passes of a loop count as one
     findings: list[Finding] = field(default_factory=list)  # of every stage but the kernels'
     notes: list[Note] = field(default_factory=list)
 
@@ -47,6 +46,14 @@ class Explanations:
         self.results = results
         self._export = ExportCheck(results.recording)
         self._kept: dict[int, Explanation] = {}
+        self._impacts: dict[int, dict[str, float]] = {}
+        self._unmeasured: dict[int, _Culprits] = {}  # they hold tensors, so only the latest run's wait
+
+    def impacts(self, run: int) -> dict[str, float]:
+        """By value, since the passes of a loop count as one. Each costs a replay, so they wait to be asked for."""
+        self.of(run)
+        self._measure_impacts()
+        return self._impacts.get(run, {})
 
     def of(self, run: int) -> Explanation:
         if run not in self._kept:
@@ -82,16 +89,20 @@ class Explanations:
             any(kinds) and trace.graph.has_dataflow and not self._has_nonfinite_before(trace.run)
         ):  # only the first counts
             nonfinite_start = find_start(trace, checks, judgement.buffers, kinds)
-        impacts = culprits.impacts()
+        self._measure_impacts()
+        self._unmeasured[trace.run] = culprits
         found = stage_findings(self.results, self._export, judgement)
         return replace(
             explanation,
             returned=judgement.returned,
             nonfinite_start=nonfinite_start,
-            impacts=impacts,
             findings=found.findings,
             notes=found.notes,
         )
+
+    def _measure_impacts(self) -> None:
+        self._impacts |= {run: culprits.impacts() for run, culprits in self._unmeasured.items()}
+        self._unmeasured.clear()
 
     def _has_nonfinite_before(self, run: int) -> bool:
         return any(explanation.nonfinite_start for number, explanation in self._kept.items() if number < run)

@@ -242,14 +242,14 @@ class _Examination:
                 self._narrow_types.setdefault(backend, set()).add(dtype_name(check.narrow_type))
 
     def _add_culprits(self, trace: Trace, explanation: Explanation) -> None:
-        checks = explanation.checks
+        checks, impacts = explanation.checks, self._explanations.impacts(trace.run)
         judged = [(one, checks[key]) for key, one in trace.observed.items() if key in checks]
         for observation, check in (pair for pair in [*judged, *explanation.returned] if pair[1].faulty):
             key, cause = observation.key, explanation.causes[observation.key]
             self.culprits.append(
                 self._row(trace, observation, checks)
                 | {"introduced": check.introduced, "allowed": check.allowed, "faulty": True}
-                | {"cause": cause.name, "evidence": cause.evidence, "impact": explanation.impacts.get(key[0], math.nan)}
+                | {"cause": cause.name, "evidence": cause.evidence, "impact": impacts.get(key[0], math.nan)}
                 | {"layers": list(explanation.suspects[key].modules), "code": observation.origin.code}
             )
             self._add_kernel_finding(trace, observation, cause, explanation.suspects[key])

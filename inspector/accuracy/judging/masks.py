@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from inspector.ir.graph import Graph, Ref, Values, references
+from inspector.numerics.metrics import relative_error
 
 # e to this power is under the smallest float32, so a softmax gives such a score no weight at all.
 _NO_WEIGHT = math.log(2.0**-149)
-_MASK, _MASK_IN_FLOAT16 = -1e8, -6e4  # a mask lies below these
+MASK, _MASK_IN_FLOAT16 = -1e8, -6e4  # a mask lies below these
 
 
 def masked_values(graph: Graph, given: Values) -> frozenset[str]:
@@ -34,7 +35,7 @@ def masked_values(graph: Graph, given: Values) -> frozenset[str]:
 
 def are_masks(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """The elements that are a mask on both sides. It is often the least number of its type, and so differs by type."""
-    return (expected.double() < _MASK) & (actual.double() < _MASK_IN_FLOAT16)
+    return (expected.double() < MASK) & (actual.double() < _MASK_IN_FLOAT16)
 
 
 def with_masks_of(actual: Any, expected: torch.Tensor) -> torch.Tensor:
@@ -43,6 +44,14 @@ def with_masks_of(actual: Any, expected: torch.Tensor) -> torch.Tensor:
     if not (is_alike and expected.is_floating_point()):
         return expected
     return torch.where(are_masks(actual, expected), actual.to(expected.dtype), expected)
+
+
+def unmasked_error(actual: Any, expected: Any) -> float:
+    """The relative error of the elements that are not masked on both sides. A mask's size would hide all of it."""
+    are_floats = all(torch.is_tensor(side) and side.is_floating_point() for side in (actual, expected))
+    if are_floats and actual.shape == expected.shape and (masked := are_masks(actual, expected)).any():
+        actual, expected = actual.masked_fill(masked, 0), expected.masked_fill(masked, 0)
+    return relative_error(actual, expected)
 
 
 def without_mask(tensor: torch.Tensor) -> torch.Tensor:

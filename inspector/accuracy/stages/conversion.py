@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from inspector.accuracy.accumulated import Accumulated
-from inspector.accuracy.judging.masks import with_masks_of
+from inspector.accuracy.judging.masks import unmasked_error
 from inspector.accuracy.stages.precision import RANGE_REMEDY, growth_finding, most_rounding, out_of_range_finding
 from inspector.ir.finding import PRECISION, Finding, Place
 from inspector.ir.graph import Graph, Values, references
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.magnitudes import is_inexact
-from inspector.numerics.metrics import identical, relative_error
+from inspector.numerics.metrics import identical
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import in_float32, replay
 
@@ -30,7 +30,7 @@ def conversion_finding(
     )
     limit = limit if allowed is None else max(limit, allowed)
     actual, right = _float_results(trace, start, expected)
-    errors = {name: relative_error(actual[name], with_masks_of(actual[name], right[name])) for name in right}
+    errors = {name: unmasked_error(actual[name], right[name]) for name in right}
     wrong = {name: right[name] for name, error in errors.items() if error > limit}
     if not wrong:
         return None

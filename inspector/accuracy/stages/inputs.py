@@ -182,9 +182,8 @@ def _renormalised(
     must_shift: bool = False,
 ) -> Iterator[_Mistake]:
     """The scales and shifts of an input that best explain what a linear `layer` made of it: one, or one a channel."""
-    if not (offered.is_floating_point() and offered.numel()) or not torch.is_tensor(
-        base := layer(torch.zeros_like(offered))
-    ):
+    base = layer(torch.zeros_like(offered)) if offered.is_floating_point() and offered.numel() else None
+    if not torch.is_tensor(base) or base.dtype == torch.bool:
         return
     parts = [torch.ones_like(offered)[None]]
     for dim in (1, offered.ndim - 1) if offered.ndim > 2 else ():

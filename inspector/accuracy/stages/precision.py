@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.masks import masked_values, with_masks_of, without_mask
+from inspector.accuracy.judging.masks import masked_values, unmasked_error, without_mask
 from inspector.accuracy.tables import Row, error_growth
 from inspector.ir.finding import PRECISION, Finding, Place
 from inspector.ir.graph import Node, Ref, Values
@@ -55,7 +55,7 @@ def out_of_range_finding(trace: Trace, start: Values, right: Values, effect: str
 
     def damage(limited: list[str]) -> float:
         final = _RangeReplay(trace, start, limited, keep=right).final
-        return max(relative_error(final[name], with_masks_of(final[name], value)) for name, value in right.items())
+        return max(unmasked_error(final[name], value) for name, value in right.items())
 
     out_of_range = _RangeReplay(trace, start, limited=(), keep=()).out_of_range
     suspects = list(out_of_range)

@@ -15,11 +15,12 @@ from inspector.accuracy.judging.rounding import rounding
 from inspector.accuracy.judging.verdict import safety_factor
 from inspector.accuracy.stages.precision import most_rounding
 from inspector.backends.registry import backend_for
-from inspector.comparing.transfers import tensors_in
+from inspector.comparing.transfers import synchronize, tensors_in
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Node, Origin, Placeholder, Ref, TensorSpec, Values
-from inspector.models.running import Pace, Returned, attempt_runs, captured_run, on_host, own_random_state
-from inspector.models.torch.eager import EagerModel, copy_module, results_of
+from inspector.models.running import Pace, Returned, attempt_runs, captured_run, on_host, own_random_state, prepare
+from inspector.models.torch.copying import copy_module
+from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.passages import Passages, run_ends, submodules, watch
 from inspector.models.torch.recomputing import Expected, Noise, Recomputation
 from inspector.numerics.magnitudes import is_inexact
@@ -27,7 +28,7 @@ from inspector.numerics.metrics import identical, relative_error
 from inspector.numerics.names import dtype_name
 from inspector.runtimes.captures.capture import Capture, CapturedRun, ModelTensors
 from inspector.targets.calls import Call
-from inspector.targets.on_torch import TorchTarget
+from inspector.targets.on_torch import TorchTarget, moved
 
 _NOISY_RUNS = 3
 
@@ -45,6 +46,10 @@ class ModuleOnTarget:
     target: TorchTarget
     pace: Pace
     is_converted: bool
+
+    def call(self, run: int) -> Call:
+        """Returns a copy of a run's call, on the target's device."""
+        return moved(self.calls[run].copy(), self.target.device, None)
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,7 @@ def checked_results(function: Any, call: Call, expected: list[torch.Tensor]) -> 
     """Makes the call, and returns its results and its nanoseconds."""
     start = time.perf_counter_ns()
     results = results_of(function, call)
+    synchronize(results)
     nanoseconds = time.perf_counter_ns() - start
     if len(results) != len(expected):
         raise ValueError(f"it returned {len(results)} results, where the model returns {len(expected)}")
@@ -98,11 +104,11 @@ def _run_on_target(subject: ModuleOnTarget, paths: Collection[str]) -> list[_See
     module = copy_module(subject.module)
     passed: list[tuple[str, bool, list[torch.Tensor]]] = []
     watch(module, paths, lambda path, leaves, tensors: passed.append((path, leaves, [one.clone() for one in tensors])))
-    function = subject.target.function_of(module)
+    function = prepare(subject.target.function_of, module, subject.pace)
 
     def run(number: int) -> _Seen:
         passed.clear()
-        call, passages, tensors = subject.calls[number].copy(), Passages(), Values()
+        call, passages, tensors = subject.call(number), Passages(), Values()
         arguments = tensors_in(call.tree)
         results, nanoseconds = checked_results(function, call, subject.eager.outputs[number])
         for path, is_leaving, values in passed:

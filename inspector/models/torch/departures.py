@@ -3,17 +3,20 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import fx
 
+from inspector.accuracy.judging.masks import unmasked_error
 from inspector.accuracy.stages.precision import most_rounding
 from inspector.ir.finding import EXPORT, PRECISION, Finding, Place
-from inspector.ir.graph import HALF_TYPES, Graph, Node, Origin, Values, outside_inputs, references
+from inspector.ir.graph import HALF_TYPES, Graph, Node, Origin, Unknown, Values, enclosing, outside_inputs, references
 from inspector.ir.op_info import DEQUANTIZE
-from inspector.models.running import own_random_state
-from inspector.models.torch.eager import EagerModel, copy_module, results_of
+from inspector.models.running import on_host, own_random_state
+from inspector.models.torch.copying import copy_module
+from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.exported import ExportedModel
 from inspector.models.torch.passages import Passage, Passages, submodules, watch
 from inspector.numerics.magnitudes import finite_norm
@@ -33,10 +36,10 @@ def export_findings(model: ExportedModel, eager: EagerModel) -> Findings:
     """Holds each run of the graph against the eager model's. The place is that of the first run that differs."""
     findings: Findings = {}
     place = None
-    for run, (start, results) in enumerate(_replays(model)):
+    for run, results in enumerate(_exported_outputs(model)):
         error = _largest_error(results, eager.outputs[run])
         if error > _tolerance(model.graph):
-            place = place or _module_that_departs(model.graph, start, eager, run)
+            place = place or _module_that_departs(model, eager, run)
             evidence = (
                 f"the exported graph first departs from the model here, and an output differs {_by(error)}. "
                 "Both ran in plain PyTorch, so the target is not to blame"
@@ -65,6 +68,16 @@ def quantizer_findings(floating: ExportedModel, prepared: fx.GraphModule, quanti
     return {}
 
 
+def _exported_outputs(model: ExportedModel) -> list[list[Any]]:
+    """By run. The replay has no answer for a random or a custom operator, so then the program itself is run."""
+    replayed = [results for _, results in _replays(model)]
+    if not any(isinstance(result, Unknown) for results in replayed for result in results):
+        return replayed
+    module = model.with_taps(()).content.module()
+    with torch.no_grad(), own_random_state():
+        return [[on_host(result) for result in call.copy().of(module)] for call in model.calls]
+
+
 def _replays(model: ExportedModel) -> Iterator[tuple[Values, list[Any]]]:
     """For each run, what the graph starts from and what it returns."""
     for start, final in model.replays():
@@ -80,10 +93,9 @@ def _tolerance(graph: Graph) -> float:
 
 
 def _largest_error(actual: list[Any], expected: list[Any]) -> float:
-    """A result that could not be replayed has no error here. The diagnosis lists it as not checked."""
     if len(actual) != len(expected):
         return math.inf
-    return max(map(relative_error, actual, expected), default=0.0)
+    return max(map(unmasked_error, actual, expected), default=0.0)
 
 
 def _by(error: float) -> str:
@@ -107,39 +119,66 @@ class _Pool:
         tensor = tensor.detach().cpu()
         size, alike = finite_norm(tensor.double()), self._by_shape.get(tensor.shape, ())
         near = (other for norm, other in alike if abs(norm - size) <= self._tolerance * size)
-        return any(relative_error(other.cpu(), tensor) <= self._tolerance for other in near)
+        return any(unmasked_error(other.cpu(), tensor) <= self._tolerance for other in near)
 
 
-def _module_that_departs(graph: Graph, start: Values, eager: EagerModel, run: int) -> Place:
-    """Runs the eager model, and finds the first tensor between its modules that the graph does not compute."""
-    pool = _Pool(_all_values(graph, start).values(), _tolerance(graph))
-    passages, departures = Passages(), list[str]()
-    seen: list[tuple[Passage, list[torch.Tensor]]] = []
+def _module_that_departs(model: ExportedModel, eager: EagerModel, run: int) -> Place:
+    """Runs the eager model, and finds the first tensor between its modules that the graph does not have there."""
+    graph, tolerance = model.graph, _tolerance(model.graph)
+    values = next(islice(model.replays(keep=graph.producers.keys()), run, None))[1]
+    passed = _passages(eager, run)
+    in_graph = _Pool(values.values(), tolerance)
+    in_model = _Pool([tensor for _, _, tensors in passed for tensor in tensors], tolerance)
+
+    def strays(path: str) -> list[str]:
+        """The values that the module hands on in the graph, and that pass between no modules in the model."""
+        return [name for name in _handed_on(graph, path) if _lacks(in_model, values.get(name))]
+
+    def is_changed_later(path: str, results: list[torch.Tensor]) -> bool:
+        """Whether the graph has the module's result, but goes on to change it before it hands it on."""
+        inside = _Pool([values.get(name) for node in graph.modules[path] for name in node.outputs], tolerance)
+        handed_on = _Pool([values.get(name) for name in _handed_on(graph, path)], tolerance)
+        return any(result in inside and result not in handed_on for result in results)
+
+    for passage, running, tensors in passed:
+        own = (name for node in graph.nodes if node.origin.module == running for name in node.outputs)
+        if any(isinstance(values.get(name), Unknown) for name in own):
+            break  # nothing that follows from it can be compared
+        is_missing = not all(tensor in in_graph for tensor in tensors)
+        if is_missing or (passage.is_leaving and strays(running) and is_changed_later(running, tensors)):
+            # What has no node in the graph was left out by the module that should have called it.
+            path = next(path for path in reversed(enclosing(running)) if path in graph.modules or not path)
+            return _place_in(graph, path, [graph.producers[name] for name in strays(path)])
+    return _place_in(graph, "", [])
+
+
+def _passages(eager: EagerModel, run: int) -> list[tuple[Passage, str, list[torch.Tensor]]]:
+    """The tensors between the eager model's modules in one run, each with the module whose code ran last."""
+    module, passages, passed = copy_module(eager.module), Passages(), []
 
     def visit(path: str, is_leaving: bool, tensors: list[torch.Tensor]) -> None:
-        passage, running = passages.next(path, is_leaving)
-        seen.append((passage, [tensor.clone() for tensor in tensors]))
-        if not all(tensor in pool for tensor in tensors):
-            # What has no node in the graph was left out by the module that should have called it.
-            while running and running not in graph.modules:
-                running = running.rpartition(".")[0]
-            departures.append(running)
+        passed.append((*passages.next(path, is_leaving), [tensor.clone() for tensor in tensors]))
 
-    module = copy_module(eager.module)
     with torch.no_grad(), own_random_state():
         for call in eager.calls[:run]:
             call.copy().of(module)
         watch(module, submodules(module), visit)
         eager.calls[run].copy().of(module)
-    path = departures[0] if departures else ""
+    return passed
+
+
+def _handed_on(graph: Graph, path: str) -> list[str]:
+    """The values of a module that others read, or that the graph returns."""
+    nodes = set(graph.modules.get(path, ()))
+    made = (name for node in graph.nodes if node in nodes for name in node.outputs)
+    return [name for name in made if name in graph.returned or not nodes.issuperset(graph.consumers.get(name, ()))]
+
+
+def _place_in(graph: Graph, path: str, suspects: list[Node]) -> Place:
+    """The first of the suspects that is the module's own, or else its last node."""
     own = [node for node in graph.nodes if node.origin.module == path]
-    if not own:
-        return Place(origin=Origin(path))
-    eager_pool = _Pool([tensor for _, tensors in seen for tensor in tensors], _tolerance(graph))
-    values = _all_values(graph, start)
-    handed_on = [node for node in own if any(user.origin.module != path for user in graph.users(node))]
-    differing = (node for node in handed_on if _lacks(eager_pool, values.get(node.outputs[0])))
-    return Place.of(next(differing, own[-1]), [])
+    node = next((node for node in suspects if node in own), own[-1] if own else None)
+    return Place.of(node, []) if node else Place(origin=Origin(path))
 
 
 def _lacks(pool: _Pool, value: Any) -> bool:

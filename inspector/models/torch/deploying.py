@@ -24,10 +24,11 @@ from inspector.models.running import (
     prepare,
 )
 from inspector.models.torch.by_modules import ModuleOnTarget, capture_modules, checked_results, finer_captures
+from inspector.models.torch.copying import copy_module
 from inspector.models.torch.departures import export_findings, quantizer_findings
-from inspector.models.torch.eager import EagerModel, ModelError, copy_module, in_type, run_eagerly
+from inspector.models.torch.eager import EagerModel, ModelError, in_type, run_eagerly
 from inspector.models.torch.exported import ExportedModel, MisfitError
-from inspector.models.torch.exporting import ExportError, export
+from inspector.models.torch.exporting import Exporter, ExportError, export
 from inspector.runtimes.captures.capture import Capture
 from inspector.targets.calls import Call, as_calls
 from inspector.targets.converting import exported_parts, needs_converting
@@ -53,7 +54,8 @@ def deploy(model: TorchModel, inputs: Any, target: Target, pace: Pace, choose_ta
     eager = run_eagerly(model, as_calls(inputs, model))  # first, or wrong inputs would be blamed on the export
     if isinstance(target, TorchTarget) and choose_taps is None:
         return _on_torch(eager, target, pace)
-    return _on_program_target(_exported(eager), lambda: eager, target, pace, choose_taps)
+    exported = _exported(eager, getattr(target, "exporter", torch.export.export))
+    return _on_program_target(exported, lambda: eager, target, pace, choose_taps)
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
@@ -66,9 +68,9 @@ def warn_of_training(model: torch.nn.Module) -> None:
         warn("the model is in training mode, so dropout and batch norm change its outputs; call model.eval()")
 
 
-def _exported(eager: EagerModel) -> ExportedModel:
+def _exported(eager: EagerModel, exporter: Exporter = torch.export.export) -> ExportedModel:
     """Exports the model, and holds the export against it."""
-    program, calls = export(eager.module, eager.calls)
+    program, calls = export(eager.module, eager.calls, exporter)
     try:
         model = ExportedModel.of(program, calls, eager.outputs)
     except MisfitError as error:
@@ -119,11 +121,11 @@ def _by_modules_alone(subject: ModuleOnTarget, reason: str) -> Deployment:
 def _capture_module(subject: ModuleOnTarget, model: ExportedModel) -> Capture:
     """Runs the module on the target, and gives what it returns and writes the names that they have in the graph."""
     module, graph = copy_module(subject.module), model.graph
-    function = subject.target.function_of(module)
+    function = prepare(subject.target.function_of, module, subject.pace)
     buffers = {given.name: str(given.key) for given in graph.placeholders if given.name in graph.state}
 
     def run(number: int) -> Returned:
-        call = subject.calls[number].copy()
+        call = subject.call(number)
         written = model.written_inputs(call.unpacked())
         results, nanoseconds = checked_results(function, call, subject.eager.outputs[number])
         written |= {name: module.get_buffer(key) for name, key in buffers.items()}
@@ -140,11 +142,11 @@ def _on_program_target(
     tell. Then it is that other model whose layers are tapped and judged."""
     choose = choose_taps or (lambda graph: ())
     program = model.with_taps(choose(model.graph))
-    function = prepare(target, program, pace)
+    function = prepare(target, program.content, pace)
 
     if hasattr(function, "quantization"):
         if program.taps:  # they would change what is quantized
-            function = prepare(target, model.with_taps(()), pace)
+            function = prepare(target, model.with_taps(()).content, pace)
         quantization: Quantization = function.quantization
         model, target = _quantized(model, quantization), quantization.target
         if choose_taps:

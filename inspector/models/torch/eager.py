@@ -1,6 +1,5 @@
 """The user's model as it is, which every other form of it is held against. Only copies of it ever run."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from inspector.comparing.transfers import copied, tensors_in
 from inspector.exceptions import InspectorError
 from inspector.models.running import on_host, own_random_state
+from inspector.models.torch.copying import copy_module, never_running
 from inspector.render.text import reason
 from inspector.targets.calls import Call, with_tensors
 from inspector.targets.converting import convert
@@ -32,12 +32,14 @@ def run_eagerly(module: torch.nn.Module, calls: list[Call]) -> EagerModel:
     """An object that several calls share, such as a cache, carries its state from one to the next."""
     running, found, outputs = copy_module(module), [], []
     trees = [call.tree for call in calls]
-    with torch.no_grad(), own_random_state():
+    with torch.no_grad(), own_random_state(), never_running(module):
         for run, tree in enumerate(with_tensors(trees, copied(tensors_in(trees), to_host=False))):
             call = Call(*copied(tree, to_host=False, shared=Call(*tree).objects))
             found.append(call.copy())
             try:
                 results = results_of(running, call)
+            except InspectorError:
+                raise
             except Exception as error:  # the model may raise any kind
                 form = ". A list has one entry for each run, and a tuple has one run's arguments" * (len(calls) > 1)
                 raise ModelError(
@@ -55,16 +57,15 @@ def in_type(model: EagerModel, dtype: torch.dtype) -> tuple[torch.nn.Module, lis
 
 def results_of(function: Any, call: Call) -> list[Any]:
     """Makes the call, and returns its tensors and numbers in one list."""
-    objects = call.objects
-    before = tensors_in(objects)
-    return flat_results(call.of(function), objects, before)
+    before = tensors_in(call.tree)
+    return flat_results(call.of(function), call.tree, before)
 
 
-def flat_results(output: Any, objects: list[Any], before: list[torch.Tensor]) -> list[Any]:
-    """What a model returned, and then what it put into the `objects` that it was given and did not return."""
+def flat_results(output: Any, arguments: Any, before: list[torch.Tensor]) -> list[Any]:
+    """What a model returned, and then the tensors that it added to its arguments, such as a cache or a dictionary."""
     results = list(_leaves(output))
     known = {id(value) for value in (*results, *before)}
-    return results + [tensor for tensor in tensors_in(objects) if id(tensor) not in known]
+    return results + [tensor for tensor in tensors_in(arguments) if id(tensor) not in known]
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
@@ -77,30 +78,3 @@ def _leaves(tree: Any) -> Iterator[Any]:
             yield from _leaves(list(leaf.values()))
         else:
             yield from tensors_in(leaf)
-
-
-def copy_module(module: torch.nn.Module) -> torch.nn.Module:
-    """Returns a deep copy. An attribute that cannot be copied, such as a lock or an open file, is shared."""
-    attributes = [value for part in module.modules() for value in vars(part).values()]
-    # torch will not copy what autograd has computed, such as the weight that weight_norm keeps.
-    computed = [leaf for leaf in tree_leaves(attributes) if torch.is_tensor(leaf) and not leaf.is_leaf]
-    memo: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed}
-    try:
-        duplicate = copy.deepcopy(module, dict(memo))
-    except TypeError:
-        parts = {id(part): part for part in module.modules()} | memo
-        shared = {id(value): value for value in attributes if not _can_copy(value, dict(parts))}
-        duplicate = copy.deepcopy(module, memo | shared)
-    for part in duplicate.modules():
-        # Without grad, this encoder gives zeros for padded positions. With it, or exported, it computes them.
-        if isinstance(part, torch.nn.TransformerEncoder):
-            part.use_nested_tensor = False
-    return duplicate
-
-
-def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
-    try:
-        copy.deepcopy(value, memo)
-    except TypeError:
-        return False
-    return True

@@ -1,5 +1,6 @@
 """Exports a module for the calls that the user gave, whatever objects it takes and returns."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from inspector.comparing.transfers import copied, tensors_in
 from inspector.exceptions import InspectorError
 from inspector.models.running import own_random_state
-from inspector.models.torch.eager import copy_module, flat_results
+from inspector.models.torch.copying import copy_module
+from inspector.models.torch.eager import flat_results
 from inspector.render.text import reason
 from inspector.targets.calls import Call, is_object, with_tensors
+
+Exporter = Callable[..., ExportedProgram]  # torch.export.export, perhaps as a target's own tools call it
 
 
 class ExportError(InspectorError):
@@ -25,7 +29,7 @@ class ExportError(InspectorError):
         self.reason = reason
 
 
-def export(module: torch.nn.Module, calls: list[Call]) -> tuple[ExportedProgram, list[Call]]:
+def export(module: torch.nn.Module, calls: list[Call], exporter: Exporter) -> tuple[ExportedProgram, list[Call]]:
     """Returns the program, and the calls as it takes them. A size that differs between the calls is dynamic."""
     unpacked = [call.unpacked() for call in calls]
     largest = _largest_sizes(unpacked)
@@ -39,7 +43,7 @@ def export(module: torch.nn.Module, calls: list[Call]) -> tuple[ExportedProgram,
     try:
         with torch.no_grad(), own_random_state():
             adapted = _taking_tensors(copy_module(module), calls[chosen])
-            return torch.export.export(adapted, *example, dynamic_shapes=shapes if largest else None), unpacked
+            return exporter(adapted, *example, dynamic_shapes=shapes if largest else None), unpacked
     except Exception as error:  # the exporter raises many kinds, and so may the model
         raise ExportError(f"torch.export cannot export the model: {reason(error)}") from error
 
@@ -47,19 +51,20 @@ def export(module: torch.nn.Module, calls: list[Call]) -> tuple[ExportedProgram,
 def _taking_tensors(module: torch.nn.Module, call: Call) -> torch.nn.Module:
     """Has the module take an unpacked call, and return a flat tuple. A wrapper would change the names of its parts."""
     leaves, structure = tree_flatten(call.tree)
-    objects: list[Any] = []
+    passed: list[Any] = []
     before: list[torch.Tensor] = []
 
     def repack(_: torch.nn.Module, arguments: Any, keywords: Any) -> Any:
         given = zip(leaves, structure.flatten_up_to((arguments, keywords)), strict=True)
-        packed = [with_tensors(leaf, list(value)) if is_object(leaf) else value for leaf, value in given]
-        objects[:] = [value for leaf, value in zip(leaves, packed, strict=True) if is_object(leaf)]
-        before[:] = tensors_in(objects)
-        return structure.unflatten(packed)
+        passed[:] = structure.unflatten(
+            [with_tensors(leaf, list(one)) if is_object(leaf) else one for leaf, one in given]
+        )
+        before[:] = tensors_in(passed)
+        return tuple(passed)
 
-    if call.objects:
+    if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks, and which export refuses
         module.register_forward_pre_hook(repack, with_kwargs=True, prepend=True)
-    module.register_forward_hook(lambda _, __, output: tuple(flat_results(output, objects, before)))
+        module.register_forward_hook(lambda _, __, output: tuple(flat_results(output, passed, before)))
     return module
 
 

@@ -9,7 +9,7 @@ import linecache
 import sys
 import traceback
 from collections.abc import Collection
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,8 @@ from inspector.aten.origins import is_the_model
 from inspector.comparing.transfers import tensors_in
 from inspector.ir.graph import Origin
 from inspector.models.running import on_host
-from inspector.models.torch.eager import EagerModel, copy_module, results_of
+from inspector.models.torch.copying import copy_module
+from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.passages import Passages, run_ends, watch
 from inspector.targets.calls import Call
 
@@ -44,6 +45,7 @@ class Recomputation:
 
     def __init__(self, eager: EagerModel, paths: Collection[str], noise: "Noise | None" = None) -> None:
         self._module, self._noise = copy_module(eager.module), noise
+        self._parts = dict(self._module.named_modules())
         self._actual: dict[str, torch.Tensor] = {}
         self._expected: dict[str, Expected] = {}
         self._passages, self._random_state = Passages(), torch.get_rng_state()
@@ -55,15 +57,17 @@ class Recomputation:
         self._passages, self._random_state = Passages(), torch.get_rng_state()
         call = call.copy()
         arguments = tensors_in(call.tree)
-        with torch.no_grad(), suppress(Exception):  # the model may raise any kind
-            with self._noise or nullcontext():
+        try:
+            with torch.no_grad(), self._noise or nullcontext():
                 results = results_of(self._module, call)
-            is_random = self._has_drawn()
-            for position, (name, (path, value)) in enumerate(run_ends(results, arguments, self._module).items()):
-                origin = _origin(path, self._definition(path))
-                self._note(name, Expected(on_host(value), origin, self._kind(path), position < len(results), is_random))
-            for name, buffer in self._module.named_buffers():
-                self._overwrite(f"{name}.written", buffer)
+        except Exception:  # the model may raise any kind
+            return self._expected
+        is_random = self._has_drawn()
+        for position, (name, (path, value)) in enumerate(run_ends(results, arguments, self._module).items()):
+            origin, is_result = _origin(path, self._definition(path)), position < len(results)
+            self._note(name, Expected(on_host(value), origin, self._kind(path), is_result, is_random))
+        for name, buffer in self._module.named_buffers():
+            self._overwrite(f"{name}.written", buffer)
         return self._expected
 
     def _visit(self, path: str, is_leaving: bool, tensors: list[torch.Tensor]) -> None:
@@ -94,11 +98,13 @@ class Recomputation:
         return not torch.equal(before, self._random_state)
 
     def _kind(self, path: str) -> str:
-        return type(self._module.get_submodule(path)).__name__
+        return type(self._parts[path]).__name__
 
     def _definition(self, path: str) -> tuple[str, int] | None:
         """Where the module's forward method is, unless it is one of torch's own."""
-        code = getattr(inspect.unwrap(self._module.get_submodule(path).forward), "__code__", None)
+        module = self._parts[path]
+        is_python = not isinstance(module, torch.jit.ScriptModule)
+        code = getattr(inspect.unwrap(module.forward), "__code__", None) if is_python else None
         return (code.co_filename, code.co_firstlineno) if code and is_the_model(code.co_filename) else None
 
 
