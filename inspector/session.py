@@ -219,6 +219,8 @@ class Session:
         from inspector.render.repro import repro_files
 
         trace = self.recording.trace(run)
+        if not trace.graph.has_dataflow:
+            raise InspectorError("a capture by modules has no operators to write a test of; show() has the tensors")
         judged = judged_output(self.results(**policy), trace, covering_output(trace, name, output, iteration))
         if not judged.verdict.faulty:
             warn(f"{judged.subgraph.node.name} is not faulty in run {trace.run}, so its test passes")

@@ -4,8 +4,8 @@ A target is any callable that takes an `ExportedProgram` and returns a function 
 the program's outputs. These functions make such callables, so they can be wrapped.
 """
 
-from inspector.targets.on_executorch import executorch
-from inspector.targets.on_onnxruntime import onnxruntime
+from inspector.targets.on_executorch.target import executorch
+from inspector.targets.on_onnxruntime.target import onnxruntime
 from inspector.targets.on_torch import compiled, eager
 
 __all__ = ["compiled", "eager", "executorch", "onnxruntime"]

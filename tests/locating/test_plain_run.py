@@ -93,6 +93,12 @@ class TestAnotherType:
 
         assert places(inspector.locate(around(clamped), X, on=self.half)) == [["precision", "1", "overflow"]]
 
+    def test_an_overflow_between_two_modules_of_a_model_with_no_export(self, capfd):
+        model = around(lambda self, x: self.inner(x * 1e5) / 1e5)
+        model[1].inner = nn.Linear(16, 16)
+        assert places(inspector.locate(unexportable(model), X, on=self.half)) == [["kernel", "1", "overflow"]]
+        assert capfd.readouterr().err == ""
+
     def test_a_weight_that_does_not_fit(self):
         model = around(lambda self, x: x)
         model[2].weight.data[0, 0] = 1e5

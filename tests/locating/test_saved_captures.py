@@ -67,6 +67,9 @@ class TestTheDiagnosedDump:
         columns = ["stage", "module", "source", "cause", "evidence"]
         assert saved.diagnose().findings[columns].equals(diagnosis.findings[columns])
         inspector.report(saved)
+        if target == "modules":
+            with pytest.raises(InspectorError, match="no operators to write a test of"):
+                saved.repro("1", tmp_path / "repro")
 
 
 class TestASearchsFolder:

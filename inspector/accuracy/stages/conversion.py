@@ -43,6 +43,8 @@ def conversion_finding(
     finding = finding or _first_nonfinite(trace, accumulated, effect)
     if finding:
         return finding
+    if math.isinf(error):
+        return Finding(PRECISION, Place(), "unknown", f"{effect}, and no layer shows why", RANGE_REMEDY)
     # The reference has the converted weights and inputs too. If it is about as far off, no operator loses anything.
     own_error = max((row.get("rel_l2", 0.0) for row in accumulated.outputs), default=0.0)
     if trace.graph.has_dataflow and not own_error > min(error, 1) / 4:

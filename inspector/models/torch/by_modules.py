@@ -22,7 +22,7 @@ from inspector.models.running import Pace, Returned, attempt_runs, captured_run,
 from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.passages import Passages, run_ends, submodules, watch
-from inspector.models.torch.recomputing import Expected, Noise, Recomputation
+from inspector.models.torch.recomputing import Expected, Noise, Recomputation, Role
 from inspector.numerics.magnitudes import is_inexact
 from inspector.numerics.metrics import identical, relative_error
 from inspector.numerics.names import dtype_name
@@ -148,7 +148,7 @@ class _Listing:
             actual = seen.tensors[name]
             if name not in expected:
                 self._add_unknown(name, actual, Origin(""), "Module", _UNREACHED)
-            elif expected[name].is_result or not _is_handed_on(actual, expected[name].tensor):
+            elif not _is_handed_on(actual, expected[name]):
                 self._add(name, actual, expected[name], [one[name].tensor for one in noisy if name in one])
         values = {node.name: seen.tensors[node.name] for node in self._nodes}
         returned = Returned([values[name] for name in seen.outputs], values, seen.nanoseconds)
@@ -200,9 +200,14 @@ class _Listing:
         return min(bound, most_rounding(map(dtype_name, types)))
 
 
-def _is_handed_on(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+def _is_handed_on(actual: torch.Tensor, expected: Expected) -> bool:
     """Whether an input or a buffer is just what it was when it was last seen, which leaves nothing to judge."""
-    return actual.is_floating_point() == expected.is_floating_point() and identical(actual, expected.to(actual.dtype))
+    tensor = expected.tensor
+    if expected.role is Role.RETURNED or actual.is_floating_point() != tensor.is_floating_point():
+        return False
+    # A buffer that does not fit the target's type may do no harm. If it does, that shows where it is read.
+    fits = expected.role is Role.KEPT or relative_error(actual, tensor) <= rounding(torch.bfloat16)
+    return fits and identical(actual, tensor.to(actual.dtype))
 
 
 def _spec(tensor: torch.Tensor) -> TensorSpec:

@@ -1,6 +1,9 @@
 """Exports a module for the calls that the user gave, whatever objects it takes and returns."""
 
-from collections.abc import Callable
+import io
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -41,11 +44,23 @@ def export(module: torch.nn.Module, calls: list[Call], exporter: Exporter) -> tu
     for position, sizes in largest.items():
         shapes[tree_leaves(example)[position]] = {dim: Dim.AUTO(max=size) for dim, size in sizes.items()}
     try:
-        with torch.no_grad(), own_random_state():
+        with torch.no_grad(), own_random_state(), _silence():
             adapted = _taking_tensors(copy_module(module), calls[chosen])
             return exporter(adapted, *example, dynamic_shapes=shapes if largest else None), unpacked
     except Exception as error:  # the exporter raises many kinds, and so may the model
         raise ExportError(f"torch.export cannot export the model: {reason(error)}") from error
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """When it fails, export prints all that it has traced. Its error has the reason, and some targets go on without."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _taking_tensors(module: torch.nn.Module, call: Call) -> torch.nn.Module:

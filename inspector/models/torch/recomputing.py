@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ from inspector.models.torch.passages import Passages, run_ends, watch
 from inspector.targets.calls import Call
 
 
+class Role(Enum):
+    RETURNED = auto()
+    PASSED = auto()  # to a submodule
+    KEPT = auto()  # in a buffer or an input, when the run ends
+
+
 @dataclass(frozen=True)
 class Expected:
     """What a module's own code made of the target's inputs."""
@@ -36,7 +43,7 @@ class Expected:
     tensor: torch.Tensor
     origin: Origin
     kind: str  # the module's class
-    is_result: bool  # the module returned it, and did not just pass it to another
+    role: Role
     is_random: bool
 
 
@@ -64,8 +71,11 @@ class Recomputation:
             return self._expected
         is_random = self._has_drawn()
         for position, (name, (path, value)) in enumerate(run_ends(results, arguments, self._module).items()):
-            origin, is_result = _origin(path, self._definition(path)), position < len(results)
-            self._note(name, Expected(on_host(value), origin, self._kind(path), is_result, is_random))
+            origin, role = (
+                _origin(path, self._definition(path)),
+                Role.RETURNED if position < len(results) else Role.KEPT,
+            )
+            self._note(name, Expected(on_host(value), origin, self._kind(path), role, is_random))
         for name, buffer in self._module.named_buffers():
             self._overwrite(f"{name}.written", buffer)
         return self._expected
@@ -73,9 +83,10 @@ class Recomputation:
     def _visit(self, path: str, is_leaving: bool, tensors: list[torch.Tensor]) -> None:
         passage, running = self._passages.next(path, is_leaving)
         origin = _origin(running, (is_leaving and self._definition(path)) or _calling_line())
+        role = Role.RETURNED if is_leaving else Role.PASSED
         names, is_random = passage.names(len(tensors)), self._has_drawn()
         for name, tensor in zip(names, tensors, strict=True):
-            self._note(name, Expected(on_host(tensor), origin, self._kind(running), is_leaving, is_random))
+            self._note(name, Expected(on_host(tensor), origin, self._kind(running), role, is_random))
         for name, tensor in zip(names, tensors, strict=True):
             self._overwrite(name, tensor)
 

@@ -13,7 +13,7 @@ from inspector.ir.trace import CPU
 from inspector.numerics.layouts import contiguous_order, from_memory, to_memory
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL
 from inspector.runtimes.executorch.program.reader import PlannedTensor, Program
-from inspector.targets.executorch_inputs import with_plain_inputs
+from inspector.targets.on_executorch.inputs import with_plain_inputs
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.scratch import ScratchFolder
 

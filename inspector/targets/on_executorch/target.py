@@ -8,9 +8,9 @@ from torch.export import ExportedProgram
 
 from inspector.exceptions import InspectorError
 from inspector.io.source import Source
-from inspector.targets.executorch_elsewhere import Elsewhere, shape_witness
-from inspector.targets.executorch_here import Here, Workers
-from inspector.targets.executorch_lowering import PROGRAM_FILE, Lowered, lower_to_files
+from inspector.targets.on_executorch.elsewhere import Elsewhere, shape_witness
+from inspector.targets.on_executorch.here import Here, Workers
+from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered, lower_to_files
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.quantizing import quantizing
 from inspector.targets.runner import Target, optional_module

@@ -13,9 +13,9 @@ from torch.export.graph_signature import ConstantArgument, TensorArgument
 from inspector.backends import qualcomm
 from inspector.exceptions import InspectorError
 from inspector.render.text import first_line
-from inspector.targets.onnx_export import save_as_onnx
-from inspector.targets.onnxruntime_providers import CPU_PROVIDER, check_installed, open_session
-from inspector.targets.onnxruntime_values import to_tensor, to_value
+from inspector.targets.on_onnxruntime.export import save_as_onnx
+from inspector.targets.on_onnxruntime.providers import CPU_PROVIDER, check_installed, open_session
+from inspector.targets.on_onnxruntime.values import to_tensor, to_value
 from inspector.targets.program_io import ProgramIO, traced_outputs
 from inspector.targets.runner import Target, optional_module
 from inspector.targets.scratch import ScratchFolder

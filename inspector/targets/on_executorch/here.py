@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from inspector.targets.executorch_lowering import PROGRAM_FILE, Lowered
+from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered
 
 _SCRIPT = Path(__file__).with_name("executorch_worker.py")
 _LOG_LINES = 3

@@ -24,8 +24,8 @@ from inspector.io.source import Source
 from inspector.io.tensor_files import read_raw
 from inspector.numerics.layouts import from_memory, to_bytes
 from inspector.runtimes.executorch.program.reader import PlannedTensor
-from inspector.targets.executorch_here import telling_lines
-from inspector.targets.executorch_lowering import PROGRAM_FILE, Lowered
+from inspector.targets.on_executorch.here import telling_lines
+from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.scratch import ScratchFolder
 

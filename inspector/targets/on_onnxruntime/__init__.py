@@ -1,0 +1,1 @@
+"""Converts a program to ONNX, and runs it on ONNX Runtime."""
