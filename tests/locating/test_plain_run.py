@@ -421,6 +421,12 @@ class TestNoHarm:
         with pytest.raises(InspectorError, match="still calls the original's 2"):
             inspector.locate(registry["model"], X, on=eager())
 
+    def test_torchs_cond_still_works_afterwards(self):
+        model = unexportable(around(lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))))
+        with torch.no_grad():
+            assert inspector.locate(model, X, on=eager()).verdict == "healthy"
+            assert model(X[:3]).shape == (3, 16)
+
     def test_the_random_states(self):
         model = around(lambda self, x: x * random.random() * np.random.rand() + torch.rand(()))
         before = random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()

@@ -3,7 +3,7 @@
 import os
 
 import torch
-from generated import EXPORTABLE, Deciding, cases, faults, snapshot
+from generated import EXPORTABLE, Branching, Deciding, cases, faults, snapshot
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
@@ -71,4 +71,8 @@ def test_a_wrong_output_is_never_healthy_and_its_layers_are_named(case, fault, t
 @given(ANY_MODEL, faults())
 def test_a_compilers_fault_is_named_with_or_without_an_export(case, fault):
     assume(case.plain_error(fault.in_model(case)) > 1e-3)
-    assert_names_only(located(case, compiled(backend=fault.in_compiler(case))), fault.layers(case))
+    layers = fault.layers(case)
+    if Deciding in case.blocks:  # without an export, nothing can be seen inside a cond
+        branching = [f"blocks.{index}" for index, block in enumerate(case.blocks) if block is Branching]
+        layers = [block if (block := layer.removesuffix(".layer")) in branching else layer for layer in layers]
+    assert_names_only(located(case, compiled(backend=fault.in_compiler(case))), layers)

@@ -21,7 +21,7 @@ from inspector.ir.graph import Graph, Node, Origin, Placeholder, Ref, TensorSpec
 from inspector.models.running import Pace, Returned, attempt_runs, captured_run, on_host, own_random_state, prepare
 from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import EagerModel, results_of
-from inspector.models.torch.passages import Passages, run_ends, submodules, watch
+from inspector.models.torch.passages import Passages, run_ends, watch, watchable
 from inspector.models.torch.recomputing import Expected, Noise, Recomputation, Role
 from inspector.numerics.magnitudes import is_inexact
 from inspector.numerics.metrics import identical, relative_error
@@ -63,7 +63,7 @@ class _Seen:
 
 def finer_captures(subject: ModuleOnTarget) -> Iterator[Capture]:
     """Watches every module, and then ever fewer levels, since a compiler cannot fuse across a watched module."""
-    paths = submodules(subject.module)
+    paths = watchable(subject.eager)
     for depth in sorted({path.count(".") for path in paths}, reverse=True):
         yield capture_modules(subject, [path for path in paths if path.count(".") <= depth])
 

@@ -18,7 +18,7 @@ from inspector.models.running import on_host, own_random_state
 from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.exported import ExportedModel
-from inspector.models.torch.passages import Passage, Passages, submodules, watch
+from inspector.models.torch.passages import Passage, Passages, watch, watchable
 from inspector.numerics.magnitudes import finite_norm
 from inspector.numerics.metrics import relative_error
 from inspector.quantization.against_float import counterparts
@@ -162,7 +162,7 @@ def _passages(eager: EagerModel, run: int) -> list[tuple[Passage, str, list[torc
     with torch.no_grad(), own_random_state():
         for call in eager.calls[:run]:
             call.copy().of(module)
-        watch(module, submodules(module), visit)
+        watch(module, watchable(eager), visit)
         eager.calls[run].copy().of(module)
     return passed
 

@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from inspector.models.running import own_random_state
+from inspector.models.torch.copying import copy_module
+from inspector.models.torch.eager import EagerModel
+
 Visit = Callable[[str, bool, list[torch.Tensor]], None]  # a module's path, whether it is returning, and the tensors
 
 
@@ -50,9 +54,15 @@ def run_ends(results: list[Any], arguments: list[torch.Tensor], model: torch.nn.
     return ends | {f"{name}.written": (name.rpartition(".")[0], buffer) for name, buffer in model.named_buffers()}
 
 
-def submodules(model: torch.nn.Module) -> list[str]:
-    """The paths of those that can be watched."""
-    return [path for path, part in model.named_modules() if path and not isinstance(part, torch.jit.ScriptModule)]
+def watchable(eager: EagerModel) -> list[str]:
+    """Returns the paths of the submodules that run, less those inside a `torch.cond`, which allows no side effect."""
+    module, reached = copy_module(eager.module), set()
+    paths = [path for path, part in module.named_modules() if path and not isinstance(part, torch.jit.ScriptModule)]
+    watch(module, paths, lambda path, *_: None if torch.compiler.is_compiling() else reached.add(path))
+    with torch.no_grad(), own_random_state():
+        for call in eager.calls:
+            call.copy().of(module)
+    return [path for path in paths if path in reached]
 
 
 def watch(model: torch.nn.Module, paths: Collection[str], visit: Visit) -> None:

@@ -8,8 +8,8 @@ import inspect
 import linecache
 import sys
 import traceback
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -65,7 +65,7 @@ class Recomputation:
         call = call.copy()
         arguments = tensors_in(call.tree)
         try:
-            with torch.no_grad(), self._noise or nullcontext():
+            with torch.no_grad(), self._noise.added() if self._noise else nullcontext():
                 results = results_of(self._module, call)
         except Exception:  # the model may raise any kind
             return self._expected
@@ -137,15 +137,24 @@ def _calling_line() -> tuple[str, int] | None:
 class Noise(TorchDispatchMode):
     """Moves the result of each operator by its rounding, in its own type or in the target's if that is coarser."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, dtype: torch.dtype | None, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._least = rounding(dtype) if dtype else 0.0
         self._generator = torch.Generator().manual_seed(seed)
 
+    @contextmanager
+    def added(self) -> Iterator[None]:
+        """torch.compile gives up for good on a function that it meets under a dispatch mode, even on torch.cond."""
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
-        is_alias = any(returned.alias_info for returned in operator._schema.returns)
-        is_copy = operator._schema.name in ("aten::_to_copy", "aten::clone")
+        schema = getattr(operator, "_schema", None)
+        is_alias = schema and any(returned.alias_info for returned in schema.returns)
+        is_copy = schema and schema.name in ("aten::_to_copy", "aten::clone")
         return result if is_alias or is_copy else tree_map_only(torch.Tensor, self.added_to, result)
 
     def added_to(self, tensor: torch.Tensor) -> torch.Tensor:
