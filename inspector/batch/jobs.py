@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 
 from inspector.exceptions import InspectorError
 from inspector.io.source import is_hidden
+from inspector.runtimes.captures.layout import is_capture
 from inspector.runtimes.folder import Folder, roles_in_zip
 
 
@@ -79,6 +80,8 @@ class _Walk:
         for archive in (file for file in files if file.suffix.lower() == ".zip"):
             own = roles_in_zip(archive)
             yield self._job(archive, {role: file for role, file in above.items() if role not in own}, [archive], None)
+        if any(map(is_capture, folder.all("record"))):  # its graph and inputs are not those of the timings below it
+            above = {role: file for role, file in above.items() if role == "program"}
         for entry in below:
             yield from self.jobs(entry, above)
 

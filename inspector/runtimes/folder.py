@@ -61,6 +61,10 @@ class Folder:
                 }
         except ZIP_ERRORS as error:
             raise InspectorError(f"{source.name}: a zip file that cannot be read ({error}); copy it again") from None
+        # As in a folder on disk, the search ends at the first level that has a dump.
+        depths = [len(path.parts) for path in cls(source.name, files)._found.get("dump", ())]  # noqa: SLF001
+        if len(set(depths)) > 1:
+            files = {path: file for path, file in files.items() if len(path.parts) <= min(depths)}
         return cls(source.name, files)
 
     def find(self, role: str) -> Source | None:

@@ -96,7 +96,7 @@ class TestAnotherType:
     def test_an_overflow_between_two_modules_of_a_model_with_no_export(self, capfd):
         model = around(lambda self, x: self.inner(x * 1e5) / 1e5)
         model[1].inner = nn.Linear(16, 16)
-        assert places(inspector.locate(unexportable(model), X, on=self.half)) == [["kernel", "1", "overflow"]]
+        assert places(inspector.locate(unexportable(model), X, on=self.half)) == [["precision", "1", "overflow"]]
         assert capfd.readouterr().err == ""
 
     def test_a_weight_that_does_not_fit(self):
@@ -140,6 +140,23 @@ class TestCompiled:
 
         diagnosis = inspector.locate(unexportable(around(lambda self, x: x.tanh())), X, on=compiled(backend=backend))
         assert diagnosis.verdict == "faulty"
+
+    def test_a_module_that_masks_its_own_wrong_result(self):
+        def masking(self, x):
+            x = x * 1.2 if torch.compiler.is_dynamo_compiling() else x
+            return x.masked_fill(torch.arange(16) < 4, -1e9)
+
+        model = unexportable(nn.Sequential(nn.Tanh(), Step(masking), nn.Softmax(-1)))
+        assert inspector.locate(model, X, on=compiled(backend="eager")).findings["module"].tolist() == ["1"]
+
+    def test_a_compiler_that_rounds_less_than_the_model_is_not_blamed(self):
+        def cancelling(self, x):
+            wide = x.float() if torch.compiler.is_dynamo_compiling() else x
+            return ((wide + 100) - 100).to(x.dtype)
+
+        model = unexportable(around(cancelling)).bfloat16()
+        diagnosis = inspector.locate(model, X.bfloat16(), on=compiled(backend="eager"))
+        assert (diagnosis.verdict, "own rounding can move it" in repr(diagnosis)) == ("inconclusive", True)
 
     def test_it_goes_on_compiling_after_torchs_limit(self):
         def backend(graph, examples):
@@ -185,6 +202,21 @@ class TestWrongExport:
         model = around(lambda self, x: x.sin().clamp(max=0.1) if torch.compiler.is_exporting() else x.sin())
         findings = inspector.locate(model, X, on=plain).findings
         assert findings[["module", "op"]].values.tolist() == [["1", "aten.clamp.default"]]
+
+    @pytest.mark.parametrize(
+        "function",
+        [
+            lambda self, x: x * 2 if torch.compiler.is_exporting() else x,
+            lambda self, x: x if torch.compiler.is_exporting() else x * 2,
+            lambda self, x: self.inner(x * 2 if torch.compiler.is_exporting() else x),
+            lambda self, x: self.inner(x) * 2 if torch.compiler.is_exporting() else self.inner(x),
+        ],
+    )
+    @pytest.mark.parametrize("layers", [2, 3], ids=["last", "in the middle"])
+    def test_no_child_or_neighbour_is_named_for_it(self, function, layers):
+        model = around(function)[:layers]
+        model[1].inner = nn.Linear(16, 16)
+        assert places(inspector.locate(model, X, on=plain)) == [["export", "1", "tracing"]]
 
     def test_a_random_operator_after_it_does_not_hide_it(self):
         noise = Step(lambda self, x: x + 0.01 * torch.randn_like(x))
@@ -376,6 +408,22 @@ class TestCalls:
         diagnosis = inspector.locate(model, runs, on=negating("deep.0.weight"))
         (layers,) = diagnosis.culprits["layers"]
         assert layers == ["deep.0"] if len(signs) == 1 else "deep.0" in layers and "other" not in layers
+
+    def test_vmap(self):
+        model = around(lambda self, x: torch.vmap(self.layer)(x))
+        model[1].layer = nn.Linear(16, 16)
+        assert inspector.locate(model, X, on=plain).verdict == "healthy"
+        assert inspector.locate(model, X, on=negating("1.layer.bias")).findings["module"].tolist() == ["1.layer"]
+
+    def test_an_operator_with_no_reference(self):
+        def looping(self, x):
+            return torch.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, self.layer(x)), (torch.tensor(0), x))[1]
+
+        model = around(looping)
+        model[1].layer = nn.Linear(16, 16)
+        verdicts = [inspector.locate(model, X, on=target).verdict for target in (eager(), plain)]
+        assert verdicts == ["healthy", "inconclusive"]
+        assert places(inspector.locate(model, X, on=negating("1.layer.weight"))) == [["output", "1", "wrong values"]]
 
     def test_an_autocast_region(self):
         def narrow(self, x):

@@ -171,6 +171,14 @@ class TestOpening:
         with pytest.warns(InspectorWarning, match="of another capture"):
             inspector.load(tmp_path / "other")
 
+    def test_the_timings_below_a_capture_are_a_dump_of_their_own(self, tmp_path, command):
+        folder = shutil.copytree(DATA / "stored" / "capture_3", tmp_path / "farm" / "capture")
+        (folder / "timings").mkdir()
+        shutil.copy(CORPUS / "profile_only" / "model.etdp", folder / "timings")
+        command("batch", tmp_path / "farm", "-o", tmp_path / "tables")
+        assert pd.read_parquet(tmp_path / "tables" / "dumps.parquet")["error"].isna().tolist() == [True, True]
+        assert inspector.load(shutil.make_archive(tmp_path / "zipped", "zip", folder)).diagnose().verdict == "faulty"
+
     def test_timings_need_no_torch(self):
         code = "import sys, inspector; inspector.load(sys.argv[1]).profile(); assert 'torch' not in sys.modules"
         subprocess.run([sys.executable, "-c", code, DATA / "stored" / "capture_3"], check=True)

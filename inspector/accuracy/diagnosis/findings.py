@@ -11,11 +11,12 @@ from inspector.accuracy.diagnosis import repeats
 from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
 from inspector.accuracy.diagnosis.nonfinite import NAN, NonfiniteStart
 from inspector.accuracy.diagnosis.patterns import Cause
-from inspector.accuracy.diagnosis.remedies import narrowing_remedy, remedy_for
+from inspector.accuracy.diagnosis.remedies import BY_MODULES, narrowing_remedy, remedy_for
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.judge import judge_run
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.suspects import Suspects
+from inspector.accuracy.stages.conversion import module_finding
 from inspector.accuracy.stages.failure import failure_finding
 from inspector.accuracy.stages.inputs import refusal_finding, size_finding
 from inspector.accuracy.tables import as_table, check_of, error_row, labels
@@ -246,6 +247,10 @@ class _Examination:
         judged = [(one, checks[key]) for key, one in trace.observed.items() if key in checks]
         for observation, check in (pair for pair in [*judged, *explanation.returned] if pair[1].faulty):
             key, cause = observation.key, explanation.causes[observation.key]
+            if trace.is_converted and not trace.graph.has_dataflow:
+                # The module was held to its result in the model's own type, so it is the type that fails it.
+                self._add_finding(trace.run, module_finding(observation, cause.name, cause.evidence))
+                continue
             self.culprits.append(
                 self._row(trace, observation, checks)
                 | {"introduced": check.introduced, "allowed": check.allowed, "faulty": True}
@@ -256,7 +261,9 @@ class _Examination:
 
     def _add_kernel_finding(self, trace: Trace, observation: Observation, cause: Cause, suspects: Suspects) -> None:
         """For the latest culprit."""
-        if suspects.is_narrowed or self._searched:
+        if not trace.graph.has_dataflow:
+            remedy = BY_MODULES
+        elif suspects.is_narrowed or self._searched:
             remedy = remedy_for(cause.name, is_own=trace.is_own or self._searched)
         else:
             remedy = narrowing_remedy(observation.backend)

@@ -31,6 +31,9 @@ _REMEDIES = {
 }
 
 
+BY_MODULES = Remedy("write this module's code another way, or keep it off the target, and report it with its inputs")
+
+
 def remedy_for(cause: str, is_own: bool) -> Remedy:
     """`is_own` if we ran the model ourselves, so that there is no record to doubt."""
     first_check = _CHECK_THE_TARGET if is_own else _CHECK_THE_RECORD

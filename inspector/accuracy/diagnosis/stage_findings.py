@@ -13,7 +13,7 @@ from inspector.accuracy.stages.export import ExportCheck, ExportGap
 from inspector.accuracy.stages.failure import failure_finding
 from inspector.accuracy.stages.inputs import logged_input_finding, size_finding
 from inspector.accuracy.stages.precision import precision_finding, rounding_finding
-from inspector.accuracy.stages.stored_outputs import stored_outputs_finding
+from inspector.accuracy.stages.stored_outputs import stored_outputs_finding, unreplayed_finding
 from inspector.ir.finding import INPUT, Finding, Note
 from inspector.ir.inputs import leaves
 from inspector.ir.trace import Trace
@@ -76,13 +76,15 @@ def _precision(results: RunResults, judgement: Judgement, checks: list[Check]) -
 
 def _stored_outputs(results: RunResults, trace: Trace, checks: list[Check]) -> Finding | Note | None:
     is_arbitrary = any(check.is_waived for check in checks)
-    follows_other_runs = bool(trace.graph.state and trace.run)
+    follows_other_runs = bool(trace.graph.state and trace.run) and not trace.is_own
     if is_arbitrary or follows_other_runs:
         return None
     case = stored_case_of(results, trace)
     if case is None:
         return None
     stored = leaves(results.recording.test_cases(trace.run)[0][case : case + 1])
+    if trace.is_own and (unreplayed := {check.unknown.op for check in checks if check.unknown and check.unknown.op}):
+        return unreplayed_finding(trace, stored, unreplayed)
     bounds = [check.allowed for check in checks if math.isfinite(check.allowed) and not check.narrow_type]
     replayed = cache(lambda: results.reference(trace.run).outputs)
     return stored_outputs_finding(trace, case, stored, max(bounds, default=0.0), replayed)

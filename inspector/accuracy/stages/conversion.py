@@ -14,7 +14,7 @@ from inspector.accuracy.judging.masks import unmasked_error
 from inspector.accuracy.stages.precision import RANGE_REMEDY, growth_finding, most_rounding, out_of_range_finding
 from inspector.ir.finding import PRECISION, Finding, Place
 from inspector.ir.graph import Graph, Values, references
-from inspector.ir.trace import Trace, loaded
+from inspector.ir.trace import Observation, Trace, loaded
 from inspector.numerics.magnitudes import is_inexact
 from inspector.numerics.metrics import identical
 from inspector.numerics.names import dtype_name
@@ -51,6 +51,12 @@ def conversion_finding(
         evidence = f"{effect}, and rounding the weights and the inputs alone does that"
         return Finding(PRECISION, Place(), "rounding", evidence, "keep the weights and the inputs in float32")
     return growth_finding(trace, accumulated.observations, effect)
+
+
+def module_finding(observation: Observation, cause: str, evidence: str) -> Finding:
+    """For a module of a converted model with no graph, whose result is not what it is in the model's own type."""
+    evidence = f"{evidence}. On the same inputs, the module is right in the model's own type"
+    return Finding(PRECISION, Place.observed(observation), cause, evidence, RANGE_REMEDY)
 
 
 def _float_results(trace: Trace, start: Values, expected: list[Any]) -> tuple[Values, Values]:

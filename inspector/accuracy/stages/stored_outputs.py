@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
-from inspector.ir.finding import EXPORT, Finding, Note, Place
-from inspector.ir.graph import Ref
+from inspector.accuracy.judging.masks import unmasked_error
+from inspector.accuracy.stages.precision import most_rounding
+from inspector.ir.finding import EXPORT, OUTPUT, Finding, Note, Place
+from inspector.ir.graph import Origin, Ref, common_module
 from inspector.ir.trace import Trace, loaded
 from inspector.numerics.metrics import relative_error
 
@@ -44,6 +46,22 @@ def stored_outputs_finding(
         evidence = f"{fact}, although the device computes what the graph says"
         return Finding(EXPORT, Place.of(node, trace.observations), "stored outputs", evidence, _REMEDY)
     return None
+
+
+def unreplayed_finding(trace: Trace, expected: list[Any], operators: set[str]) -> Finding | None:
+    """For our own run, in which some operators have no reference. The user's model has run them all the same."""
+    error = max(map(unmasked_error, map(loaded, trace.outputs), expected), default=0.0)
+    if error <= most_rounding(trace.graph.dtypes) or trace.graph.is_quantized:
+        return None
+    nodes = [node for node in trace.graph.nodes if node.op in operators]
+    module = common_module([node.origin.module or "" for node in nodes])
+    place = Place.of(nodes[0], trace.observations) if len(nodes) == 1 else Place(origin=Origin(module))
+    evidence = (
+        f"an output is off by {error:.3g} from the model's. All that could be judged is sound, which leaves "
+        f"{', '.join(sorted(operators))}"
+    )
+    remedy = "to be sure, give that a reference with inspector.extend.register_operator"
+    return Finding(OUTPUT, place, "wrong values", evidence, remedy)
 
 
 def _are_comparable(actual: Any, expected: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.rounding import rounding
 from inspector.accuracy.judging.verdict import safety_factor
 from inspector.accuracy.stages.precision import most_rounding
@@ -23,7 +24,7 @@ from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.passages import Passages, run_ends, watch, watchable
 from inspector.models.torch.recomputing import Expected, Noise, Recomputation, Role
-from inspector.numerics.magnitudes import is_inexact
+from inspector.numerics.magnitudes import finite_norm, is_inexact, widened
 from inspector.numerics.metrics import identical, relative_error
 from inspector.numerics.names import dtype_name
 from inspector.runtimes.captures.capture import Capture, CapturedRun, ModelTensors
@@ -34,6 +35,7 @@ _NOISY_RUNS = 3
 
 _RANDOM = "it follows from random numbers, which the target draws in its own way"
 _NEAR_TIE = "rounding can decide it either way"
+_SENSITIVE = "the model's own rounding can move it as far as the target did"
 _MISSHAPEN = "it follows from a result of the wrong shape or type"
 _UNREACHED = "the model cannot go on from the target's values"
 
@@ -162,20 +164,23 @@ class _Listing:
         tensor = expected.tensor
         are_floats = tensor.is_floating_point() and actual.is_floating_point()
         dtype = actual.dtype if self._is_converted and are_floats else tensor.dtype
-        bound = self._bound(tensor, dtype, noisy)
+        bound, reach = self._bounds_of(tensor, dtype, noisy)
         has_its_form = (actual.shape, actual.dtype) == (tensor.shape, dtype)
-        is_off = has_its_form and relative_error(actual, tensor) > bound
+        error = unmasked_error(actual, tensor)
+        is_off = has_its_form and error > bound
         if self._is_misshapen:
             self._add_unknown(name, actual, expected.origin, expected.kind, _MISSHAPEN)
         elif is_off and expected.is_random:
             self._add_unknown(name, actual, expected.origin, expected.kind, _RANDOM)
         elif is_off and not is_inexact(tensor) and not all(identical(one, tensor) for one in noisy):
             self._add_unknown(name, actual, expected.origin, expected.kind, _NEAR_TIE)
+        elif is_off and error <= reach and not self._is_converted:
+            self._add_unknown(name, actual, expected.origin, expected.kind, _SENSITIVE)
         else:
             recorded = self._add_node(
                 name, TensorSpec(dtype_name(dtype), tuple(tensor.shape)), expected.origin, expected.kind
             )
-            self.recorded[recorded], self._bounds[name] = tensor, bound
+            self.recorded[recorded], self._bounds[name] = tensor, bound * _unmasked_share(tensor)
             self._is_misshapen = not has_its_form
 
     def _add_unknown(self, name: str, actual: torch.Tensor, origin: Origin, kind: str, reason: str) -> None:
@@ -189,15 +194,25 @@ class _Listing:
         self._specs[name] = spec
         return recorded
 
-    def _bound(self, expected: torch.Tensor, dtype: torch.dtype, noisy: list[torch.Tensor]) -> float:
-        """From how far noise of the size of rounding moves the tensor, but never what would pass for wrong."""
+    def _bounds_of(self, expected: torch.Tensor, dtype: torch.dtype, noisy: list[torch.Tensor]) -> tuple[float, float]:
+        """Returns the allowed error, and how far noise of the size of rounding can move the tensor.
+
+        They are the same, unless that is so far that a result would pass for wrong.
+        """
         if not is_inexact(expected):
-            return 0.0
+            return 0.0, 0.0
         types = [dtype.to_real(), expected.dtype.to_real(), *filter(None, [self._narrow])]
-        errors = [relative_error(one, expected) for one in noisy]
+        errors = [unmasked_error(one, expected) for one in noisy]
         moved = max((error for error in errors if math.isfinite(error)), default=0.0)
-        bound = safety_factor(expected.numel()) * (moved + max(map(rounding, types)))
-        return min(bound, most_rounding(map(dtype_name, types)))
+        reach = safety_factor(expected.numel()) * (moved + max(map(rounding, types)))
+        return min(reach, most_rounding(map(dtype_name, types))), reach
+
+
+def _unmasked_share(tensor: torch.Tensor) -> float:
+    """Of its norm. The judge's error is relative to the whole, in which a mask would hide any fault."""
+    values = widened(tensor)
+    whole = finite_norm(values)
+    return finite_norm(values.masked_fill(values < MASK, 0)) / whole if whole else 1.0
 
 
 def _is_handed_on(actual: torch.Tensor, expected: Expected) -> bool:

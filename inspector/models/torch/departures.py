@@ -18,6 +18,7 @@ from inspector.models.running import on_host, own_random_state
 from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.exported import ExportedModel
+from inspector.models.torch.exporting import Exporter, export
 from inspector.models.torch.passages import Passage, Passages, watch, watchable
 from inspector.numerics.magnitudes import finite_norm
 from inspector.numerics.metrics import relative_error
@@ -32,14 +33,14 @@ _SPOILT = 0.1
 Findings = dict[int, tuple[Finding, ...]]  # by run
 
 
-def export_findings(model: ExportedModel, eager: EagerModel) -> Findings:
+def export_findings(model: ExportedModel, eager: EagerModel, exporter: Exporter) -> Findings:
     """Holds each run of the graph against the eager model's. The place is that of the first run that differs."""
     findings: Findings = {}
     place = None
     for run, results in enumerate(_exported_outputs(model)):
         error = _largest_error(results, eager.outputs[run])
         if error > _tolerance(model.graph):
-            place = place or _module_that_departs(model, eager, run)
+            place = place or _module_that_departs(model, eager, exporter, run)
             evidence = (
                 f"the exported graph first departs from the model here, and an output differs {_by(error)}. "
                 "Both ran in plain PyTorch, so the target is not to blame"
@@ -122,34 +123,46 @@ class _Pool:
         return any(unmasked_error(other.cpu(), tensor) <= self._tolerance for other in near)
 
 
-def _module_that_departs(model: ExportedModel, eager: EagerModel, run: int) -> Place:
-    """Runs the eager model, and finds the first tensor between its modules that the graph does not have there."""
+def _module_that_departs(model: ExportedModel, eager: EagerModel, exporter: Exporter, run: int) -> Place:
+    """Runs the eager model, and finds the first tensor between its modules that the graph does not have."""
     graph, tolerance = model.graph, _tolerance(model.graph)
     values = next(islice(model.replays(keep=graph.producers.keys()), run, None))[1]
-    passed = _passages(eager, run)
-    in_graph = _Pool(values.values(), tolerance)
-    in_model = _Pool([tensor for _, _, tensors in passed for tensor in tensors], tolerance)
-
-    def strays(path: str) -> list[str]:
-        """The values that the module hands on in the graph, and that pass between no modules in the model."""
-        return [name for name in _handed_on(graph, path) if _lacks(in_model, values.get(name))]
-
-    def is_changed_later(path: str, results: list[torch.Tensor]) -> bool:
-        """Whether the graph has the module's result, but goes on to change it before it hands it on."""
-        inside = _Pool([values.get(name) for node in graph.modules[path] for name in node.outputs], tolerance)
-        handed_on = _Pool([values.get(name) for name in _handed_on(graph, path)], tolerance)
-        return any(result in inside and result not in handed_on for result in results)
-
+    in_graph, passed = _Pool(values.values(), tolerance), _passages(eager, run)
+    suspect, finished = "", set()
     for passage, running, tensors in passed:
-        own = (name for node in graph.nodes if node.origin.module == running for name in node.outputs)
-        if any(isinstance(values.get(name), Unknown) for name in own):
+        if any(isinstance(values.get(name), Unknown) for node in _own_nodes(graph, running) for name in node.outputs):
             break  # nothing that follows from it can be compared
-        is_missing = not all(tensor in in_graph for tensor in tensors)
-        if is_missing or (passage.is_leaving and strays(running) and is_changed_later(running, tensors)):
-            # What has no node in the graph was left out by the module that should have called it.
-            path = next(path for path in reversed(enclosing(running)) if path in graph.modules or not path)
-            return _place_in(graph, path, [graph.producers[name] for name in strays(path)])
-    return _place_in(graph, "", [])
+        if not all(tensor in in_graph for tensor in tensors):
+            suspect = running
+            break
+        if passage.is_leaving:
+            finished.add(passage.module)
+    if suspect not in graph.modules:  # it made no node. If export never called it, its caller is at fault
+        called = _called_in_export(eager, exporter)
+        suspect = next(path for path in reversed(enclosing(suspect)) if path in called or not path)
+
+    # The graph may have all of the model's values so far, and yet hand the suspect one that it added.
+    in_model = _Pool([tensor for _, _, tensors in passed for tensor in tensors], tolerance)
+    own = _own_nodes(graph, suspect)
+    for name in outside_inputs(own) + ([] if suspect else list(references(list(graph.results)))):
+        maker = graph.producers.get(name)
+        came_before = maker and maker.origin.module in {*finished, *enclosing(suspect)[:-1]}
+        if maker and came_before and name not in graph.constants and _lacks(in_model, values[name]):
+            return Place.of(maker, [])
+    handed_on = [node for node in own if any(user not in own for user in graph.users(node))]
+    differing = (node for node in handed_on if _lacks(in_model, values.get(node.outputs[0])))
+    return Place.of(next(differing, own[-1]), []) if own else Place(origin=Origin(suspect))
+
+
+def _own_nodes(graph: Graph, path: str) -> list[Node]:
+    return [node for node in graph.nodes if node.origin.module == path]
+
+
+def _called_in_export(eager: EagerModel, exporter: Exporter) -> set[str]:
+    module, called = copy_module(eager.module), set[str]()
+    watch(module, watchable(eager), lambda path, *_: called.add(path))
+    export(module, eager.calls, exporter)
+    return called
 
 
 def _passages(eager: EagerModel, run: int) -> list[tuple[Passage, str, list[torch.Tensor]]]:
@@ -165,20 +178,6 @@ def _passages(eager: EagerModel, run: int) -> list[tuple[Passage, str, list[torc
         watch(module, watchable(eager), visit)
         eager.calls[run].copy().of(module)
     return passed
-
-
-def _handed_on(graph: Graph, path: str) -> list[str]:
-    """The values of a module that others read, or that the graph returns."""
-    nodes = set(graph.modules.get(path, ()))
-    made = (name for node in graph.nodes if node in nodes for name in node.outputs)
-    return [name for name in made if name in graph.returned or not nodes.issuperset(graph.consumers.get(name, ()))]
-
-
-def _place_in(graph: Graph, path: str, suspects: list[Node]) -> Place:
-    """The first of the suspects that is the module's own, or else its last node."""
-    own = [node for node in graph.nodes if node.origin.module == path]
-    node = next((node for node in suspects if node in own), own[-1] if own else None)
-    return Place.of(node, []) if node else Place(origin=Origin(path))
 
 
 def _lacks(pool: _Pool, value: Any) -> bool:

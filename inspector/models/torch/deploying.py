@@ -79,7 +79,7 @@ def _exported(eager: EagerModel, exporter: Exporter = torch.export.export) -> Ex
         shapes = {name: tuple(value.shape) for name, value in inputs.items() if torch.is_tensor(value)}
         if violation := size_violation(model.graph, shapes):
             raise ExportError(f"one export does not serve all the runs: in run {run}, {violation.evidence}")
-    return replace(model, findings=export_findings(model, eager))
+    return replace(model, findings=export_findings(model, eager, exporter))
 
 
 def _converted(eager: EagerModel, module: torch.nn.Module, calls: list[Call]) -> ExportedModel:

@@ -85,7 +85,8 @@ class _Reader:
                 placeholders.append(Placeholder(self._name(node, scope), "input"))
             elif node.op == "call_function" and node not in self._names and node.meta.get("val") is not None:
                 nodes.append(self._node(node, scope, _origin(node, outer, owners), owners))
-        results = self._argument(module.graph.output_node().args[0])
+        returned = module.graph.output_node().args[0]
+        results = self._argument(returned if isinstance(returned, list | tuple) else [returned])
         return Graph(tuple(placeholders), tuple(nodes), tuple(results), self._specs, self._sizes)
 
     def _node(self, node: fx.Node, scope: str, origin: Origin, owners: dict[str, str]) -> Node:

@@ -113,8 +113,11 @@ def with_branch(program: ExportedProgram, taken: Node, is_true: bool) -> Exporte
 
 
 def _has_effect(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema.is_mutable if schema else getattr(node.target, "__name__", "") in _REGIONS
+    """Whether it writes to a tensor, or changes how the nodes after it run, as a region and vmap do."""
+    if schema := getattr(node.target, "_schema", None):
+        return bool(schema.is_mutable)
+    is_vmap = (getattr(node.target, "__module__", None) or "").startswith("torch._functorch")
+    return is_vmap or getattr(node.target, "__name__", "") in _REGIONS
 
 
 def _regions(module: fx.GraphModule) -> list[fx.GraphModule]:
