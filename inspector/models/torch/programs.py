@@ -171,7 +171,6 @@ def _rebuilt(
     """`weights` are the state dict and the constants."""
     output = module.graph.output_node()
     output.args, output.meta = (tuple(result for result, _ in results),), {}
-    module.recompile()
     signature = ExportGraphSignature(copy.deepcopy(program.graph_signature.input_specs), [spec for _, spec in results])
     whole = program.module_call_graph[0]
     assert whole.signature is not None
