@@ -55,7 +55,8 @@ def located(
     timeout: float,
 ) -> tuple[Findings, Dump]:
     # What is wrong with the options is said before any work is done.
-    pace, _ = Pace(timeout), Policy.stated(allowed, precision)
+    pace = Pace(timeout)
+    Policy.stated(allowed, precision)
     kept = None if folder is None else SearchFolder(Path(folder).expanduser())
     captures: list[Capture] = []
     with counter("locating", "capture") as count:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _CASTS = ("aten::to", "aten::_to_copy")
 _POSITIONS = ("aten::arange", "aten::linspace")  # a model that asks for these in float32 means it
-_MASK = -1e30  # a number below this stands for the least of its type
+_NEAR_LEAST = -1e30  # a number below this stands for the least of its type
 
 
 def convert(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
@@ -67,4 +67,4 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _within(number: float, dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).min if -torch.inf < number < _MASK else number
+    return torch.finfo(dtype).min if -torch.inf < number < _NEAR_LEAST else number

@@ -30,12 +30,12 @@ _SAME_IN_FLOAT32 = 1e-4
 # Quantization is meant to lose something. Sound int8 recipes lose a few percent.
 _SPOILT = 0.1
 
-Findings = dict[int, tuple[Finding, ...]]  # by run
+FindingsByRun = dict[int, tuple[Finding, ...]]
 
 
-def export_findings(model: ExportedModel, eager: EagerModel, exporter: Exporter) -> Findings:
+def export_findings(model: ExportedModel, eager: EagerModel, exporter: Exporter) -> FindingsByRun:
     """Holds each run of the graph against the eager model's. The place is that of the first run that differs."""
-    findings: Findings = {}
+    findings: FindingsByRun = {}
     place = None
     for run, results in enumerate(_exported_outputs(model)):
         error = _largest_error(results, eager.outputs[run])
@@ -53,7 +53,7 @@ def export_findings(model: ExportedModel, eager: EagerModel, exporter: Exporter)
     return findings
 
 
-def quantizer_findings(floating: ExportedModel, prepared: fx.GraphModule, quantized: ExportedModel) -> Findings:
+def quantizer_findings(floating: ExportedModel, prepared: fx.GraphModule, quantized: ExportedModel) -> FindingsByRun:
     """Holds the quantizer's two graphs against the float one, in each run until one differs."""
     runs = zip(floating.calls, _replays(floating), _replays(quantized), strict=True)
     for run, (call, (start, expected), (quantized_start, results)) in enumerate(runs):
@@ -127,7 +127,8 @@ def _module_that_departs(model: ExportedModel, eager: EagerModel, exporter: Expo
     """Runs the eager model, and finds the first tensor between its modules that the graph does not have."""
     graph, tolerance = model.graph, _tolerance(model.graph)
     values = next(islice(model.replays(keep=graph.producers.keys()), run, None))[1]
-    in_graph, passed = _Pool(values.values(), tolerance), _passages(eager, run)
+    paths = watchable(eager)
+    in_graph, passed = _Pool(values.values(), tolerance), _passages(eager, paths, run)
     suspect, finished = "", set()
     for passage, running, tensors in passed:
         if any(isinstance(values.get(name), Unknown) for node in _own_nodes(graph, running) for name in node.outputs):
@@ -138,7 +139,7 @@ def _module_that_departs(model: ExportedModel, eager: EagerModel, exporter: Expo
         if passage.is_leaving:
             finished.add(passage.module)
     if suspect not in graph.modules:  # it made no node. If export never called it, its caller is at fault
-        called = _called_in_export(eager, exporter)
+        called = _called_in_export(eager, paths, exporter)
         suspect = next(path for path in reversed(enclosing(suspect)) if path in called or not path)
 
     # The graph may have all of the model's values so far, and yet hand the suspect one that it added.
@@ -158,14 +159,14 @@ def _own_nodes(graph: Graph, path: str) -> list[Node]:
     return [node for node in graph.nodes if node.origin.module == path]
 
 
-def _called_in_export(eager: EagerModel, exporter: Exporter) -> set[str]:
+def _called_in_export(eager: EagerModel, paths: list[str], exporter: Exporter) -> set[str]:
     module, called = copy_module(eager.module), set[str]()
-    watch(module, watchable(eager), lambda path, *_: called.add(path))
+    watch(module, paths, lambda path, *_: called.add(path))
     export(module, eager.calls, exporter)
     return called
 
 
-def _passages(eager: EagerModel, run: int) -> list[tuple[Passage, str, list[torch.Tensor]]]:
+def _passages(eager: EagerModel, paths: list[str], run: int) -> list[tuple[Passage, str, list[torch.Tensor]]]:
     """The tensors between the eager model's modules in one run, each with the module whose code ran last."""
     module, passages, passed = copy_module(eager.module), Passages(), []
 
@@ -175,7 +176,7 @@ def _passages(eager: EagerModel, run: int) -> list[tuple[Passage, str, list[torc
     with torch.no_grad(), own_random_state():
         for call in eager.calls[:run]:
             call.copy().of(module)
-        watch(module, watchable(eager), visit)
+        watch(module, paths, visit)
         eager.calls[run].copy().of(module)
     return passed
 
