@@ -6,7 +6,7 @@ import warnings
 import pandas as pd
 from cases import ROOT
 
-from inspector.accuracy.judging.probe import requantizers
+from inspector.accuracy.judging.simulator import requantizers
 from inspector.dump import session_of
 from inspector.numerics.magnitudes import errors_of
 

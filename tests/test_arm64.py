@@ -9,14 +9,10 @@ from cases import DATA
 import inspector
 
 FOLDERS = [truth.parent for truth in sorted(DATA.glob("arm64/*/truth.json"))]
-# A weight that is 5% off moves this deep delegate's output by 2%, and its quantizers' steps allow 3%.
-MISSED = ("cnn_int8_fault",)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_the_diagnosis_agrees_with_the_truth(folder, request):
-    if folder.name in MISSED:
-        request.applymarker(pytest.mark.xfail(reason="the fault is within the delegate's allowed error", strict=True))
+def test_the_diagnosis_agrees_with_the_truth(folder):
     truth = json.loads((folder / "truth.json").read_text())
     malformed = "float16" in folder.name
     with pytest.warns(inspector.InspectorWarning, match="salvaged") if malformed else contextlib.nullcontext():

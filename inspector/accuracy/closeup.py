@@ -13,6 +13,7 @@ import torch
 from inspector.accuracy.diagnosis.causes import likely_cause
 from inspector.accuracy.diagnosis.explanation import Explanations
 from inspector.accuracy.diagnosis.patterns import Cause
+from inspector.accuracy.diagnosis.stale import OlderTensors
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.reference import ReferenceValue
@@ -87,7 +88,8 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
     else:
         output = judged_output(results, trace, key)
         expected, contrast = output.subgraph.expected, Contrast.judged(output)
-        cause = likely_cause(output, results.previous_trace(trace.run)) if output.verdict.faulty else None
+        older = OlderTensors(trace, results.previous_trace(trace.run))
+        cause = likely_cause(output, older) if output.verdict.faulty else None
     actual = shaped_like(loaded(observation.tensor), expected)
     comparison = results.accumulated(trace.run).observations.get(trace.observations.index(observation))
     row = as_table([error_row(trace, observation, results.result(trace.run).checks, comparison)]).iloc[0]

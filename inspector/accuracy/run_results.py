@@ -6,13 +6,12 @@ from functools import cached_property
 import pandas as pd
 
 from inspector.accuracy.accumulated import Accumulated, Accumulator
-from inspector.accuracy.assumptions import FaultCount, shared_buffers, with_inferred_precision
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.judge import Judgement, OnOutput, judge_run
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.reference import OnValue, Reference, ReferenceSetup, ReferenceValue, replay_reference
 from inspector.accuracy.stages.hypotheses import other_stages
-from inspector.accuracy.state import Checkpoints
+from inspector.accuracy.state import Checkpoints, FaultCount, shared_buffers
 from inspector.accuracy.tables import error_table
 from inspector.ir.recording import Recording
 from inspector.ir.trace import Trace, ValueKey
@@ -45,7 +44,6 @@ class RunResults:
         recording.require_graph()
         policy.check(recording.runs)
         self.recording, self.policy = recording, policy
-        self._inferred_policies: dict[str, Policy] = {}  # by backend
         self._results: dict[int, RunResult] = {}
         self._accumulated: dict[int, Accumulated] = {}
         self.shared = shared_buffers(recording.runs, self._faults_if_shared) if shared is None else shared
@@ -64,7 +62,7 @@ class RunResults:
         trace, state = self.trace(run), self._device_states.before(run)
         judgement = judge_run(
             trace,
-            self._policy_for(trace),
+            self.policy,
             buffers=state.of(trace),
             stages=other_stages(trace),
             on_output=on_output,
@@ -119,14 +117,6 @@ class RunResults:
         if not (trace.assumed and trace.observed):
             return frozenset()
         return self.result(trace.run).refuted
-
-    def _policy_for(self, trace: Trace) -> Policy:
-        for backend, arithmetic in trace.arithmetic.items():
-            if arithmetic.is_unknown:
-                if backend not in self._inferred_policies:
-                    self._inferred_policies[backend] = with_inferred_precision(self.recording, self.policy, backend)
-                return self._inferred_policies[backend]
-        return self.policy
 
     def _faults_if_shared(self, shared: frozenset[str]) -> FaultCount:
         results = RunResults(self.recording, self.policy, shared)

@@ -1,11 +1,14 @@
 """Carries mutable buffers from one run's replay to the next."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from inspector.ir.graph import Values
 from inspector.ir.recording import Run
 from inspector.ir.trace import Trace
+
+FaultCount = Callable[[int], int]  # given a run, how many of its outputs are faulty
 
 
 @dataclass(frozen=True)
@@ -76,3 +79,20 @@ def common_buffers(runs: list[Run]) -> frozenset[str]:
     written = {given.key for graph in graphs for given in graph.placeholders if given.name in graph.state}
     holders = Counter(key for graph in graphs for key in {given.key for given in graph.placeholders})
     return frozenset(key for key in written if key and holders[key] > 1)
+
+
+def shared_buffers(runs: list[Run], faults_if_shared: Callable[[frozenset[str]], FaultCount]) -> frozenset[str]:
+    """The keys of the buffers of which all methods use one copy.
+
+    That is up to the application, so no file says. Both ways are tried, until one leaves fewer faults in a run.
+    """
+    common, none = common_buffers(runs), frozenset[str]()
+    if not common:
+        return none
+    faults_apart, faults_together = faults_if_shared(none), faults_if_shared(common)
+    for run in runs:
+        if run.graph and run.has_values:
+            apart, together = faults_apart(run.number), faults_together(run.number)
+            if together != apart:
+                return common if together < apart else none
+    return none

@@ -44,6 +44,12 @@ _POINTWISE = frozenset(_POINTWISE_NAMES.split())
 _POINTWISE_OVERLOADS = ("max.other", "min.other", "where.self", "where.self_out")
 _OTHER_ELEMENTWISE = ("hardswish", "_to_copy")
 
+_APPROXIMATED_NAMES = """
+    acos acosh asin asinh atan atan2 atanh celu cos digamma elu erf erfc erfinv expm1 gelu glu hardsigmoid hardswish
+    lgamma log log10 log1p log2 log_sigmoid logaddexp logit mish selu sigmoid silu sin sinc sinh softplus tan tanh
+"""
+_APPROXIMATED = frozenset(_APPROXIMATED_NAMES.split())
+
 _STEPS = ("round", "floor", "ceil", "trunc", "sign", "lt", "le", "gt", "ge", "eq", "ne")
 _DIVIDING_STEPS = ("floor_divide", "remainder", "fmod")
 _INTEGER_RULES = {
@@ -102,6 +108,7 @@ def operator_facts(op: str) -> OpInfo:
         is_assignment=functional == "copy",
         is_cast=family in _CASTS,
         is_elementwise=is_pointwise or family in _OTHER_ELEMENTWISE or op.endswith("quantize_per_tensor.default"),
+        is_approximated=functional in _APPROXIMATED or functional in _SOFTMAXES,
         may_work_in_place=is_pointwise or family.startswith(("index_put", "copy")),
         is_fusable=is_fusable,
         is_dropout=functional == "dropout",

@@ -14,4 +14,4 @@ def _explain(name: str, metadata: bytes | None) -> Meaning:
     return Meaning(name, name.rpartition(":")[2], "ns", parsed)
 
 
-BACKEND = Backend("CoreMLBackend", explain=_explain, arithmetic=Arithmetic(narrow_types=("float16",)))
+BACKEND = Backend("CoreMLBackend", explain=_explain, arithmetic=Arithmetic(narrow_type="float16"))

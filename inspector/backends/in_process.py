@@ -1,17 +1,25 @@
-"""The targets that are a Python call away: PyTorch itself, and the user's own."""
+"""The targets that are a Python call away: PyTorch itself, ONNX Runtime, and the user's own."""
+
+from dataclasses import replace
 
 from inspector.backends.backend import Backend
-from inspector.ir.arithmetic import Arithmetic
+from inspector.ir.arithmetic import Arithmetic, Basis
 from inspector.ir.graph import HALF_TYPES
 
-UNNAMED = Backend("target", arithmetic=Arithmetic(narrow_types=("float16", "bfloat16"), is_unknown=True))
+# It could compute in anything, down to bfloat16.
+UNNAMED = Backend("target", arithmetic=Arithmetic(Basis.UNKNOWN, narrow_type="bfloat16"))
+
+_TORCH = Arithmetic(Basis.STATED, works_in_float16=False)  # its kernels sum half types in float32
 
 BACKENDS = (
     UNNAMED,
-    Backend("torch in float16", arithmetic=Arithmetic(narrow_types=("float16",), is_requested=True)),
-    Backend("torch in bfloat16", arithmetic=Arithmetic(narrow_types=("bfloat16",), is_requested=True)),
-    # Its convolutions round to TF32 by default, which has the digits of float16.
-    Backend("torch on cuda", arithmetic=Arithmetic(narrow_types=("float16",))),
+    Backend("torch on cpu", arithmetic=_TORCH),
+    Backend("torch.compile", arithmetic=_TORCH),
+    Backend("torch in float16", arithmetic=replace(_TORCH, narrow_type="float16")),
+    Backend("torch in bfloat16", arithmetic=replace(_TORCH, narrow_type="bfloat16")),
+    # On CUDA, convolutions round to TF32 by default, which has the digits of float16.
+    Backend("torch on cuda", arithmetic=replace(_TORCH, narrow_type="float16")),
+    Backend("onnxruntime on cuda", arithmetic=Arithmetic(Basis.STATED, narrow_type="float16")),
 )
 
 

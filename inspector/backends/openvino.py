@@ -3,4 +3,4 @@
 from inspector.backends.backend import Backend
 from inspector.ir.arithmetic import Arithmetic
 
-BACKEND = Backend("OpenvinoBackend", arithmetic=Arithmetic(narrow_types=("float16", "bfloat16")))
+BACKEND = Backend("OpenvinoBackend", arithmetic=Arithmetic(narrow_type="bfloat16"))

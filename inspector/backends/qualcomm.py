@@ -24,5 +24,5 @@ def _nodes_by_name(events: list[str], nodes: Sequence[Node]) -> dict[str, Node]:
 
 
 BACKEND = Backend(
-    "QnnBackend", _UNIT, _explain, arithmetic=Arithmetic(narrow_types=("float16",)), infer_nodes=_nodes_by_name
+    "QnnBackend", _UNIT, _explain, arithmetic=Arithmetic(narrow_type="float16"), infer_nodes=_nodes_by_name
 )

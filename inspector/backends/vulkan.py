@@ -29,4 +29,5 @@ def _parsed(identifier: str) -> object:
         return identifier
 
 
-BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain, Arithmetic(narrow_types=("float16",)))
+# Vulkan leaves it to the driver whether a conversion rounds to the nearest or toward zero.
+BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain, Arithmetic(narrow_type="float16", truncates=True))

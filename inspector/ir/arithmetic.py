@@ -1,19 +1,36 @@
-"""How a backend computes, as far as that decides how much error is sound."""
+"""How a backend computes, as far as that decides how much error is sound. It is never read from the error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 
 from inspector.ir.graph import Node
 
 
+class Basis(Enum):
+    """How a backend's precision is known."""
+
+    STATED = "stated"  # by the user or the target
+    MEASURED = "measured"  # on a program of known answers
+    DOCUMENTED = "documented"  # it is the coarsest of the backend's defaults, which depend on the hardware
+    UNKNOWN = "unknown"
+
+
 @dataclass(frozen=True)
 class Arithmetic:
-    narrow_types: tuple[str, ...] = ()  # what it may compute in by default, behind float32 edges; the finest first
-    is_requested: bool = False  # the user asked for its narrow type
-    is_unknown: bool = False  # it may compute in any type, so its narrow ones count only if most layers show them
+    basis: Basis = Basis.DOCUMENTED
+    narrow_type: str | None = None  # what it computes float32 values in, if not float32
+    truncates: bool = False  # it may round narrow values toward zero, and not to the nearest
+    works_in_float16: bool = True  # it may sum float16 values in float16, and flush the smallest to zero
+    float32_sums: tuple[str, ...] = ()  # the operators for which it does not
     # An integer backend rounds biases and multipliers. This is the noise of that before each quantizer, in steps. A
     # tenth is a cautious guess, which has not been tried on any backend.
     step_noise: float = 0.1
-    float32_sums: tuple[str, ...] = ()  # the operators whose sums it keeps in float32, even in a float16 model
 
-    def sums_in_float32(self, node: Node) -> bool:
-        return node.family in self.float32_sums
+    @property
+    def at_best(self) -> "Arithmetic":
+        """With none of the liberties that it may take."""
+        return replace(self, narrow_type=None, truncates=False, works_in_float16=False)
+
+    def sums_in_float16(self, node: Node) -> bool:
+        """A grouped convolution has kernels of its own."""
+        return self.works_in_float16 and (node.family not in self.float32_sums or node.info.is_grouped)

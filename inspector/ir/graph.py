@@ -29,6 +29,8 @@ class Need(Enum):
     GRAPH = auto()
     REFERENCE = auto()  # for an operator that has none
     WORKING_REFERENCE = auto()  # for an operator whose own fails
+    PRECISION = auto()  # that the target computes in
+    TAPS = auto()  # between the layers of a delegate
 
 
 @dataclass(frozen=True)

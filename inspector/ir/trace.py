@@ -119,6 +119,10 @@ class Trace:
         return {one.key: one for one in self.observations if not one.problem and one.kind != INSIDE_DELEGATE}
 
     @cached_property
+    def positions(self) -> dict[Observation, int]:
+        return {one: position for position, one in enumerate(self.observations)}
+
+    @cached_property
     def opaque_flow(self) -> frozenset[Node]:
         """The branches and loops that are judged as one operator, since the device shows nothing inside them."""
         flows = [node for node in self.graph.walk() if node.bodies]

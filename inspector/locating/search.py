@@ -7,10 +7,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from inspector.accuracy.judging.policy import Allowed, Precision
-from inspector.ir.graph import Graph
+from inspector.accuracy.judging.verdict import SPOILT
+from inspector.ir.arithmetic import Arithmetic, Basis
+from inspector.ir.graph import Graph, Need
+from inspector.locating.known_answers import measure_arithmetic
 from inspector.locating.step import TIGHT, Outcome, Step
 from inspector.locating.taps import inner_taps, layer_taps, module_borders
-from inspector.models.model import Deployment
+from inspector.models.model import Deployment, Model
 from inspector.models.running import Pace, TargetError, capture_with_taps
 from inspector.runtimes.captures.capture import Capture
 
@@ -37,7 +40,8 @@ class Search:
         self._deployment, self._pace, self._policy, self._made = deployment, pace, (allowed, precision), made
         self._graph = deployment.model.graph if deployment.model else Graph()
         self._layers = layer_taps(self._graph)
-        self._has_graph_precision = False
+        self._measured: Arithmetic | None = None
+        self._has_tried_to_measure = False
         self._count = 0
         self._notes: list[str] = []
         self._refusals: list[str] = []
@@ -57,14 +61,11 @@ class Search:
         return Located(best, self._notes)
 
     def _by_taps(self, plain: Step) -> tuple[Step, Step]:
-        """Returns the plain run, judged by what the taps showed of the target's precision, and the best capture."""
+        """Returns the plain run, judged by what is then known of the target's arithmetic, and the best capture."""
         if not self._layers:
             return plain, self._split(plain)
         tapped = self._tapped(self._layers)
-        if tapped and tapped.is_full_precision:
-            # The backend could have computed in a narrow type, and does not. So no other capture gets that excuse.
-            self._has_graph_precision = True
-            plain = replace(plain, capture=replace(plain.capture, has_graph_precision=True))
+        plain = self._in_measured_arithmetic(plain)
         change = tapped.distance_from(plain) if tapped else 0.0
 
         if tapped and tapped.outcome is Outcome.FOUND:
@@ -163,17 +164,36 @@ class Search:
         return step
 
     def _step(self, capture: Capture, taps: Collection[str]) -> Step:
-        capture = replace(capture, has_graph_precision=capture.has_graph_precision or self._has_graph_precision)
         self._count += 1
         self._made(capture)
-        return Step(capture, frozenset(taps), *self._policy)
+        step = Step(capture, frozenset(taps), *self._policy)
+        if self._measured is None and self._deployment.model and not step.failure and step.turns_on_arithmetic:
+            self._measured = self._measure(self._deployment.model, step)
+        return self._in_measured_arithmetic(step)
+
+    def _measure(self, model: Model, step: Step) -> Arithmetic | None:
+        """A target may take only the user's model. Then its other layers can still show that it has full precision."""
+        if not self._has_tried_to_measure:
+            self._has_tried_to_measure = True
+            if measured := measure_arithmetic(model, self._deployment.target, step.arithmetic, self._pace):
+                return measured
+        if step.arithmetic.basis is Basis.UNKNOWN and step.has_exact_products:
+            return replace(step.arithmetic, basis=Basis.MEASURED, narrow_type=None)
+        return None
+
+    def _in_measured_arithmetic(self, step: Step) -> Step:
+        if step.capture.measured == self._measured:
+            return step
+        return replace(step, capture=replace(step.capture, measured=self._measured))
 
 
 def _speaks_for(step: Step, plain: Step) -> bool:
     """Whether a capture with no fault may stand for the plain run."""
     if plain.outcome is Outcome.UNJUDGED:
         # What is left unchecked is not cleared by a run that gave other outputs. Random ones need no check.
-        return not plain.findings.gaps or step.distance_from(plain) <= TIGHT
+        # Layers that amplify their rounding also amplify what a tap changes, so those only need to be near.
+        near = SPOILT if set(plain.findings.needs.values()) == {Need.TAPS} else TIGHT
+        return not plain.findings.gaps or step.distance_from(plain) <= near
     return plain.outcome is Outcome.CLEAR
 
 

@@ -12,7 +12,9 @@ from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.policy import Allowed, Precision
-from inspector.ir.graph import MOST_LAYERS
+from inspector.backends.registry import backend_for
+from inspector.ir.arithmetic import Arithmetic, Basis
+from inspector.ir.graph import HALF_TYPES, MOST_LAYERS
 from inspector.ir.trace import loaded
 from inspector.numerics.magnitudes import errors_of, widened
 from inspector.runtimes.captures.capture import Capture
@@ -21,6 +23,10 @@ from inspector.session import Session
 
 # An output that passes a bound this tight hides no fault that matters. Deep int8 and float16 models never do.
 TIGHT = 1e-3
+# A deep float32 model is allowed far more than it really rounds, which is about a tenth of this. Taps tell the rest.
+_NEGLIGIBLE = 2e-6
+# No arithmetic takes a layer farther than this: bfloat16 that is truncated at every turn makes about 0.01.
+_COARSEST = 0.03
 
 
 class Outcome(Enum):
@@ -69,7 +75,10 @@ class Step:
             return False
         if self.outcome is not Outcome.CLEAR or len(self.findings.unchecked):
             return False
-        return all(check.introduced == 0 or check.allowed < TIGHT for check in self._checks())
+        return all(
+            check.introduced == 0 or (check.introduced <= _NEGLIGIBLE and check.allowed < TIGHT)
+            for check in self._checks()
+        )
 
     @cached_property
     def has_a_stray_element(self) -> bool:
@@ -84,9 +93,32 @@ class Step:
         return False
 
     @property
-    def is_full_precision(self) -> bool:
-        """Whether no layer needed the excuse of a narrow type."""
-        return not any(check.narrow_type for check in self._checks())
+    def arithmetic(self) -> Arithmetic:
+        return self.capture.measured or backend_for(self.capture.backend).arithmetic
+
+    @property
+    def turns_on_arithmetic(self) -> bool:
+        """Whether a verdict could change if the target's arithmetic were measured."""
+        graph = self.capture.runs[0].graph
+        is_narrow = self.arithmetic.narrow_type or not graph.dtypes.isdisjoint(HALF_TYPES)
+        if self.arithmetic.basis is Basis.STATED or not is_narrow or not graph.has_dataflow:
+            return False
+        checks = self._checks()
+        has_small_fault = any(check.faulty and 0 < check.introduced < _COARSEST for check in checks)
+        return has_small_fault or any(check.took_liberties for check in checks)
+
+    @property
+    def has_exact_products(self) -> bool:
+        """Whether most of its products, the first thing to be narrowed, have the full precision of their types."""
+        products = []
+        for run, explanation in self._explanations.items():
+            observed = self.session.recording.trace(run).observed
+            products += [
+                check.faulty is False and not check.took_liberties
+                for key, check in explanation.checks.items()
+                if any(node.info.is_product for node in observed[key].nodes)
+            ]
+        return 2 * sum(products) >= len(products) > 0
 
     @cached_property
     def groups(self) -> list["Group"]:

@@ -42,6 +42,13 @@ class Model(ABC):
         """
 
     @abstractmethod
+    def layers(self, operands: list[tuple[Any, Any]]) -> tuple["Model", tuple[str, ...]]:
+        """Returns a small model in the same format, and the operators that it tests: a linear layer and a convolution.
+
+        For each pair of input and weight matrices, and for each operator, it returns `inputs @ weights.T`.
+        """
+
+    @abstractmethod
     def written_inputs(self, call: Call) -> dict[str, Any]:
         """Returns those of a call's tensors that the graph writes to, by its names for them."""
 

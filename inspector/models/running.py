@@ -139,14 +139,7 @@ def capture_of(model: Model, graph: Graph, backend: str, runs: list[Returned | F
         finished = CapturedRun(graph, failure=run) if isinstance(run, Finding) else captured_run(graph, run)
         captured.append(replace(finished, findings=model.findings.get(number, ())))
     tensors = model.tensors
-    return Capture(
-        backend,
-        captured,
-        lambda: tensors,
-        is_converted=model.is_converted,
-        has_graph_precision=model.is_converted,
-        notes=model.notes,
-    )
+    return Capture(backend, captured, lambda: tensors, is_converted=model.is_converted, notes=model.notes)
 
 
 def captured_run(graph: Graph, returned: Returned) -> CapturedRun:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
+from inspector.backends.registry import target_for
 from inspector.exceptions import option, worded
 from inspector.ir.finding import KERNEL
 from inspector.ir.graph import MOST_LAYERS, Need
@@ -36,6 +37,8 @@ _REMEDIES = {
     Need.GRAPH: "give the record of this program, from ExecuTorch 1.2 or later, or name the method",
     Need.REFERENCE: "inspector.extend.register_operator supplies one, or name it in {allowed} to trust it",
     Need.WORKING_REFERENCE: "inspector.extend.register_operator replaces it, or name it in {allowed} to trust it",
+    Need.PRECISION: "state the type that it computes in with {precision}",
+    Need.TAPS: "inspector.locate(model, inputs, on={target}) settles it, layer by layer",
 }
 
 
@@ -50,7 +53,7 @@ def diagnosis_card(findings: Findings, top: int = _MOST_FINDINGS) -> Card:
         entries.append(_nonfinite(findings.first_nonfinite))
     entries += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
     by_reason = findings.unchecked.groupby("reason", sort=False)
-    unchecked = [_unchecked(str(reason), findings.needs.get(str(reason)), rows) for reason, rows in by_reason]
+    unchecked = [_unchecked(str(reason), findings, rows) for reason, rows in by_reason]
     return Card(verdict_label(findings), _headline(findings), entries, notes=findings.notes, unchecked=unchecked)
 
 
@@ -221,9 +224,14 @@ def _unstable(rows: pd.DataFrame) -> Entry:
     )
 
 
-def _unchecked(reason: str, need: Need | None, rows: pd.DataFrame) -> str:
+def _unchecked(reason: str, findings: Findings, rows: pd.DataFrame) -> str:
+    need = findings.needs.get(reason)
     remedy = f"; {_REMEDIES[need]}" if need else ""
-    remedy = remedy.format(inputs=option("inputs"), allowed=option("allowed"))
+    if need is Need.TAPS and findings.searched:
+        remedy = "; taps do not settle it, so locate in its submodules, or bound its error with {allowed}"
+    options = {name: option(name) for name in ("inputs", "allowed", "precision")}
+    backend = rows["backend"].iloc[0]
+    remedy = remedy.format(**options, target=target_for(backend if isinstance(backend, str) else None))
     if rows["instruction"].isna().all():
         return f"{_runs(rows['run'])}: {reason}{remedy}"
     return f"{counted(len(rows), 'output')}, first {place(rows.iloc[0])} of run {rows['run'].iloc[0]}: {reason}{remedy}"

@@ -46,7 +46,7 @@ def test_a_small_wrong_scale_is_a_fault(dtype, factor):
 def test_the_bound_is_the_documented_one():
     a, b = normal(100, 64), normal(64, 100, seed=1)
     expected_error = (16 + 2 * math.sqrt(64)) * 2**-24
-    assert check(PRODUCT, {"a": a, "b": b}, a @ b).allowed == pytest.approx((2 + 8 / 100) * expected_error)
+    assert check(PRODUCT, {"a": a, "b": b}, a @ b).allowed == pytest.approx((2 + 6 / 100) * expected_error)
 
 
 def test_an_operator_that_only_moves_values_may_not_be_off_by_one_bit():
@@ -144,9 +144,9 @@ def test_a_mask_of_any_size_hides_no_error_beside_it(fill):
     assert sum_with_one_wrong_element(normal(16, 16), torch.full((16, 16), fill).triu(1), softmax).faulty
 
 
-def test_large_negative_values_that_mask_nothing_count_as_values():
+def test_large_values_that_are_no_mask_hide_no_error_either():
     large = torch.full((16, 16), -1e6).triu(1)
-    assert not sum_with_one_wrong_element(normal(16, 16), large, node("y", "neg.default", self="s")).faulty
+    assert sum_with_one_wrong_element(normal(16, 16), large, node("y", "neg.default", self="s")).faulty
 
 
 # NaN and Inf

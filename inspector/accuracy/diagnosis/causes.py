@@ -1,19 +1,17 @@
 """The likely cause of a faulty output. "unknown" beats a guess."""
 
 from collections.abc import Iterator
-from itertools import takewhile
 
 import torch
 
 from inspector.accuracy.diagnosis import patterns, semantics
 from inspector.accuracy.diagnosis.patterns import Cause, Mismatch, distinct
+from inspector.accuracy.diagnosis.stale import OlderTensors
 from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import outside_inputs
-from inspector.ir.trace import Trace
 from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import finite_norm, is_inexact, norm
-from inspector.numerics.metrics import identical
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import Computed, replay
 
@@ -22,13 +20,12 @@ UNKNOWN = "unknown"
 _NARROW = (torch.bfloat16, torch.float16)
 
 
-def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:
-    """`previous` is the same method's run before this one."""
+def likely_cause(output: JudgedOutput, older: OlderTensors) -> Cause:
     subgraph, wrong = output.subgraph, output.wrong_elements()
     mismatch = Mismatch(
-        numeric(subgraph.actual).double(), numeric(subgraph.expected).double(), wrong, channel_dim(subgraph)
+        numeric(subgraph.actual).double(), numeric(subgraph.expected).double(), wrong, subgraph.channel_axis
     )
-    cause = next(filter(None, _candidates(output, mismatch, previous)), None) or _unknown(mismatch)
+    cause = next(filter(None, _candidates(output, mismatch, older)), None) or _unknown(mismatch)
     inputs, graph = outside_inputs(subgraph.nodes), subgraph.trace.graph
     reads_only_weights = inputs and graph.weights.issuperset(inputs) and graph.state.keys().isdisjoint(inputs)
     if reads_only_weights and not subgraph.trace.is_own:
@@ -36,16 +33,7 @@ def likely_cause(output: JudgedOutput, previous: Trace | None) -> Cause:
     return cause
 
 
-def channel_dim(subgraph: Subgraph) -> int:
-    """The second dimension for images and convolutions, else the last."""
-    axes = [node.info.channel_axis for node in subgraph.ran if node.info.channel_axis]
-    rank = subgraph.actual.ndim
-    if axes and axes[-1] == -1:
-        return -1
-    return 1 if rank >= 4 or (axes and rank == 3) else -1
-
-
-def _candidates(output: JudgedOutput, mismatch: Mismatch, previous: Trace | None) -> Iterator[Cause | None]:
+def _candidates(output: JudgedOutput, mismatch: Mismatch, older: OlderTensors) -> Iterator[Cause | None]:
     """The most specific first."""
     subgraph = output.subgraph
     yield semantics.nan_handling(subgraph, mismatch, output.mishandles_nan)
@@ -53,7 +41,7 @@ def _candidates(output: JudgedOutput, mismatch: Mismatch, previous: Trace | None
     yield semantics.integer_semantics(subgraph, mismatch)
     yield semantics.cancellation(subgraph, mismatch)
     yield patterns.all_zeros(mismatch)
-    yield _stale(subgraph, previous, own_input=False)
+    yield older.other_output(subgraph)
     if is_inexact(subgraph.actual):
         yield patterns.infinite_where_largest(mismatch) or _beyond_float16(subgraph, mismatch)
     else:
@@ -68,7 +56,7 @@ def _candidates(output: JudgedOutput, mismatch: Mismatch, previous: Trace | None
     yield patterns.confined(mismatch)
     yield patterns.scale_or_offset(mismatch)
     yield patterns.shuffled(mismatch)
-    yield _stale(subgraph, None, own_input=True)
+    yield older.own_input(subgraph)
 
 
 def _unknown(mismatch: Mismatch) -> Cause:
@@ -79,32 +67,6 @@ def _unknown(mismatch: Mismatch) -> Cause:
         return Cause(UNKNOWN, "no element is far off, but together they are")
     largest = float(mismatch.error.abs().max())
     return Cause(UNKNOWN, f"{count:,} of {total:,} elements are wrong, by up to {largest:.3g}, in no known pattern")
-
-
-def _stale(subgraph: Subgraph, previous: Trace | None, own_input: bool) -> Cause | None:
-    """An output that equals its `own_input` is more often a weight of 0 or 1, so that is considered last."""
-    actual, observations = subgraph.actual, subgraph.trace.observations
-    if distinct(numeric(actual).double()) < 4:
-        return None  # too plain to be known again
-    earlier = previous.device(*subgraph.observation.key) if previous else None
-    if previous and earlier is not None and identical(earlier, actual) and not _is_a_repeat(subgraph.trace, previous):
-        return Cause("stale data", f"it is, bit for bit, the same output of run {previous.run}")
-    inputs = outside_inputs(subgraph.nodes)
-    for other in reversed(list(takewhile(lambda one: one is not subgraph.observation, observations))):
-        if (other.value in inputs) != own_input or subgraph.trace.observed.get(other.key) is not other:
-            continue
-        if other.node and other.tensor and other.tensor.numel == actual.numel():
-            tensor = other.tensor.read()
-            if tensor.dtype == actual.dtype and identical(tensor.flatten(), actual.flatten()):
-                what = "its own input, the output" if own_input else "the earlier output"
-                return Cause("stale data", f"it is, bit for bit, {what} of {other.node.name}")
-    return None
-
-
-def _is_a_repeat(trace: Trace, previous: Trace) -> bool:
-    """Whether a run had the inputs of the one before and no state, so that even a faulty output comes out the same."""
-    known = not (trace.assumed or previous.assumed or trace.graph.state) and trace.graph is previous.graph
-    return known and all(identical(trace.given[name], previous.given[name]) for name in trace.graph.inputs)
 
 
 def _beyond_float16(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:

@@ -7,6 +7,7 @@ from inspector.accuracy.diagnosis.impact import Fault, impact
 from inspector.accuracy.diagnosis.nonfinite import NonfiniteStart, find_start, output_kinds
 from inspector.accuracy.diagnosis.patterns import Cause
 from inspector.accuracy.diagnosis.stage_findings import stage_findings
+from inspector.accuracy.diagnosis.stale import OlderTensors
 from inspector.accuracy.diagnosis.suspicions import Suspicion, suspect
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.judge import Judgement, OnOutput
@@ -116,10 +117,12 @@ class _Culprits:
         self.causes: dict[ValueKey, Cause] = {}
         self.suspects: dict[ValueKey, Suspects] = {}
         self._faults: dict[str, dict[ValueKey, Fault]] = {}
+        self._older: OlderTensors | None = None
 
     def add(self, output: JudgedOutput) -> None:
         subgraph, key = output.subgraph, output.subgraph.observation.key
-        self.causes[key] = likely_cause(output, self._results.previous_trace(self._run))
+        self._older = self._older or OlderTensors(subgraph.trace, self._results.previous_trace(self._run))
+        self.causes[key] = likely_cause(output, self._older)
         self.suspects[key] = suspects_of(subgraph.trace.graph, subgraph.observation, subgraph.ran)
         if subgraph.value in self._faults or len(self._faults) < MOST_IMPACTS:
             self._faults.setdefault(subgraph.value, {})[key] = Fault(subgraph.actual, subgraph.expected)

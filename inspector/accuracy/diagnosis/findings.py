@@ -21,7 +21,7 @@ from inspector.accuracy.stages.failure import failure_finding
 from inspector.accuracy.stages.inputs import refusal_finding, size_finding
 from inspector.accuracy.tables import as_table, check_of, error_row, labels
 from inspector.exceptions import option
-from inspector.ir.arithmetic import Arithmetic
+from inspector.ir.arithmetic import Basis
 from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding
 from inspector.ir.graph import Need, Ref
 from inspector.ir.recording import CONSTANT, Run
@@ -32,7 +32,7 @@ from inspector.progress import progress
 HEALTHY, FAULTY, INCONCLUSIVE = "healthy", "faulty", "inconclusive"
 
 _CULPRIT_TYPES = {"cause": "object", "evidence": "object", "impact": "float64", "layers": "object", "code": "object"}
-_UNCHECKED = ("run", "instruction", "iteration", "node", "output", "op", "module", "reason")
+_UNCHECKED = ("run", "instruction", "iteration", "node", "output", "op", "module", "backend", "reason")
 
 COLUMNS = ("stage", "run", "instruction", "node", "op", "module", "source", "cause", "evidence", "remedy", "code")
 # `culprit` is a kernel finding's position among the culprits, and `is_narrowed` whether its place is one layer.
@@ -48,6 +48,7 @@ class Findings:
     first_nonfinite: "pd.Series[Any] | None"
     unstable: pd.DataFrame
     unchecked: pd.DataFrame
+    searched: bool  # `locate` has made its search, so nothing is left for it to settle
     needs: dict[str, Need]  # for a reason in `unchecked`, what would let those be checked
     notes: list[str]
     runs: int
@@ -94,8 +95,9 @@ def examine(explanations: Explanations, *, searched: bool = False) -> Findings:
         first_nonfinite=examined.first_nonfinite,
         unstable=pd.DataFrame(examined.repeats.rows, columns=repeats.COLUMNS),
         unchecked=unchecked.astype(dict.fromkeys(("instruction", "iteration", "output"), "Int64")),
+        searched=searched,
         needs=examined.needs,
-        notes=list(dict.fromkeys([*examined.notes, *examined.narrow_notes()])),
+        notes=list(dict.fromkeys([*examined.notes, *examined.narrow_notes])),
         runs=len(recording.runs),
         checked=examined.checked,
         nan_in_output=examined.nan_in_output,
@@ -105,14 +107,15 @@ def examine(explanations: Explanations, *, searched: bool = False) -> Findings:
     )
 
 
-def _narrow_note(backend: str | None, arithmetic: Arithmetic, types: set[str]) -> str:
-    coarsest = "bfloat16" if "bfloat16" in types else "float16"
-    if arithmetic.is_requested:
-        return f"Each layer is allowed the rounding of {coarsest}, which hides smaller faults."
-    return (
-        f"{backend} is off by as much as computing in {coarsest} explains, so it is judged at that precision, which "
-        f"hides smaller faults. If it should compute in float32, say so with {option('precision')}."
-    )
+def _narrow_note(backend: str | None, basis: Basis, dtype: str) -> str:
+    allowance = f"is allowed the rounding of {dtype}, which hides smaller faults."
+    if basis is Basis.STATED:
+        return f"Each layer {allowance}"
+    if basis is Basis.MEASURED:
+        source = f"A test program shows that the target computes in {dtype}"
+    else:
+        source = f"{backend} may compute in {dtype} by default"
+    return f"{source}, so it {allowance} If it should compute in float32, say so with {option('precision')}."
 
 
 def _rank(row: dict[str, Any]) -> tuple[float, ...]:
@@ -137,7 +140,7 @@ class _Examination:
         self.first_nonfinite: pd.Series[Any] | None = None
         self.nan_in_output = False
         self.checked = 0
-        self._narrow_types: dict[tuple[str | None, Arithmetic], set[str]] = {}  # by backend
+        self.narrow_notes: dict[str, None] = {}
         self.repeats = repeats.Repeats(self._recording)
 
     def add(self, run: Run) -> None:
@@ -171,9 +174,6 @@ class _Examination:
             self._add_finding(run, refusal_finding(*refusal))
         for finding in self._recording.load_failures(others_ran=bool(self._recording.runs or refused)):
             self._add_finding(None, finding)
-
-    def narrow_notes(self) -> list[str]:
-        return [_narrow_note(*backend, types) for backend, types in self._narrow_types.items()]
 
     def _add_unjudged(self, run: Run) -> None:
         """A run with no graph or no tensors may still show that it failed, or have findings of its own."""
@@ -236,11 +236,11 @@ class _Examination:
             elif observation.tensor and observation.tensor.numel and check.faulty is not None:
                 self.checked += 1
             is_widest = (self.widest_bound or {"allowed": -1})["allowed"] < check.allowed < math.inf
-            if is_widest and observation.value in trace.graph.needed:
+            if is_widest and not check.unknown and observation.value in trace.graph.needed:
                 self.widest_bound = labels(trace, observation) | {"allowed": check.allowed}
-            if check.narrow_type:
-                backend = observation.backend, trace.arithmetic_of(observation.backend)
-                self._narrow_types.setdefault(backend, set()).add(dtype_name(check.narrow_type))
+            basis = trace.arithmetic_of(observation.backend).basis
+            if check.narrow_type and not self._results.policy.states_precision:
+                self.narrow_notes[_narrow_note(observation.backend, basis, dtype_name(check.narrow_type))] = None
 
     def _add_culprits(self, trace: Trace, explanation: Explanation) -> None:
         checks, impacts = explanation.checks, self._explanations.impacts(trace.run)
@@ -286,8 +286,8 @@ class _Examination:
     def _row(self, trace: Trace, observation: Observation, checks: dict[ValueKey, Check]) -> dict[str, Any]:
         """It replays the reference, which only a run with a finding needs."""
         accumulated = self._results.accumulated(trace.run)
-        if observation in trace.observations:
-            comparison = accumulated.observations.get(trace.observations.index(observation))
+        if observation in trace.positions:
+            comparison = accumulated.observations.get(trace.positions[observation])
         else:  # the run only returned it
             comparison = accumulated.outputs[trace.graph.results.index(Ref(observation.key[0]))]
         return error_row(trace, observation, checks, comparison)

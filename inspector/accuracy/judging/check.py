@@ -20,6 +20,7 @@ class Check:
     unknown: Unknown | None = None  # why there is no verdict
     reads: frozenset[str] = frozenset()  # the placeholders that reach it through unlogged values
     refutes: frozenset[str] = frozenset()  # those of them that were assumed, and that its value contradicts
+    took_liberties: bool = False  # it passed by what its backend's arithmetic allows, and not as that is at best
     narrow_type: torch.dtype | None = None  # the type that its backend was taken to compute in, if not its own
     has_nonfinite: bool = False
     should_be_zero: bool = False  # all over, so that its relative error says nothing

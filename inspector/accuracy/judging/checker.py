@@ -10,7 +10,7 @@ from inspector.accuracy.judging.masks import masked_values
 from inspector.accuracy.judging.misshapen import MISSHAPEN, misshapen_check
 from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
 from inspector.accuracy.judging.policy import Policy
-from inspector.accuracy.judging.rounding import node_rounding, rounding
+from inspector.accuracy.judging.rounding import Work, work_of
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.judging.suspects import suspects_of
 from inspector.ir.finding import Finding
@@ -36,7 +36,7 @@ class Checker:
         observed_flow = [node for node in graph.walk() if node.bodies and node not in trace.opaque_flow]
         self.known = known | {name for node in observed_flow for name in node.outputs}
         self._masked = masked_values(graph, trace.given)
-        self._roundings: dict[Node, float] = {}
+        self._work: dict[Node, Work] = {}
         self._ran_inside: dict[Node, tuple[Node, ...]] = {}
         self._integers: Values = {}  # those of the known values that were worked out from taps
         self._sound: Values = {}  # what the faulty taps should have been
@@ -51,15 +51,14 @@ class Checker:
         node, results = computed.node, list(computed.results.values())
         if computed.inside:
             self._ran_inside[node] = computed.inside
-        elif not isinstance(results[0], Unknown):
-            precision = self._policy.precision(node, self._trace.backends.get(node))
-            self._roundings[node] = node_rounding(node, computed.at_hand, results, precision)
+        elif not isinstance(results[0], Unknown) and (work := work_of(node, computed.at_hand, results)):
+            self._work[node] = work
 
     def check_tap(self, observation: Observation, actual: torch.Tensor, quantizer: Computed) -> Checked:
         """Checks a tap on a quantizer's integers, before the replay has reached the node that dequantizes them."""
         dequantizer = self._trace.graph.producers[observation.key[0]]
         (expected,) = self._trace.oracle(dequantizer, quantizer.results)
-        self._roundings[dequantizer] = rounding(actual.dtype if actual.is_floating_point() else torch.float32)
+        self._work[dequantizer] = Work(actual.dtype if actual.is_floating_point() else torch.float32, 0, is_exact=False)
         return self.check(observation, actual, expected, quantizer.at_hand)
 
     def learn_integers(self, name: str, integers: torch.Tensor) -> None:
@@ -100,7 +99,9 @@ class Checker:
 
         held = {name: at_hand[name] for name in operands if name in at_hand}
         held |= {name: self._integers[name] for name in operands if name in self._integers}
-        subgraph = Subgraph(trace, observation, actual, expected, nodes, ran, self._roundings, self._masked, held)
+        subgraph = Subgraph(
+            trace, observation, actual, expected, nodes, ran, self._work, self._precision, self._masked, held
+        )
         judged = self._outputs.judge(subgraph)
         if not judged.verdict.faulty:
             return _checked(judged, expected, reads)
@@ -114,6 +115,9 @@ class Checker:
         if explained is None:
             return Checked(Check(unknown=_HIDDEN, reads=reads, finding=finding))
         return _checked(explained, expected, reads, finding)
+
+    def _precision(self, node: Node) -> torch.dtype | None:
+        return self._policy.precision(node, self._trace.backends.get(node))
 
     def _with_sound_operands(self, subgraph: Subgraph, operands: list[str]) -> JudgedOutput | None:
         """The output judged on what its faulty operands should have been, if it is sound for those.
@@ -139,8 +143,10 @@ def _checked(
     check = Check(
         verdict.introduced,
         verdict.allowed,
-        verdict.faulty,
+        None if output.doubt else verdict.faulty,
+        output.doubt,
         reads=reads,
+        took_liberties=output.took_liberties,
         narrow_type=output.narrow_type,
         has_nonfinite=verdict.has_nonfinite,
         should_be_zero=not numeric(expected).ne(0).any(),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from inspector.ir.graph import Graph, Ref, Values, references
-from inspector.numerics.metrics import relative_error
+from inspector.numerics.regions import scaled_error
 
 # e to this power is under the smallest float32, so a softmax gives such a score no weight at all.
 _NO_WEIGHT = math.log(2.0**-149)
@@ -47,11 +47,11 @@ def with_masks_of(actual: Any, expected: torch.Tensor) -> torch.Tensor:
 
 
 def unmasked_error(actual: Any, expected: Any) -> float:
-    """The relative error of the elements that are not masked on both sides. A mask's size would hide all of it."""
+    """As `scaled_error`, between two forms of a model that may each have a mask of their own."""
     are_floats = all(torch.is_tensor(side) and side.is_floating_point() for side in (actual, expected))
     if are_floats and actual.shape == expected.shape and (masked := are_masks(actual, expected)).any():
         actual, expected = actual.masked_fill(masked, 0), expected.masked_fill(masked, 0)
-    return relative_error(actual, expected)
+    return scaled_error(actual, expected)
 
 
 def without_mask(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Judges one output: chooses the kind of bound that fits it, and says what is excused."""
+"""Judges one output in the arithmetic of its backend, and says what is excused and what stays in doubt."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,13 +6,19 @@ from dataclasses import dataclass, replace
 import torch
 
 from inspector.accuracy.judging.nan_handling import OutputEffects, reached_elements
-from inspector.accuracy.judging.narrow import check_in, check_narrowed, is_deep_and_narrow
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.accuracy.judging.verdict import Verdict, check_output
-from inspector.ir.graph import Values
+from inspector.accuracy.judging.verdict import SPOILT, Verdict, check_output
+from inspector.ir.arithmetic import Basis
+from inspector.ir.graph import Need, Unknown, Values
 from inspector.ir.trace import Trace
 from inspector.numerics.magnitudes import errors_of
+
+_TOO_WIDE = Unknown(f"its layers amplify rounding so much that an error over {SPOILT:.0%} would pass", Need.TAPS)
+_PRECISION_UNKNOWN = Unknown(
+    "it is off by more than its own type rounds, and the target does not say if it computes in a narrower one",
+    Need.PRECISION,
+)
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,22 @@ class JudgedOutput:
 
     subgraph: Subgraph
     verdict: Verdict
-    narrow_type: torch.dtype | None = None
+    took_liberties: bool = False  # as in a Check
     mishandles_nan: bool = False  # it is wrong only where a NaN or Inf in its operands reaches
+
+    @property
+    def narrow_type(self) -> torch.dtype | None:
+        """What it is known to compute float32 values in, if it passed by that."""
+        if not self.took_liberties or self.doubt is _PRECISION_UNKNOWN:
+            return None
+        return next((one.narrow_type for one in self.subgraph.roundings.values() if one.narrow_type), None)
+
+    @property
+    def doubt(self) -> Unknown | None:
+        """Why its pass does not count, if it does not."""
+        if self.took_liberties and self.subgraph.arithmetic.basis is Basis.UNKNOWN:
+            return _PRECISION_UNKNOWN
+        return _TOO_WIDE if self.verdict.is_too_wide else None
 
     def wrong_elements(self) -> torch.Tensor:
         return errors_of(self.subgraph.actual, self.subgraph.expected) > self.verdict.limit()
@@ -34,35 +54,46 @@ class OutputJudge:
 
     def judge(self, subgraph: Subgraph) -> JudgedOutput:
         output = self._by_bounds(subgraph)
-        if not output.verdict.faulty:
+        if not (output.verdict.faulty or output.doubt):
             return output
         graph = subgraph.trace.graph
         is_read = graph.is_used(subgraph.value) or graph.shared_quantizers([subgraph.value])
         if not is_read:  # kernels need not fill what nothing reads
-            return replace(output, verdict=replace(output.verdict, allowed=math.inf, faulty=False))
+            return JudgedOutput(subgraph, replace(output.verdict, allowed=math.inf, faulty=False, is_too_wide=False))
+        if output.doubt:
+            return output
         if (reached := reached_elements(subgraph)) is None:
             return output
         whole = reached.any(-1) if subgraph.actual.is_complex() else reached
-        others = self._by_bounds(replace(subgraph, actual=subgraph.expected.where(whole, subgraph.actual))).verdict
-        if others.faulty:
+        others = self._by_bounds(replace(subgraph, actual=subgraph.expected.where(whole, subgraph.actual)))
+        if others.verdict.faulty:
             return output
         if self._effects.are_changed_by(subgraph, reached):
             return replace(output, mishandles_nan=True)
-        excused = replace(others, limit=lambda: others.limit().masked_fill(reached, math.inf), has_nonfinite=True)
-        return replace(output, verdict=excused)
+        limit = others.verdict.limit
+        excused = replace(others.verdict, limit=lambda: limit().masked_fill(reached, math.inf), has_nonfinite=True)
+        return replace(others, subgraph=subgraph, verdict=excused)
 
     def _by_bounds(self, subgraph: Subgraph) -> JudgedOutput:
         backends, policy = subgraph.trace.backends, self._policy
         bounds = (policy.allowed(node, backends.get(node)) for node in {*subgraph.nodes, *subgraph.ran})
         measured = subgraph.trace.bounds.get(subgraph.value)
         stated = max((bound for bound in bounds if bound is not None), default=measured)
-        backend = backends.get(subgraph.node)
-        precision = policy.precision(subgraph.node, backend)
-        if stated is None and is_deep_and_narrow(subgraph, precision) and (found := check_in(subgraph, precision)):
-            return JudgedOutput(subgraph, found)
-        verdict = check_output(subgraph, stated)
-        if verdict.faulty and backend and stated is None and precision is None:
-            return JudgedOutput(
-                subgraph, *check_narrowed(subgraph, subgraph.trace.arithmetic_of(backend).narrow_types) or (verdict,)
-            )
-        return JudgedOutput(subgraph, verdict)
+        at_best = replace(subgraph, is_at_best=True)
+        if stated is not None or not _has_liberties(subgraph, at_best):
+            return JudgedOutput(subgraph, check_output(subgraph, stated))
+
+        # An output that needs no liberties is held to a tighter bound. Where those are only a guess, it is the bound.
+        is_guess = subgraph.arithmetic.basis is Basis.UNKNOWN
+        strict = check_output(at_best, simulates=is_guess)
+        if not strict.faulty:
+            return JudgedOutput(subgraph, strict)
+        lenient = check_output(subgraph)
+        if lenient.faulty:
+            return JudgedOutput(subgraph, strict if is_guess else lenient)
+        return JudgedOutput(subgraph, lenient, took_liberties=True)
+
+
+def _has_liberties(subgraph: Subgraph, at_best: Subgraph) -> bool:
+    is_narrow = any(one.stored for one in subgraph.roundings.values())
+    return subgraph.roundings != at_best.roundings or (is_narrow and subgraph.arithmetic.truncates)

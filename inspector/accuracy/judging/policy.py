@@ -1,7 +1,7 @@
 """What the user says about allowed errors and precision, by operator type, module or backend."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -37,9 +37,6 @@ class Policy:
             tuple((key.casefold(), _dtype(value)) for key, value in types.items()),
         )
 
-    def with_default_precision(self, name: str) -> "Policy":
-        return replace(self, _precision=((EVERYTHING, _dtype(name)), *self._precision))
-
     def check(self, runs: list[Run]) -> None:
         """A name that matches nothing is most likely misspelt."""
         if stated := {key for key, _ in (*self._allowed, *self._precision)} - {EVERYTHING, DELEGATES}:
@@ -53,6 +50,10 @@ class Policy:
     def overall(self) -> float | None:
         """The allowed error that was stated for everything, if one was."""
         return dict(self._allowed).get(EVERYTHING)
+
+    @property
+    def states_precision(self) -> bool:
+        return bool(self._precision)
 
     def allowed(self, node: Node, backend: str | None) -> float | None:
         return _most_specific(dict(self._allowed), node, backend)

@@ -10,11 +10,12 @@ from inspector.accuracy.judging.checker import Checker
 from inspector.accuracy.judging.hypotheses import Hypotheses
 from inspector.accuracy.judging.misshapen import MISSHAPEN, misshapen_check
 from inspector.ir.finding import OUTPUT, Finding, Place
-from inspector.ir.graph import INPUT_UNKNOWN, Node, Origin, Ref, Unknown, Values, outside_inputs
+from inspector.ir.graph import HALF_TYPES, INPUT_UNKNOWN, Node, Origin, Ref, Unknown, Values, outside_inputs
 from inspector.ir.trace import CPU, DELEGATE, INSIDE_DELEGATE, KERNEL, NO_NODE, Observation, StoredTensor, Trace, loaded
 from inspector.numerics.layouts import shaped_like
 from inspector.numerics.magnitudes import errors_of
-from inspector.numerics.metrics import identical, relative_error
+from inspector.numerics.metrics import identical
+from inspector.numerics.regions import scaled_error
 
 _COPY_REMEDY = (
     "check how the target fills an output that no operator of its own computes: it may drop, reorder or reuse those. "
@@ -140,11 +141,10 @@ def _is_faithful_copy(trace: Trace, name: str, actual: torch.Tensor, original: t
     if name in trace.graph.producers:
         return False
     if name in trace.bounds:
-        return relative_error(actual, original) <= trace.bounds[name]
-    types = [getattr(torch, dtype) for arithmetic in trace.arithmetic.values() for dtype in arithmetic.narrow_types]
-    return original.is_floating_point() and any(
-        identical(actual, original.to(dtype).to(original.dtype)) for dtype in types
-    )
+        return scaled_error(actual, original) <= trace.bounds[name]
+    is_narrow = any(arithmetic.narrow_type for arithmetic in trace.arithmetic.values())
+    copies = (original.to(getattr(torch, dtype)).to(original.dtype) for dtype in HALF_TYPES)
+    return is_narrow and original.is_floating_point() and any(identical(actual, copy) for copy in copies)
 
 
 def _place_of_copy(trace: Trace, observation: Observation) -> Place:

@@ -1,29 +1,32 @@
-"""Decides whether one output is within what its operator may add."""
+"""Decides whether one output is within what its operators may add."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.probe import probe, requantizers
+from inspector.accuracy.judging.bounds import REACH, Bounds, real
+from inspector.accuracy.judging.simulator import simulate
 from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.graph import MOST_LAYERS
 from inspector.ir.op_info import Indices
-from inspector.numerics.magnitudes import errors_of, finite_norm, is_inexact, spread, typical, widened
+from inspector.numerics.magnitudes import errors_of, finite_norm, norm
 from inspector.numerics.metrics import measure
+from inspector.numerics.regions import regions, scaled_error
 
-# How many times its expected error one element may be off by. Errors are close to normal, and one of a billion
-# normal draws reaches about 6 deviations.
-_ELEMENT = 8
-# And a whole tensor. The norm of n such errors varies by 1 / sqrt(n), so a small tensor gets up to `_ELEMENT`.
-_WHOLE = 2
-# Behind quantizers, how many times a probe's worst element any element may be off by. Errors there come in whole
-# steps: where a probe happened to move an output by one, a sound device may move it by two.
-_WORST_STEP = 2.5
-# The worst of four probes is under half the true deviation about once in fifty, which `_WHOLE` then covers.
-_PROBES = 4
+# The relative error from which a user would call an output wrong, whatever rounded on the way. Sound int8 recipes and
+# deep bfloat16 models lose a few percent. It is a cosine of 0.995, or 20 dB.
+SPOILT = 0.1
+# Pairs of a plain and an amplified run. A sound element is beyond all of so many amplified ones once in a billion.
+_PAIRS = 16
+# A gross fault need not wait for them all. After n pairs, an error of this over n squared times the amplified runs' is
+# one. Even if a single rounding makes all of its error, that befalls a sound tensor less than once in a thousand.
+_HOPELESS = 32
 
+Simulate = Callable[[int, float], Any]  # given a seed and a strength, the expected tensor as a device might make it
 Choose = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # given a tensor and indices into it, their values
 
 
@@ -36,107 +39,108 @@ class Verdict:
     limit: Callable[[], torch.Tensor]
     has_nonfinite: bool = False  # on either side
     by_choice: bool = False  # the output is indices, and the errors are those of the values that they choose
+    is_too_wide: bool = False  # it passes only by a bound that would let a spoilt output pass too
 
 
-def check_output(subgraph: Subgraph, stated: float | None = None) -> Verdict:
-    """`stated` is the user's bound on the relative L2 error, in place of ours."""
+def check_output(subgraph: Subgraph, stated: float | None = None, *, simulates: bool = True) -> Verdict:
+    """`stated` is a bound on the relative L2 error, in place of ours. Without `simulates`, the formula decides."""
     indices, output = subgraph.node.info.indices, subgraph.node.outputs.index(subgraph.value)
     if indices and indices.output == output and not torch.equal(subgraph.actual, subgraph.expected):
         return _check_indices(subgraph, partial(_chosen, indices), stated)
-    noisy = partial(probe, subgraph, subgraph.value)
-    return _check(ErrorBounds(subgraph, subgraph.actual, subgraph.expected), noisy, stated)
+    trial = _Trial(subgraph, subgraph.actual, subgraph.expected)
+    if stated is not None:
+        return trial.by_stated_bound(stated)
+    return trial.by_simulation(partial(simulate, subgraph, subgraph.value)) if simulates else trial.verdict()
 
 
-class ErrorBounds:
-    """Holds one pair of tensors to bounds on the whole and on each element."""
+class _Trial:
+    """Holds one tensor to its bounds."""
 
     def __init__(self, subgraph: Subgraph, actual: torch.Tensor, expected: torch.Tensor) -> None:
-        self.subgraph, self.actual, self.expected = subgraph, actual, expected
-        self.metrics = measure(actual, expected)
-        self.values = widened(expected)
-        # Devices flush the smallest values to zero.
-        self._floor = torch.finfo(expected.dtype).tiny if is_inexact(expected) else 0.0
+        self._subgraph, self._actual, self._expected = subgraph, actual, expected
+        self._metrics, self._bounds = measure(actual, expected), Bounds(subgraph, expected)
+        self._may_be_nonfinite = torch.zeros((), dtype=torch.bool)
 
     @cached_property
-    def typical_size(self) -> float:
-        return typical(self.subgraph.unmasked(self.values))
+    def errors(self) -> torch.Tensor:
+        return errors_of(self._actual, self._expected)
 
-    def element_errors(self, relative: float) -> torch.Tensor:
-        """The error to expect in each element, given that of the whole."""
-        return spread(self.values, relative, self.typical_size)
-
-    def verdict(self, allowed: float, limits: Callable[[], torch.Tensor], least_limit: float = 0.0) -> Verdict:
-        """No limit is under `least_limit`, so most outputs pass by their largest error, without the others."""
+    def by_stated_bound(self, allowed: float) -> Verdict:
+        """The bound is on the whole, and on each region that the whole would hide. An element may have all of it."""
 
         def limit() -> torch.Tensor:
-            return limits() + self._floor
+            limits = torch.full_like(self._bounds.values, allowed * norm(self._bounds.values))
+            for region in list(regions(self._expected))[1:]:
+                if region.error(self._actual, self._expected) > region.allowed(allowed):
+                    limits[region.elements] = region.allowed(allowed) * region.scale
+            return limits + self._bounds.flushed
 
-        metrics = self.metrics
-        whole_is_off = metrics.rel_l2 > allowed and metrics.max_abs > self._floor
-        may_have_wrong_element = metrics.max_abs > least_limit or bool(metrics.nonfinite and metrics.mismatches)
-        faulty = whole_is_off or (
-            may_have_wrong_element and bool((errors_of(self.actual, self.expected) > limit()).any())
-        )
+        return self._decided(allowed, limit)
+
+    def by_simulation(self, simulate: Simulate) -> Verdict:
+        """Widens the bounds run by run, until the tensor passes or cannot."""
+        verdict, farthest = self.verdict(), 0.0
+        for seed in range(2 * _PAIRS):
+            if not verdict.faulty:
+                break
+            is_amplified = seed % 2 == 1
+            result = simulate(seed, REACH if is_amplified else 1)
+            if not torch.is_tensor(result) or result.shape != self._expected.shape:
+                break
+            farthest = max(farthest, self._bounds.add(result, is_amplified))
+            if not is_amplified:  # rounding can take a value to the edge of a function's domain
+                self._may_be_nonfinite = self._may_be_nonfinite | (errors_of(real(result), self._expected) == math.inf)
+            verdict, pairs = self.verdict(), (seed + 1) // 2
+            is_gross = verdict.introduced > verdict.allowed and pairs > 1
+            if is_gross and finite_norm(self.errors) > farthest * _HOPELESS / pairs**2:
+                break
+        return verdict if verdict.faulty else self._within_reason(verdict)
+
+    def verdict(self) -> Verdict:
+        """By the bounds as they are now."""
+        return self._decided(self._bounds.whole(), self._limits)
+
+    def _decided(self, allowed: float, limit: Callable[[], torch.Tensor]) -> Verdict:
+        metrics = self._metrics
+        has_errors = metrics.max_abs > self._bounds.flushed
+        faulty = has_errors and metrics.rel_l2 > allowed
+        if not faulty and (has_errors or (metrics.nonfinite and metrics.mismatches)):
+            faulty = bool((self.errors > limit()).any())
         return Verdict(metrics.rel_l2, allowed, faulty, limit, has_nonfinite=metrics.nonfinite > 0)
 
+    def _limits(self) -> torch.Tensor:
+        """Where a region or a gain is out of bounds, its elements are held to their share of that bound."""
+        bounds = self._bounds
+        limits = bounds.elements()
+        for region, allowed in bounds.small_regions():
+            if finite_norm((self.errors[region] - bounds.flushed).clamp(min=0)) > allowed:
+                share = allowed / math.sqrt(int(region.sum())) + bounds.flushed
+                limits = limits.clamp(max=share).where(region, limits)
+        if bounds.has_gains:
+            allowed_gains = bounds.gains()
+            is_wrong = bounds.gains_of(self._actual) > allowed_gains
+            if is_wrong.any():
+                held = allowed_gains.where(is_wrong, math.inf)
+                gains = bounds.by_channel(held[:-1] if is_wrong[:-1].any() else held[-1:])
+                shares = (gains * bounds.values.abs() + bounds.flushed).nan_to_num(math.inf, math.inf)
+                limits = limits.minimum(shares.to(limits.dtype))
+        if self._may_be_nonfinite.any():
+            limits = limits.masked_fill(self._may_be_nonfinite & self.errors.isinf(), math.inf)
+        return limits
 
-def _check(bounds: ErrorBounds, noisy: Callable[[int], object], stated: float | None) -> Verdict:
-    """`noisy` computes the expected tensor again, with the noise of a given seed."""
-    subgraph, expected = bounds.subgraph, bounds.expected
-    if stated is not None:  # the bound is on the whole, so an element may have all of it
-        return bounds.verdict(stated, lambda: torch.full_like(bounds.values, stated * finite_norm(bounds.values)))
+    def _within_reason(self, verdict: Verdict) -> Verdict:
+        """Many layers can amplify their rounding until anything passes. Then the bounds are shrunk to `SPOILT`.
 
-    roundings = [subgraph.roundings.get(node, 0.0) for node in subgraph.ran] if is_inexact(expected) else []
-    rounding_error = math.hypot(*roundings)
-    factor = safety_factor(expected.numel())
-    rounding_limits = partial(bounds.element_errors, _ELEMENT * rounding_error)
-    least_limit = _ELEMENT * rounding_error * bounds.typical_size / 2
-    verdict = bounds.verdict(factor * rounding_error, rounding_limits, least_limit)
-
-    # Sums cancel and functions amplify. Probes measure that, until the output passes. Quantizers always get one.
-    is_quantized = bool(requantizers(subgraph))
-    deviations, probe_error = torch.zeros(()), 0.0
-    for seed in range(_PROBES):
-        if not verdict.faulty and (probe_error or not is_quantized):
-            break
-        if not isinstance(result := noisy(seed), torch.Tensor) or result.shape != expected.shape:
-            break
-        errors = errors_of(result, expected)
-        deviations, probe_error = deviations.maximum(errors), max(probe_error, finite_norm(errors))
-        conditioning = _ratio(probe_error, finite_norm(bounds.values))
-        limits = _probed_limits(deviations, is_quantized, is_inexact(expected)) + rounding_limits()
-        verdict = bounds.verdict(factor * (rounding_error + conditioning), limits.clone)
-    return verdict
-
-
-def safety_factor(elements: int) -> float:
-    """How many times its expected error a whole tensor may be off by."""
-    return min(_ELEMENT, _WHOLE + _ELEMENT / math.sqrt(max(elements, 1)))
-
-
-def _ratio(error: float, size: float) -> float:
-    if not error:
-        return 0.0
-    return error / size if size else math.inf
-
-
-def _probed_limits(deviations: torch.Tensor, is_quantized: bool, is_continuous: bool) -> torch.Tensor:
-    """From the most that probes moved each element, how far each may be off."""
-    if not deviations.numel():
-        return deviations
-    if is_quantized:
-        return deviations.clamp(min=_WORST_STEP * float(deviations.nan_to_num(0, 0, 0).max()))
-    if not is_continuous:
-        return deviations
-    return _ELEMENT * with_neighbours(deviations)
-
-
-def with_neighbours(deviations: torch.Tensor) -> torch.Tensor:
-    """Each is raised to the root mean square of its row. A few draws say little about one element, and more of many."""
-    if not (deviations.ndim and deviations.numel()):
-        return deviations
-    rows = torch.linalg.vector_norm(deviations.nan_to_num(0, 0, 0), dim=-1, keepdim=True, dtype=torch.float64)
-    return deviations.maximum((rows / math.sqrt(deviations.shape[-1])).to(deviations.dtype))
+        A few layers get there only if their result cancels to nearly nothing, and no tap could tell more of those.
+        """
+        layers = [node for node in self._subgraph.ran if not (node.info.is_exact or node.info.quantizer_role)]
+        if len(layers) <= MOST_LAYERS or not self._metrics.max_abs:
+            return verdict
+        is_spoilt = scaled_error(self._actual, self._expected) > SPOILT
+        if verdict.allowed <= SPOILT:
+            return replace(verdict, is_too_wide=is_spoilt)
+        shrunk = self._decided(SPOILT, lambda: verdict.limit() * (SPOILT / verdict.allowed))
+        return replace(verdict, is_too_wide=True) if is_spoilt or shrunk.faulty else shrunk
 
 
 def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> Verdict:
@@ -144,11 +148,15 @@ def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> 
     actual, expected, source_name = subgraph.actual, subgraph.expected, subgraph.node.inputs[0]
     source = subgraph.recompute(value=source_name)
     try:
-        bounds = ErrorBounds(subgraph, choose(source, actual), choose(source, expected))
+        trial = _Trial(subgraph, choose(source, actual), choose(source, expected))
     except (RuntimeError, IndexError):  # an index is out of range
         return Verdict(measure(actual, expected).rel_l2, 0.0, True, lambda: torch.zeros(actual.shape))
-    verdict = _check(bounds, lambda seed: choose(probe(subgraph, source_name, seed), expected), stated)
-    tied = errors_of(bounds.actual, bounds.expected) <= verdict.limit()
+
+    def simulate_chosen(seed: int, strength: float) -> Any:
+        return choose(simulate(subgraph, source_name, seed, strength), expected)
+
+    verdict = trial.by_simulation(simulate_chosen) if stated is None else trial.by_stated_bound(stated)
+    tied = trial.errors <= verdict.limit()
     return replace(verdict, limit=lambda: errors_of(actual, expected) * tied, by_choice=True)
 
 

@@ -8,20 +8,18 @@ from typing import Any
 import torch
 
 from inspector.accuracy.judging.masks import masked_values, unmasked_error, without_mask
+from inspector.accuracy.judging.verdict import SPOILT
 from inspector.accuracy.tables import Row, error_growth
 from inspector.ir.finding import PRECISION, Finding, Place
 from inspector.ir.graph import Node, Ref, Values
 from inspector.ir.trace import Trace, loaded
-from inspector.numerics.metrics import relative_error
 from inspector.replay.interpreter import in_float32, replay
 
 _HALF = torch.finfo(torch.float16)
 # The relative error from which an output counts as wrong: forty of float16's roundings. The range alone must cause
 # that much, so a deep model's rounding never does.
 _WRONG = 0.02
-# Rounding alone counts from here, where we do not know the backend's type. Deep models in bfloat16 lose a few percent.
-_SPOILT = 0.1
-# The same where we do know it: a dozen of bfloat16's roundings.
+# The same for bfloat16, in which deep models lose a few percent: a dozen of its roundings.
 _WRONG_IN_BFLOAT16 = 0.05
 
 RANGE_REMEDY = "compute this part in float32, with .float() before it and .half() after it, or rescale what it reads"
@@ -36,10 +34,10 @@ def precision_finding(trace: Trace, start: Values) -> Finding | None:
     """For a float16 graph. An output that has NaN or Inf is left to the search for where that starts."""
     if "float16" not in trace.graph.dtypes or len(trace.outputs) != len(trace.graph.results):
         return None
-    exact, errors = replay(trace.graph, start, in_float32(trace.oracle)), {}
+    exact, errors = _RangeReplay(trace, start, limited=(), keep=()).final, {}
     for result, output in zip(trace.graph.results, map(loaded, trace.outputs), strict=True):
         if isinstance(result, Ref) and torch.is_tensor(output) and output.isfinite().all():
-            errors[result.name] = relative_error(output, exact[result.name])
+            errors[result.name] = unmasked_error(output, exact[result.name])
     wrong = {name: exact[name] for name, error in errors.items() if error > _WRONG}
     if not wrong:
         return None
@@ -76,7 +74,7 @@ def out_of_range_finding(trace: Trace, start: Values, right: Values, effect: str
 def rounding_finding(trace: Trace, accumulated: dict[int, Row], outputs: list[Row]) -> Finding | None:
     """For a backend that computes in a narrower type than the graph: every operator is sound, and yet an output is far
     off."""
-    if (error := max((row.get("rel_l2", 0.0) for row in outputs), default=0.0)) <= _SPOILT or math.isnan(error):
+    if (error := max((row.get("rel_l2", 0.0) for row in outputs), default=0.0)) <= SPOILT or math.isnan(error):
         return None
     return growth_finding(trace, accumulated, f"An output is off by {error:.3g}")
 
@@ -103,7 +101,10 @@ class _RangeReplay:
         self.final = replay(trace.graph, start, self._node, keep=keep)
 
     def _node(self, node: Node, values: Values) -> list[Any]:
-        return [self._value(*output) for output in zip(node.outputs, self._evaluate(node, values), strict=True)]
+        results = self._evaluate(node, values)
+        if node.info.is_exact and node.info.is_elementwise and node.inputs and node.outputs[0] not in self._masked:
+            results = [_without_guard(values[node.inputs[0]], results[0])]
+        return [self._value(*output) for output in zip(node.outputs, results, strict=True)]
 
     def _value(self, name: str, value: Any) -> Any:
         spec = self._graph.specs.get(name)
@@ -123,3 +124,14 @@ class _RangeReplay:
             fact = f"{int(under.sum()):,} {of_all} are too small for float16, at {sizes[under].max():.3g} and less"
             self.out_of_range.setdefault(name, ("underflow", fact))
         return value.where(~(over | under), value.half().float()) if name in self._limited else value
+
+
+def _without_guard(operand: Any, result: Any) -> Any:
+    """Undoes a clamp near float16's largest value. A model such as T5 has one to hide an overflow."""
+    if not (torch.is_tensor(operand) and torch.is_tensor(result) and operand.shape == result.shape):
+        return result
+    if not (result.is_floating_point() and result.numel() and operand.isfinite().all()):
+        return result
+    bound = float(result.abs().max())
+    is_guard = _HALF.max / 2 < bound <= _HALF.max and torch.equal(operand.clamp(-bound, bound), result)
+    return operand if is_guard else result

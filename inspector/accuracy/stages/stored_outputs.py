@@ -10,7 +10,6 @@ from inspector.accuracy.stages.precision import most_rounding
 from inspector.ir.finding import EXPORT, OUTPUT, Finding, Note, Place
 from inspector.ir.graph import Origin, Ref, common_module
 from inspector.ir.trace import Trace, loaded
-from inspector.numerics.metrics import relative_error
 
 # Stored outputs were computed elsewhere, in a way that no file tells, so they get a wide margin over our bounds.
 _FLOOR, _MARGIN = 1e-3, 4
@@ -35,8 +34,8 @@ def stored_outputs_finding(
         actual, expected = loaded(trace.outputs[position]), stored[position]
         if not _are_comparable(actual, expected):
             continue
-        error = relative_error(actual, expected)
-        if error <= allowed or relative_error(replayed()[position], expected) <= allowed:
+        error = unmasked_error(actual, expected)
+        if error <= allowed or unmasked_error(replayed()[position], expected) <= allowed:
             continue
         fact = f"an output is off by {error:.3g} from that of stored test case {case}"
         if trace.graph.is_quantized:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.masks import MASK, unmasked_error
-from inspector.accuracy.judging.rounding import rounding
-from inspector.accuracy.judging.verdict import safety_factor
+from inspector.accuracy.judging.bounds import safety_factor
+from inspector.accuracy.judging.masks import unmasked_error
+from inspector.accuracy.judging.rounding import operator_error
 from inspector.accuracy.stages.precision import most_rounding
 from inspector.backends.registry import backend_for
 from inspector.comparing.transfers import synchronize, tensors_in
@@ -24,7 +24,7 @@ from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import EagerModel, results_of
 from inspector.models.torch.passages import Passages, run_ends, watch, watchable
 from inspector.models.torch.recomputing import Expected, Noise, Recomputation, Role
-from inspector.numerics.magnitudes import finite_norm, is_inexact, widened
+from inspector.numerics.magnitudes import is_inexact
 from inspector.numerics.metrics import identical, relative_error
 from inspector.numerics.names import dtype_name
 from inspector.runtimes.captures.capture import Capture, CapturedRun, ModelTensors
@@ -88,7 +88,7 @@ def capture_modules(subject: ModuleOnTarget, paths: Collection[str]) -> Capture:
         recorded |= listing.recorded
     tensors = ModelTensors(recorded, inputs, eager.outputs)
     backend = subject.target.backend
-    return Capture(backend, runs, lambda: tensors, len(paths), subject.is_converted, has_graph_precision=True)
+    return Capture(backend, runs, lambda: tensors, len(paths), subject.is_converted)
 
 
 def checked_results(function: Any, call: Call, expected: list[torch.Tensor]) -> tuple[list[Any], int]:
@@ -129,8 +129,8 @@ def _recomputed(recomputation: Recomputation, call: Call, seen: _Seen) -> dict[s
 
 def _narrow_type(subject: ModuleOnTarget) -> torch.dtype | None:
     """The type that the target rounds to, where that is not the model's."""
-    names = backend_for(subject.target.backend).arithmetic.narrow_types
-    return getattr(torch, names[-1]) if names else subject.target.dtype
+    name = backend_for(subject.target.backend).arithmetic.narrow_type
+    return getattr(torch, name) if name else subject.target.dtype
 
 
 class _Listing:
@@ -180,7 +180,7 @@ class _Listing:
             recorded = self._add_node(
                 name, TensorSpec(dtype_name(dtype), tuple(tensor.shape)), expected.origin, expected.kind
             )
-            self.recorded[recorded], self._bounds[name] = tensor, bound * _unmasked_share(tensor)
+            self.recorded[recorded], self._bounds[name] = tensor, bound
             self._is_misshapen = not has_its_form
 
     def _add_unknown(self, name: str, actual: torch.Tensor, origin: Origin, kind: str, reason: str) -> None:
@@ -204,15 +204,8 @@ class _Listing:
         types = [dtype.to_real(), expected.dtype.to_real(), *filter(None, [self._narrow])]
         errors = [unmasked_error(one, expected) for one in noisy]
         moved = max((error for error in errors if math.isfinite(error)), default=0.0)
-        reach = safety_factor(expected.numel()) * (moved + max(map(rounding, types)))
+        reach = safety_factor(expected.numel()) * (moved + max(map(operator_error, types)))
         return min(reach, most_rounding(map(dtype_name, types))), reach
-
-
-def _unmasked_share(tensor: torch.Tensor) -> float:
-    """Of its norm. The judge's error is relative to the whole, in which a mask would hide any fault."""
-    values = widened(tensor)
-    whole = finite_norm(values)
-    return finite_norm(values.masked_fill(values < MASK, 0)) / whole if whole else 1.0
 
 
 def _is_handed_on(actual: torch.Tensor, expected: Expected) -> bool:
@@ -221,7 +214,7 @@ def _is_handed_on(actual: torch.Tensor, expected: Expected) -> bool:
     if expected.role is Role.RETURNED or actual.is_floating_point() != tensor.is_floating_point():
         return False
     # A buffer that does not fit the target's type may do no harm. If it does, that shows where it is read.
-    fits = expected.role is Role.KEPT or relative_error(actual, tensor) <= rounding(torch.bfloat16)
+    fits = expected.role is Role.KEPT or relative_error(actual, tensor) <= operator_error(torch.bfloat16)
     return fits and identical(actual, tensor.to(actual.dtype))
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from inspector.accuracy.judging.masks import unmasked_error
+from inspector.accuracy.judging.verdict import SPOILT
 from inspector.accuracy.stages.precision import most_rounding
 from inspector.ir.finding import EXPORT, PRECISION, Finding, Place
 from inspector.ir.graph import HALF_TYPES, Graph, Node, Origin, Unknown, Values, enclosing, outside_inputs, references
@@ -27,8 +28,6 @@ from inspector.replay.interpreter import replay, resolve
 
 # Both sides run on torch's own kernels, so they differ only where a fused or fast path rounds in another order.
 _SAME_IN_FLOAT32 = 1e-4
-# Quantization is meant to lose something. Sound int8 recipes lose a few percent.
-_SPOILT = 0.1
 
 FindingsByRun = dict[int, tuple[Finding, ...]]
 
@@ -64,7 +63,7 @@ def quantizer_findings(floating: ExportedModel, prepared: fx.GraphModule, quanti
                 values = _module_values(before, call.copy().tree)
                 return {run: (_changed_by_prepare(floating.graph, start, values, error),)}
         continuous = [result if _is_float(result) else None for result in results]
-        if (error := _largest_error(continuous, expected)) > _SPOILT:
+        if (error := _largest_error(continuous, expected)) > SPOILT:
             return {run: (_lost_in_quantizing(floating.graph, start, quantized.graph, quantized_start, error),)}
     return {}
 

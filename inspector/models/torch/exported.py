@@ -73,9 +73,29 @@ class ExportedModel(Model):
         returned = program.graph_signature.user_outputs[len(graph.results) :]
         return Program(program, graph, tuple(map(str, returned)))
 
+    def layers(self, operands: list[tuple[Any, Any]]) -> tuple[Model, tuple[str, ...]]:
+        inputs, weights = zip(*operands, strict=True)
+        with torch.no_grad():
+            program = torch.export.export(_Layers(weights), inputs)
+        return ExportedModel.of(program, [Call(inputs, {})], []), ("linear", "conv2d")
+
     def written_inputs(self, call: Call) -> dict[str, Any]:
         given = _by_name(self.functional, call)
         return {name: given[name] for name in self.graph.inputs if name in self.graph.writes}
+
+
+class _Layers(torch.nn.Module):
+    def __init__(self, weights: tuple[torch.Tensor, ...]) -> None:
+        super().__init__()
+        self.matrices = torch.nn.ParameterList(weights)
+        self.filters = torch.nn.ParameterList(weight[:, :, None, None].clone() for weight in weights)
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        results = []
+        for rows, matrix, filters in zip(inputs, self.matrices, self.filters, strict=True):
+            image = rows.T[None, :, :, None].contiguous()
+            results += [torch.nn.functional.linear(rows, matrix), torch.conv2d(image, filters)[0, :, :, 0].T.clone()]
+        return results
 
 
 def _without_settled_branches(model: ExportedModel) -> ExportedModel:

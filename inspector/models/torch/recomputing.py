@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from inspector.accuracy.judging.masks import are_masks, with_masks_of
-from inspector.accuracy.judging.rounding import rounding
+from inspector.accuracy.judging.rounding import operator_error
 from inspector.aten.origins import is_the_model
 from inspector.comparing.transfers import tensors_in
 from inspector.ir.graph import Origin
@@ -141,7 +141,7 @@ class Noise(TorchDispatchMode):
 
     def __init__(self, dtype: torch.dtype | None, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._least = rounding(dtype) if dtype else 0.0
+        self._least = operator_error(dtype) if dtype else 0.0
         self._generator = torch.Generator().manual_seed(seed)
 
     @contextmanager
@@ -163,5 +163,5 @@ class Noise(TorchDispatchMode):
             return tensor
         with _disable_current_modes():
             draws = torch.randn(tensor.shape, generator=self._generator).to(tensor.device)
-            moved = tensor * (1 + draws * max(self._least, rounding(tensor.dtype)))
+            moved = tensor * (1 + draws * max(self._least, operator_error(tensor.dtype)))
             return torch.empty_like(tensor).copy_(torch.where(tensor == tensor.round(), tensor, moved))

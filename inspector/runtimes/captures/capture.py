@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inspector.io.source import Source
+from inspector.ir.arithmetic import Arithmetic
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Values
 from inspector.ir.trace import StoredTensor
@@ -39,6 +40,6 @@ class Capture:
     tensors: Callable[[], ModelTensors]  # a saved capture reads them only when they are needed
     taps: int = 0
     is_converted: bool = False  # the graph is that of the user's model in another float type
-    has_graph_precision: bool = False  # the target is known to compute in the graph's types, and in none narrower
+    measured: Arithmetic | None = None  # the target's, in place of what its backend is known for
     notes: tuple[str, ...] = ()
     files: dict[str, Source] = field(default_factory=dict)  # the target's own, such as model.pte, by their names

@@ -5,15 +5,18 @@ import json
 import re
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from inspector.backends.registry import backend_for
 from inspector.exceptions import InspectorError
 from inspector.io.members import ZipMembers
 from inspector.io.source import Source
+from inspector.ir.arithmetic import Arithmetic, Basis
 from inspector.ir.finding import Finding, Place
-from inspector.ir.graph import Values
+from inspector.ir.graph import HALF_TYPES, Values
 from inspector.ir.trace import StoredTensor
 from inspector.runtimes.captures import layout
 from inspector.runtimes.captures.capture import Capture, CapturedRun, ModelTensors
@@ -61,8 +64,22 @@ def _capture(manifest: Json, logged: list[LoggedRun], members: ZipMembers) -> Ca
         cache(partial(_tensors, members, cache(partial(_with_weights, members, key, sibling)), runs)),
         int(manifest["taps"]),
         bool(manifest["is_converted"]),
-        bool(manifest["has_graph_precision"]),
+        _measured(str(manifest["backend"]), manifest.get("measured")),
         tuple(map(str, manifest["notes"])),
+    )
+
+
+def _measured(backend: str, stored: Json | None) -> Arithmetic | None:
+    if stored is None:
+        return None
+    if stored["narrow_type"] not in (None, *HALF_TYPES):
+        raise ValueError("its target's type is not one that a target computes in")
+    return replace(
+        backend_for(backend).arithmetic,
+        basis=Basis.MEASURED,
+        narrow_type=stored["narrow_type"],
+        truncates=bool(stored["truncates"]),
+        float32_sums=tuple(map(str, stored["float32_sums"])),
     )
 
 

@@ -172,9 +172,9 @@ class CaptureRecording(Recording):
         capture, tensors = self._capture, self._capture.tensors()
         run, backend = capture.runs[number], backend_for(capture.backend)
         graph, inputs = run.graph, tensors.inputs[number]
-        arithmetic = backend.arithmetic
-        if capture.has_graph_precision:
-            arithmetic = replace(arithmetic, narrow_types=(), is_unknown=False)
+        arithmetic = capture.measured or backend.arithmetic
+        if capture.is_converted:  # what is still float32 in its graph is so on the target
+            arithmetic = replace(arithmetic, narrow_type=None)
         follows_a_failure = any(earlier.failure for earlier in capture.runs[:number])
         return Trace(
             run=number,

@@ -93,7 +93,7 @@ def _write_graph_file(file: BinaryIO, capture: Capture, weights: _Weights, check
         "backend": capture.backend,
         "taps": capture.taps,
         "is_converted": capture.is_converted,
-        "has_graph_precision": capture.has_graph_precision,
+        "measured": capture.measured and {name: getattr(capture.measured, name) for name in layout.MEASURED},
         "notes": capture.notes,
         "weights": astuple(weights),
         "checksums": checksums,

@@ -60,6 +60,8 @@ class _Function:
         self.backend = "onnxruntime"
         if "QNNExecutionProvider" in self._session.get_providers():
             self.backend = qualcomm.BACKEND.name
+        elif "CUDAExecutionProvider" in self._session.get_providers():
+            self.backend = "onnxruntime on cuda"
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
         leaves = self._io.flatten(arguments, keywords)

@@ -1,0 +1,180 @@
+"""Computes a subgraph as a sound device of a given arithmetic might, with noise at every rounding.
+
+A device rounds in other places, so its result is not the simulator's. But if it is sound, it is about as far from the
+reference. Sums that cancel, functions that amplify and layers that average errors away all show by themselves, and so
+does the scale of each part of a result.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from inspector.accuracy.judging.rounding import Rounding, operator_error
+from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.graph import HALF_TYPES, Node, Values
+from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE
+from inspector.numerics.magnitudes import is_inexact, spread, typical
+from inspector.replay.interpreter import in_float32
+
+# However small the tensor, a quantizer gets noise enough to move about this many elements. One flip in a tiny tensor
+# is rare, but it is a large error when a device has it, and with three expected a run has none 5% of the time.
+_FEWEST_FLIPS = 3
+# A value within this many roundings of a step may fall on either side. The roundings are generous already, so four of
+# them are well past the largest error of a sound kernel.
+_TIE_REACH = 4
+
+
+def simulate(subgraph: Subgraph, value: str, seed: int, strength: float = 1) -> Any:
+    """Returns one of the subgraph's values. A `strength` above 1 multiplies the noise, to show how far it can reach."""
+    return subgraph.recompute(_Device(subgraph, seed, strength).evaluate, value=value)
+
+
+def requantizers(subgraph: Subgraph) -> set[Node]:
+    """The quantizers with fixed scales that round the results of arithmetic inside a delegate or a fused kernel."""
+    computed: set[str] = set()
+    found = set()
+    for node in subgraph.ran:
+        reads_computed = not computed.isdisjoint(node.inputs)
+        if node.info.quantizer_role == QUANTIZE and reads_computed and node.info.grid:
+            found.add(node)
+        if reads_computed or not (node.info.is_exact or node.info.quantizer_role == QUANTIZE):
+            computed.update(node.outputs)
+    return found
+
+
+class _Device:
+    def __init__(self, subgraph: Subgraph, seed: int, strength: float) -> None:
+        self._subgraph, self._graph, self._strength = subgraph, subgraph.trace.graph, strength
+        self._oracle = in_float32(subgraph.trace.oracle)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._requantizers = requantizers(subgraph)
+        self._last_steps = _last_steps(subgraph, self._requantizers)
+        self._carried: dict[str, float] = {}  # the rounding behind each value so far, conditioning apart
+
+    def evaluate(self, node: Node, values: Values) -> list[Any]:
+        rounding = self._subgraph.roundings.get(node, Rounding())
+        carried = max((self._carried.get(name, 0.0) for name in node.inputs), default=0.0)
+        self._carried.update(dict.fromkeys(node.outputs, math.hypot(carried, rounding.total)))
+        operands = {name: self._stored(name, values[name], rounding) for name in node.inputs}
+        if node in self._requantizers:
+            return self._oracle(node, self._dithered(node, operands))
+        if node.info.quantizer_role == CHOOSE_QPARAMS:
+            return self._oracle(node, operands)
+
+        computes = bool(rounding.total) and not node.info.is_exact
+        if computes and node.info.quantizer_role != DEQUANTIZE:
+            operands = self._noisy_operands(node, operands, rounding)
+        results = self._oracle(node, operands)
+        if node.inputs and _is_stepwise(node, results[0]):
+            results = [self._across_ties(node, operands, results[0], carried)]
+        elif computes:
+            results = [self._noisy_result(node, *one, rounding) for one in zip(node.outputs, results, strict=True)]
+        return [self._stored(name, result, rounding) for name, result in zip(node.outputs, results, strict=True)]
+
+    def _noisy_operands(self, node: Node, operands: Values, rounding: Rounding) -> Values:
+        """Noise in the terms of a sum shows how much they cancel."""
+        # What is not elementwise may be done in several steps, with a rounding after each.
+        relative = rounding.working if node.info.is_elementwise else rounding.total
+        noisy = [name for name in operands if name not in self._graph.weights]
+        if not noisy or (rounding.stored and self._strength > 1):  # weights are rounded again if they are folded
+            noisy = list(operands)
+        operands = operands | {name: self._jittered(name, operands[name], relative) for name in noisy}
+        if node.info.is_attention and rounding.stored:
+            # It rounds its scores and its weights on the way. Moving whole keys and values has the same effect.
+            operands |= {name: self._jittered(name, operands[name], rounding.stored, -1) for name in node.inputs[:3]}
+        return operands
+
+    def _noisy_result(self, node: Node, name: str, result: Any, rounding: Rounding) -> Any:
+        result = self._jittered(name, result, rounding.total)
+        if not _takes_noise(result):
+            return result
+        if node.info.is_approximated:
+            # Such a function is accurate beside 1, and not beside its own tail: 1 + erf(x) cancels.
+            result = result + self._noise(result.shape) * (min(typical(result), 1) * rounding.total)
+        if self._strength > 1 and not node.info.mixes_channels:
+            # A constant that is rounded scales all elements alike.
+            result = self._jittered(name, result, rounding.stored, *range(result.ndim))
+        return result
+
+    def _noise(self, shape: Any) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.float32).normal_(std=self._strength, generator=self._generator)
+
+    def _jittered(self, name: str, value: Any, relative: float, *shared_axes: int) -> Any:
+        """The elements along the `shared_axes` get the same noise. Masks are set, not computed, and get none."""
+        if relative and torch.is_tensor(value) and value.is_complex():
+            return torch.complex(self._jittered(name, value.real, relative), self._jittered(name, value.imag, relative))
+        if not (relative and _takes_noise(value)):
+            return value
+        shape = list(value.shape)
+        for axis in shared_axes:
+            shape[axis] = 1
+        moved = torch.addcmul(value, value, self._noise(shape), value=relative)
+        return moved.where(self._subgraph.unmasked(value, name).isfinite(), value)
+
+    def _stored(self, name: str, value: Any, rounding: Rounding) -> Any:
+        """The value after rounding to the type that the device keeps it in. It is handed on as float32."""
+        if not _takes_noise(value) or value.dtype == torch.float64:
+            return value
+        spec = self._graph.specs.get(name)
+        is_half = spec is not None and spec.dtype in HALF_TYPES
+        dtype = getattr(torch, spec.dtype) if spec and is_half else rounding.narrow_type
+        if dtype is None or value.dtype == dtype:
+            return value.float()
+        rounded = value.to(dtype)
+        if self._subgraph.arithmetic.truncates:
+            rounded = rounded.nextafter(torch.zeros_like(rounded)).where(rounded.abs() > value.abs(), rounded)
+        # An overflow that the graph does not have is no rounding, and must not widen a bound.
+        return rounded.float() if is_half else rounded.float().where(rounded.isfinite(), value)
+
+    def _dithered(self, quantizer: Node, operands: Values) -> Values:
+        name, grid = quantizer.inputs[0], quantizer.info.grid
+        value = operands[name]
+        if grid is None or not torch.is_tensor(value):
+            return operands
+        steps = min(0.5, max(self._subgraph.arithmetic.step_noise, _FEWEST_FLIPS / max(value.numel(), 1)))
+        noise = self._noise(value.shape) * steps
+        # Any element of a last quantizer may be the one that flips, and what follows, such as a softmax, may weigh it.
+        if quantizer in self._last_steps and (self._strength > 1 or self._last_steps[quantizer]):
+            noise = noise.sign() * self._strength / 2
+        return operands | {name: value + noise * grid.scale}
+
+    def _across_ties(self, node: Node, operands: Values, result: torch.Tensor, carried: float) -> torch.Tensor:
+        """The result with every element that lies near a step on the step's other side."""
+        name = node.inputs[0]
+        reach = math.hypot(carried, operator_error(torch.float32)) if node.info.rounds_before_step else carried
+        if not (reach and _takes_noise(operands[name])):
+            return result
+        margin = spread(operands[name], _TIE_REACH * reach, typical(self._subgraph.unmasked(operands[name], name)))
+        above, below = (self._oracle(node, operands | {name: operands[name] + side * margin})[0] for side in (1, -1))
+        if result.dtype == torch.bool:
+            flipped: torch.Tensor = result ^ (above != below)
+            return flipped
+        farther = (above.double() - result.double()).abs() > (below.double() - result.double()).abs()
+        return torch.where(farther, above, below)
+
+
+def _takes_noise(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point() and value.itemsize > 1
+
+
+def _is_stepwise(node: Node, result: Any) -> bool:
+    """Whether the least change in the first argument can make the result jump."""
+    if not torch.is_tensor(result):
+        return False
+    is_cast_to_integer = node.info.is_cast and not is_inexact(result)
+    return node.info.is_step or is_cast_to_integer or node.info.rounds_before_step
+
+
+def _last_steps(subgraph: Subgraph, quantizers: set[Node]) -> dict[Node, bool]:
+    """Those of the quantizers that no other follows, each with whether float arithmetic does."""
+    graph, members = subgraph.trace.graph, set(subgraph.ran)
+    before_quantizer: set[Node] = set()
+    before_arithmetic: set[Node] = set()
+    for node in reversed(subgraph.ran) if quantizers else ():
+        users = [user for user in graph.users(node) if user in members]
+        if any(user in before_quantizer or user in quantizers for user in users):
+            before_quantizer.add(node)
+        elif any(user in before_arithmetic or not (user.info.is_exact or user.info.quantizer_role) for user in users):
+            before_arithmetic.add(node)
+    return {node: node in before_arithmetic for node in quantizers - before_quantizer}
