@@ -1,4 +1,4 @@
-"""Models for the campaigns, by name: our own small ones, Transformers' architectures made small, and pretrained ones."""
+"""Models for the campaigns: our own small ones, Transformers' architectures made small, and pretrained ones."""
 
 import sys
 

@@ -6,8 +6,8 @@ from inspector.backends.backend import Backend
 from inspector.ir.arithmetic import Arithmetic, Basis
 from inspector.ir.graph import HALF_TYPES
 
-# It could compute in anything, down to bfloat16.
-UNNAMED = Backend("target", arithmetic=Arithmetic(Basis.UNKNOWN, narrow_type="bfloat16"))
+# It could compute in anything, down to truncated bfloat16.
+UNNAMED = Backend("target", arithmetic=Arithmetic(Basis.UNKNOWN, narrow_type="bfloat16", truncates=True))
 
 _TORCH = Arithmetic(Basis.STATED, works_in_float16=False)  # its kernels sum half types in float32
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from inspector.ir.arithmetic import Arithmetic, Basis
 from inspector.ir.graph import HALF_TYPES, MOST_LAYERS
 from inspector.ir.trace import loaded
 from inspector.numerics.magnitudes import errors_of, widened
+from inspector.numerics.regions import regions
 from inspector.runtimes.captures.capture import Capture
 from inspector.runtimes.captures.recording import CaptureRecording
 from inspector.session import Session
@@ -75,22 +77,26 @@ class Step:
             return False
         if self.outcome is not Outcome.CLEAR or len(self.findings.unchecked):
             return False
-        return all(
-            check.introduced == 0 or (check.introduced <= _NEGLIGIBLE and check.allowed < TIGHT)
-            for check in self._checks()
-        )
+        if not all(check.introduced == 0 or check.allowed < TIGHT for check in self._checks()):
+            return False
+        has_error = any(check.introduced > _NEGLIGIBLE for check in self._checks())
+        return not has_error and all(starmap(_is_negligibly_off, self._outputs))
 
     @cached_property
     def has_a_stray_element(self) -> bool:
-        """Whether an element of an output is far from the model's, which a bound on the whole misses beside a mask."""
+        """Whether an element of an output is far from the model's, which a bound on the whole may miss."""
+        return any(starmap(_has_a_stray_element, self._outputs))
+
+    @cached_property
+    def _outputs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The target's, each with the model's. There are none if the target is not meant to give those."""
         if self.capture.is_converted or any(run.findings for run in self.capture.runs):
-            return False  # the target is not meant to give the model's outputs
-        expected = self.capture.tensors().expected
+            return []
+        expected, pairs = self.capture.tensors().expected, list[tuple[Any, Any]]()
         for number, run in enumerate(self.capture.runs):
             right = expected[number] if expected else self.session.results(*self._policy).reference(number).outputs
-            if any(map(_has_a_stray_element, map(loaded, run.outputs), right)):
-                return True
-        return False
+            pairs += zip(map(loaded, run.outputs), right, strict=False)
+        return [(ours, own) for ours, own in pairs if torch.is_tensor(own) and ours.shape == own.shape and own.numel()]
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -155,10 +161,12 @@ class Step:
         return [check for explanation in self._explanations.values() for check in explanation.checks.values()]
 
 
-def _has_a_stray_element(actual: torch.Tensor, expected: Any) -> bool:
+def _is_negligibly_off(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return all(region.error(actual, expected) <= _NEGLIGIBLE for region in regions(expected))
+
+
+def _has_a_stray_element(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """Each element is held to its own size, or to that of the smallest tenth of them if it is smaller."""
-    if not torch.is_tensor(expected) or actual.shape != expected.shape or not expected.numel():
-        return False
     sizes = widened(expected).abs().nan_to_num(0, 0, 0)
     ordinary = sizes[(sizes > 0) & ~(widened(expected) < MASK)]
     small = ordinary.kthvalue(len(ordinary) // 10 + 1).values if len(ordinary) else 0
