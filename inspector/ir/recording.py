@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 CONSTANT = "(constant)"  # the name of a method that has no instructions
 EXPORTED_PROGRAM, EDGE_GRAPH = "the exported program", "the edge graph"  # before and after decomposition
+RECORDED_GRAPH = "the recorded graph"  # the last that the files hold, if the program was changed after it
 
 
 @dataclass(frozen=True)

@@ -259,3 +259,13 @@ class TestReducedPrecision:
             folder, {"delegate_map": members(folder)["delegate_map"].replace(b"OpenvinoBackend", backend.encode())}
         )
         assert plant(folder, "aten_addmm_default", torch.Tensor.half).diagnose().verdict == verdict
+
+
+@either_way
+def test_a_batch_norm_in_a_delegate_of_its_own_is_a_depthwise_convolution(with_program):
+    dump = load(FIELD / "per_op_delegates", with_program)
+    profile = dump.profile()
+    inside = profile[(profile["instruction"] == 9) & profile["name"].str.contains("DWConv")]
+    assert inside["module"].tolist() == ["stages.0.bn"]
+    diagnosis = dump.diagnose()
+    assert (diagnosis.verdict, len(diagnosis.unchecked)) == ("healthy", 0)

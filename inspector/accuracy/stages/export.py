@@ -16,7 +16,7 @@ from inspector.accuracy.stages.forms import Form, dtype_of, earlier_form, first_
 from inspector.accuracy.stages.hypotheses import other_stages
 from inspector.ir.finding import EXPORT, Finding, Place
 from inspector.ir.graph import Unknown, Values
-from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, Recording, StoredModel
+from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, RECORDED_GRAPH, Recording, StoredModel
 from inspector.ir.trace import Trace
 from inspector.numerics.metrics import relative_error
 from inspector.replay.interpreter import AtenOracle
@@ -27,6 +27,10 @@ _AGREES = 2e-5
 _WORSE = 4
 
 _LEAVE_OUT = "one of the transform passes changes the model: leave them out in turn, and report the one at fault"
+_LATE_PASS = (
+    "a pass that ran after the graph was recorded changes the model: leave such passes out in turn, and report the one "
+    "at fault. If there is none, the program is of another export than the record"
+)
 _REWRITE = "to_edge's decomposition changes the model: write this line another way, and report it to ExecuTorch"
 
 
@@ -177,6 +181,8 @@ def _finding(trace: Trace, earlier: Form, later: Form, disagreement: _Disagreeme
     if node:
         instruction = Place.of(became[-1], trace.observations).instruction if became else None
         place = Place(instruction, node.name, node.op, node.origin)
+    if earlier.name == RECORDED_GRAPH:
+        return Finding(EXPORT, place, "transform pass", evidence, _LATE_PASS)
     if earlier.name == EDGE_GRAPH:
         return Finding(EXPORT, place, "transform pass", evidence, _LEAVE_OUT)
     return Finding(EXPORT, place, "decomposition", evidence, _REWRITE)

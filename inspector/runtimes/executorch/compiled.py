@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from inspector.ir.graph import Graph, Ref
 from inspector.ir.trace import KERNEL, Address, CompiledKernel, Observation
 from inspector.numerics.layouts import from_memory
 from inspector.replay.operators import parameters
-from inspector.runtimes.executorch.pairing.links import InstructionMap, kernel_op
+from inspector.runtimes.executorch.pairing.links import InstructionMap, is_numbers, kernel_op
 from inspector.runtimes.executorch.program.reader import CompiledMethod, PlannedTensor
 
 
@@ -49,19 +48,15 @@ def compiled_node(graph: Graph, method: CompiledMethod, file: Source, kernel: Ob
         if isinstance(theirs, PlannedTensor) and (
             ours is None or (isinstance(ours, Ref) and graph.admits(ours.name, theirs))
         ):
-            arguments[name] = ours if (constant := _constant(file, theirs)) is None else constant
-        elif _is_numbers(ours) and _is_numbers(theirs) and isinstance(ours, list) == isinstance(theirs, list):
+            arguments[name] = ours if (constant := read_constant(file, theirs)) is None else constant
+        elif is_numbers(ours) and is_numbers(theirs) and isinstance(ours, list) == isinstance(theirs, list):
             arguments |= {} if ours == theirs else {name: theirs}
     outputs = node.outputs if node is kernel.node else (kernel.key[0],)
     compiled = replace(node, name=kernel.node.name, arguments=tuple(arguments.items()), outputs=outputs)
     return CompiledKernel(described(compiled), parameters(node.op))
 
 
-def _is_numbers(argument: Any) -> bool:
-    return all(isinstance(item, int | float) for item in (argument if isinstance(argument, list) else [argument]))
-
-
-def _constant(file: Source, tensor: PlannedTensor) -> torch.Tensor | None:
+def read_constant(file: Source, tensor: PlannedTensor) -> torch.Tensor | None:
     dtype, count = getattr(torch, tensor.dtype, None), math.prod(tensor.shape)
     if tensor.position is None or dtype is None or sorted(tensor.dim_order) != list(range(len(tensor.shape))):
         return None

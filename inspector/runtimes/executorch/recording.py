@@ -19,7 +19,7 @@ from inspector.io.source import Source
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Values
 from inspector.ir.memory import MemoryPlan
-from inspector.ir.recording import Recording, Run, StoredModel, Timings
+from inspector.ir.recording import RECORDED_GRAPH, Recording, Run, StoredModel, Timings
 from inspector.ir.trace import Trace
 from inspector.ir.units import Clock
 from inspector.runtimes.executorch.etdump.events import Events, Logged, TensorRef, elapsed
@@ -216,7 +216,10 @@ class ETDumpRecording(Recording):
 
     def earlier_models(self, run: int) -> dict[str, StoredModel]:
         assert self.record is not None
-        members = self.record.earlier_programs(self.pairing(run).method)
+        pairing = self.pairing(run)
+        members = self.record.earlier_programs(pairing.method)
+        if pairing.is_rebuilt and pairing.method.program:
+            members[RECORDED_GRAPH] = pairing.method.program
         return {name: self.record.stored_model(member) for name, member in members.items()}
 
     def load_failures(self, others_ran: bool) -> list[Finding]:
@@ -234,7 +237,8 @@ class ETDumpRecording(Recording):
                 graph = self.record.graph(method)
                 delegated = {handle: one.backend for one in method.delegates.values() for handle in one.handles}
                 backends = {node: delegated[node.handle] for node in graph.walk() if node.handle in delegated}
-                methods.append(UnstartedMethod(method.name, graph, backends))
+                compiled = self._files.program.methods.get(method.name) if self._files.program else None
+                methods.append(UnstartedMethod(method.name, graph, backends, compiled))
         return methods
 
     def pairing(self, run: int) -> InstructionMap:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from inspector.backends.registry import arithmetic_of, backend_for
-from inspector.ir.graph import INPUT_UNKNOWN, Origin, TensorSpec, Values
+from inspector.ir.graph import INPUT_UNKNOWN, Origin, TensorSpec, Unknown, Values
 from inspector.ir.inputs import GivenInputs
 from inspector.ir.trace import (
     CPU,
@@ -27,7 +27,7 @@ from inspector.ir.trace import (
 from inspector.numerics.metrics import identical
 from inspector.replay.interpreter import AtenOracle
 from inspector.replay.operators import Implementation
-from inspector.runtimes.executorch.compiled import addresses, compiled_node
+from inspector.runtimes.executorch.compiled import addresses, compiled_node, read_constant
 from inspector.runtimes.executorch.etdump.buffer import DebugBuffer, can_inflate
 from inspector.runtimes.executorch.etdump.events import Events, TensorRef, flatten
 from inspector.runtimes.executorch.etdump.runs import (
@@ -76,7 +76,7 @@ class TraceBuilder:
         assert pairing is not None
         graph, steps = pairing.graph, run_steps(self._events, run)
         steps = steps if tensors else [replace(step, values=[], inner=[]) for step in steps]
-        weights = self._record.placeholder_values(pairing.method.program or "", graph)
+        weights = self._weights(pairing)
         self._buffer.check([tensor for step in steps for tensor in step.tensors])
         bound = offered.bind(graph, run.number) if offered else {}
         inputs, assumed, notes = self._run_inputs(run, pairing, steps, bound, offered.name if offered else None)
@@ -107,6 +107,15 @@ class TraceBuilder:
             return trace
         compiled = partial(compiled_node, graph, match.compiled, self._program.source)
         return replace(trace, addresses=addresses(pairing, match.compiled), compiled=compiled)
+
+    def _weights(self, pairing: InstructionMap) -> Values:
+        assert self._record is not None
+        weights = self._record.placeholder_values(pairing.method.program or "", self._record.graph(pairing.method))
+        for name, tensor in pairing.constants.items():
+            assert self._program is not None
+            constant = read_constant(self._program.source, tensor)
+            weights[name] = Unknown("the program's constant cannot be read") if constant is None else constant
+        return weights
 
     def _failure(self, pairing: InstructionMap, step: Step) -> Observation:
         link = pairing.links.get(step.instruction)

@@ -2,16 +2,22 @@
 
 from dataclasses import dataclass, replace
 
-from inspector.backends.registry import backend_for
-from inspector.ir.graph import TAP, Graph, Ref
+from inspector.ir.graph import TAP, Graph, Node, Ref
 from inspector.runtimes.executorch.etdump.events import Logged, TensorRef, flatten
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, KERNEL_CALL, Step
 from inspector.runtimes.executorch.etrecord.record import Method
 from inspector.runtimes.executorch.pairing.candidates import Choices, kernel_choices
 from inspector.runtimes.executorch.pairing.dataflow import Dataflow
 from inspector.runtimes.executorch.pairing.delegates import link_delegate, stated_links
+from inspector.runtimes.executorch.pairing.inside import contradicts
 from inspector.runtimes.executorch.pairing.links import InstructionMap, Link, is_copy, kernel_op, names_fit
 from inspector.runtimes.executorch.pairing.lowering import with_inserted_copies, with_integer_edges
+from inspector.runtimes.executorch.pairing.relaid import (
+    as_compiled,
+    could_be_relaid,
+    is_added_rearrangement,
+    skipped_permutes,
+)
 from inspector.runtimes.executorch.pairing.schedule import Schedule
 from inspector.runtimes.executorch.pairing.unmapped import link_unmapped, link_views
 from inspector.runtimes.executorch.program.reader import CompiledMethod
@@ -23,6 +29,7 @@ _MAX_UNMATCHED = 0.2
 @dataclass(frozen=True)
 class Misfit:
     reason: str
+    may_be_relaid: bool = False  # a later pass that moved permutes or views would explain it
 
 
 def outline_misfit(method: Method, steps: list[Step], complete: bool) -> Misfit | None:
@@ -53,22 +60,55 @@ def map_instructions(
     kernels = kernel_choices(graph, method, first, links)
     kernels = flow.narrowed(kernels) if flow else kernels
     schedule = Schedule(graph, method, kernels)
-    for instruction, handle in method.kernels.items():
-        if instruction in first and not kernels[instruction] and not is_copy(first[instruction]):
-            step = first[instruction]
-            for node in schedule.by_handle.get(handle, ()):
-                if step.kernel and names_fit(step, node):
-                    return Misfit(
-                        f"instruction {instruction} logged {_describe(step.tensors)} "
-                        f"where {node.name} makes {graph.specs.get(node.outputs[0])}"
-                    )
+    misfits = _shape_misfits(schedule, method, first, kernels)
+    if conflict := next((misfit for misfit in misfits if not misfit.may_be_relaid), None):
+        return conflict
     links |= _link_in_order(schedule, method, first, kernels, flow)
     graph, links = with_inserted_copies(graph, method, list(first.values()), links)
     pairing = InstructionMap(method, graph, links | link_views(graph, list(first.values()), links, flow))
     unknown = unmatched_steps(pairing, steps)
+    skipped = skipped_permutes(pairing)
+    has_added = any(map(is_added_rearrangement, unknown))
+    if compiled and (misfits or skipped or has_added) and (rebuilt := as_compiled(pairing, compiled)):
+        return rebuilt
+    if misfits:
+        return misfits[0]
     if len(unknown) > _MAX_UNMATCHED * sum(_is_operator(step) for step in first.values()):
-        return Misfit(f"the graph has no place for {describe_steps(unknown)}")
+        reason = f"the graph has no place for {describe_steps(unknown)}"
+        return Misfit(reason, may_be_relaid=all(map(is_added_rearrangement, unknown)))
+    if skipped and _logs_a_reader(graph, skipped[0], links, first):
+        return Misfit(f"no instruction runs {skipped[0].name}", may_be_relaid=True)
     return pairing
+
+
+def _shape_misfits(
+    schedule: Schedule, method: Method, steps: dict[int, Step], kernels: dict[int, Choices]
+) -> list[Misfit]:
+    """Of the kernels that have a node's handle and name, and another type or shape."""
+    misfits, graph = [], schedule.graph
+    for instruction, handle in method.kernels.items():
+        step = steps.get(instruction)
+        if step is None or not step.kernel or kernels[instruction] or is_copy(step):
+            continue
+        nodes = [node for node in schedule.by_handle.get(handle, ()) if names_fit(step, node)]
+        if nodes:
+            reason = (
+                f"instruction {instruction} logged {_describe(step.tensors)} "
+                f"where {nodes[0].name} makes {graph.specs.get(nodes[0].outputs[0])}"
+            )
+            misfits.append(Misfit(reason, any(_has_its_elements(graph, node, step) for node in nodes)))
+    return misfits
+
+
+def _has_its_elements(graph: Graph, node: Node, step: Step) -> bool:
+    spec = graph.specs.get(node.outputs[0])
+    return spec is not None and any(could_be_relaid(spec, one.dtype, one.shape) for one in step.tensors[:1])
+
+
+def _logs_a_reader(graph: Graph, node: Node, links: dict[int, Link], steps: dict[int, Step]) -> bool:
+    """Timings hold in any layout. Logged tensors would be taken for wrong ones."""
+    readers = set(graph.users(node))
+    return any(steps[index].values for index, link in links.items() if index in steps and readers & set(link.nodes))
 
 
 def unmatched_steps(pairing: InstructionMap, steps: list[Step]) -> list[Step]:
@@ -93,7 +133,7 @@ def doubtful(pairing: InstructionMap, steps: list[Step]) -> list[Step]:
         step
         for step in linked
         if (link := pairing.links[step.instruction]).backend and link.certain
-        if backend_for(link.backend).contradicts(step.inside, link.nodes)
+        if contradicts(link, step.inside)
     ]
     return unmatched_steps(pairing, steps) + contradicted
 

@@ -1,7 +1,7 @@
 """What a mapping consists of, and when a logged kernel fits a node."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from inspector.ir.graph import Graph, Node, Origin, common_module, layers
@@ -9,6 +9,7 @@ from inspector.ir.trace import CPU
 from inspector.runtimes.executorch.etdump.events import LOGGABLE, TensorRef, flatten
 from inspector.runtimes.executorch.etdump.runs import Step
 from inspector.runtimes.executorch.etrecord.record import Method
+from inspector.runtimes.executorch.program.reader import PlannedTensor
 
 COPIES = ("_to_copy", "_to_dim_order_copy", "clone", "_clone_dim_order")
 _SAME_KERNEL = {"_to_dim_order_copy": "_to_copy", "_clone_dim_order": "clone", "_empty_dim_order": "empty"}
@@ -55,6 +56,9 @@ class InstructionMap:
     method: Method
     graph: Graph
     links: dict[int, Link]
+    # Only of a graph that was rebuilt from the program: the weights that are the program's, and not the record's.
+    constants: dict[str, PlannedTensor] = field(default_factory=dict)
+    is_rebuilt: bool = False
 
     def backends(self) -> dict[Node, str]:
         return {node: link.backend or CPU for link in self.links.values() for node in link.nodes}
@@ -72,6 +76,10 @@ def kernel_op(kernel: str) -> str:
 
 def is_copy(step: Step) -> bool:
     return kernel_op(step.kernel or "").partition(".")[0] in COPIES
+
+
+def is_numbers(argument: object) -> bool:
+    return all(isinstance(item, int | float) for item in (argument if isinstance(argument, list) else [argument]))
 
 
 def names_fit(step: Step, node: Node) -> bool:

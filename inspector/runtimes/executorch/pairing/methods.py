@@ -136,15 +136,9 @@ class MethodMatcher:
         if not fitting and all(_has_lost_its_map(record, method) for method in methods):
             return MethodMatch(None, problem=record.empty_map(), is_foreign=True)
         if not fitting:
-            reasons = [result.reason for result in tried.values() if isinstance(result, Misfit)] or [
-                "it has no methods"
-            ]
-            return MethodMatch(
-                None,
-                problem=f"{record.name}: not the record of run {run.number} of {self._events.name} ({reasons[0]}); "
-                "give the record saved by the export that made the program on the device",
-                is_foreign=True,
-            )
+            misfits = [result for result in tried.values() if isinstance(result, Misfit)]
+            misfit = misfits[0] if misfits else Misfit("it has no methods")
+            return MethodMatch(None, problem=self._refusal(record, run, misfit, bool(compiled)), is_foreign=True)
         doubts = {name: doubtful(pairing, steps) if pairing else [] for name, pairing in fitting.items()}
         best = [name for name in fitting if len(doubts[name]) == min(map(len, doubts.values()))]
         if wanted not in best and len(best) > 1:
@@ -162,6 +156,19 @@ class MethodMatcher:
                 "Either a compiler pass changed the graph after it was recorded, or this is another model's record"
             )
         return MethodMatch(name, fitting[name], compiled=compiled.get(name), doubt=doubt)
+
+    def _refusal(self, record: Record, run: RunRows, misfit: Misfit, has_program: bool) -> str:
+        which = f"run {run.number} of {self._events.name} ({misfit.reason})"
+        if not misfit.may_be_relaid:
+            remedy = "give the record saved by the export that made the program on the device"
+            return f"{record.name}: not the record of {which}; {remedy}"
+        remedy = "give such passes to to_edge_transform_and_lower, which records their result"
+        if not has_program:
+            remedy = f"give the .pte file with {option('program')}, or {remedy}"
+        return (
+            f"{record.name}: its graph is not that of {which}. Either a pass moved permutes or views after the graph "
+            f"was recorded, or this is another model's record; {remedy}"
+        )
 
     def _try(
         self, record: Record, method: Method, run: RunRows, steps: list[Step], compiled: CompiledMethod | None
