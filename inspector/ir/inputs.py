@@ -34,12 +34,12 @@ class GivenInputs:
         entries = self._inputs if isinstance(self._inputs, list) else [self._inputs] * max(count, 1)
         if len(entries) == count:
             return
-        refusals, methods = {}, graphs()
-        for index, entry in enumerate(entries if len(entries) > count else ()):
-            found = [(graph, _refusal(graph, examples, entry)) for graph, examples in methods.items()]
-            reasons = [(graph, violation) for graph, violation in found if violation]
-            if reasons and len(reasons) == len(found):
-                refusals[index] = reasons[0]
+        methods, candidates = graphs(), entries if len(entries) > count else []
+        refusals = _refusals(candidates, methods, _refusal)
+        # An application may copy a tensor into a layout that the runtime takes, so strides are the last resort.
+        has_failed_run = was_stopped and count > 0
+        if len(entries) - len(refusals) > count and count not in refusals and not has_failed_run:
+            refusals = _refusals(candidates, methods, _refusal_for_strides) | refusals
         if len(entries) - len(refusals) == count:
             self.refused = refusals
         elif count in refusals:  # and the application gave up
@@ -93,6 +93,35 @@ def bind(graph: Graph, arguments: Any) -> Values:
             unnamed.append(value)
     bound.update(zip([name for name in places if name not in bound], unnamed, strict=True))
     return {name: _checked(graph, name, bound[name]) for name in names}
+
+
+def _refusals(
+    entries: list[Any], methods: dict[Graph, Values], refusal: Callable[[Graph, Values, Any], Violation | None]
+) -> dict[int, tuple[Graph, Violation]]:
+    """The entries that every method would refuse, by their place in the list."""
+    refusals = {}
+    for index, entry in enumerate(entries):
+        found = [(graph, refusal(graph, examples, entry)) for graph, examples in methods.items()]
+        reasons = [(graph, violation) for graph, violation in found if violation]
+        if reasons and len(reasons) == len(found):
+            refusals[index] = min(reasons, key=lambda reason: reason[1].cause != "strides")
+    return refusals
+
+
+def _refusal_for_strides(graph: Graph, examples: Values, arguments: Any) -> Violation | None:
+    """As `_refusal`, for a caller that passes each tensor as it is."""
+    if violation := _refusal(graph, examples, arguments):
+        return violation
+    for name, tensor in bind(graph, arguments).items():
+        if name in graph.specs and not (
+            tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+        ):
+            evidence = (
+                f"{name} has the shape {list(tensor.shape)} and the strides {list(tensor.stride())}, as a transposed "
+                "or sliced tensor does. The runtime's Python bindings take only contiguous and channels-last ones"
+            )
+            return Violation(name, "strides", evidence)
+    return None
 
 
 def _refusal(graph: Graph, examples: Values, arguments: Any) -> Violation | None:

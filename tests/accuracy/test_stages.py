@@ -23,6 +23,9 @@ TRUTHS = {
 TRUTHS = {folder: truth for folder, truth in TRUTHS.items() if "stages" in truth or folder.parent == BUGS}
 # Without the program, these look just like a faulty kernel.
 NEED_THE_PROGRAM = ("late_argument", "late_constant", "late_wrong_fold")
+# Without it, these cannot be told from another model's record. test_late_layouts.py has what is said then.
+NEED_THE_PROGRAM += ("pass_in_two_steps", "late_scrambled_constant_of_a_cube", "sound_late_added_permutes_xnnpack")
+NEED_THE_PROGRAM += ("sound_late_removed_permutes", "sound_late_removed_permutes_of_a_cube")
 
 
 def findings_of(name, root=BUGS, **options):
@@ -50,6 +53,8 @@ def test_the_record_alone_is_enough(folder, tmp_path):
         (FIELD, "input_layout", "layout", "is channels-last, as given, and the method read its bytes as contiguous"),
         (FIELD, "input_breaks_constraint", "size constraint", "is 22, and the export assumed a multiple of 4"),
         (FIELD, "input_over_bound", "size over bound", "is 12, over the exported bound of 8. The run never began"),
+        (FIELD, "transposed_input", "strides", "has the shape [4, 6] and the strides [1, 4]"),
+        (BUGS, "input_sliced", "strides", "has the shape [3, 8] and the strides [16, 2]"),
         (BUGS, "input_swapped", "argument order", "arguments_0 and arguments_1 are swapped"),
         (BUGS, "input_transposed", "layout", "last two dimensions transposed"),
         (BUGS, "input_0_to_255", "normalisation", "the given one times 255"),
@@ -101,6 +106,22 @@ def test_more_inputs_than_runs_for_no_reason_are_refused():
     inputs = torch.load(CORPUS / "cnn" / "inputs.pt")
     with pytest.raises(inspector.InspectorError, match="lists the inputs of 4 runs, and the dump has 3"):
         load("cnn", inputs=[*inputs, inputs[0]]).diagnose()
+
+
+def test_a_call_that_was_refused_for_its_strides_does_not_shift_the_later_inputs():
+    assert findings_of("input_sliced")[["stage", "run"]].values.tolist() == [["input", 1]]
+
+
+def test_without_its_inputs_a_method_that_never_ran_is_not_put_down_to_a_kernel(tmp_path):
+    folder = shutil.copytree(FIELD / "transposed_input", tmp_path / "copy", ignore=shutil.ignore_patterns("*.pt"))
+    (finding,) = inspector.load(folder).diagnose().findings.itertuples()
+    assert finding.cause == "never ran"
+    assert "does not show whether the load failed, the call was refused for its inputs" in finding.evidence
+
+
+def test_given_strides_that_the_application_converted_are_no_finding():
+    inputs = [(x.mT.contiguous().mT,) for (x,) in torch.load(CORPUS / "cnn" / "inputs.pt")]
+    assert load("cnn", inputs=inputs).diagnose().verdict == "healthy"
 
 
 def test_a_given_layout_that_the_application_converted_is_no_finding():

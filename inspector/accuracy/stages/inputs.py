@@ -28,6 +28,7 @@ _UNEXPLAINED = 0.01  # the share of the difference that a reason may leave
 _REMEDIES = {
     "layout": "pass the tensor in the export's dim order, or export with an example in the caller's. The runtime "
     "copies an input's bytes as they are",
+    "strides": "call .contiguous() on the input before the call",
     "argument order": "pass the inputs in the order of the model's signature",
     "channel order": "convert the image between RGB and BGR before the call",
     "normalisation": "preprocess the input on the device as you do for the model",

@@ -12,6 +12,8 @@ from bug_capture import Case, Overlap, Rewrite, faulty, main, sound
 from executorch.backends.transforms.addmm_mm_to_linear import AddmmToLinearTransform
 from executorch.backends.transforms.fuse_batch_norm_with_conv import FuseBatchNormWithConvPass
 from executorch.backends.transforms.remove_permutes_around_elementwise_ops import RemovePermutesAroundElementwiseOps
+from executorch.backends.xnnpack.partition.config.gemm_configs import AddmmConfig
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.dialects._ops import ops
 from flows import UNCHECKED, Net, channels_last
 from torch import nn
@@ -225,6 +227,53 @@ def fold_batch_norm(edge):
 @faulty("After the record was made, FuseBatchNormWithConvPass scales a transposed filter's wrong axis", "export")
 def late_wrong_fold():
     return Case(conv_and_norm(nn.ConvTranspose2d(3, 3, 2)), photo(), late=fold_batch_norm)
+
+
+def around_permutes(body, *shape, **options):
+    """RemovePermutesAroundElementwiseOps runs after the record was made. `body` works between the two permutes."""
+
+    def whole(m, x, y):
+        inner = body(m, m.first(x).permute(0, 3, 1, 2), y.permute(0, 3, 1, 2))
+        return m.last(inner.permute(0, 2, 3, 1).erf())
+
+    model = Net(whole, first=nn.Linear(shape[-1], shape[-1]), last=nn.Linear(shape[-1], 2))
+    model.register_buffer("bias", torch.randn(shape[3], *shape[1:3]))
+    return Case(model, tuple(torch.randn(2, *shape)), late=applying(RemovePermutesAroundElementwiseOps()), **options)
+
+
+@faulty("After the record was made, a pass reshapes a constant that it should permute (#22165)", "export", op="add")
+def late_scrambled_constant_of_a_cube():
+    return around_permutes(lambda m, x, y: (x + m.bias) * y, 1, 3, 3, 3)
+
+
+@sound("After the record was made, a pass removes permutes, and changes the dimension of a cat")
+def sound_late_removed_permutes():
+    return around_permutes(lambda m, x, y: torch.cat([x * y, y], 2).clamp(-1, 1), 1, 4, 5, 3)
+
+
+@sound("After the record was made, a pass removes permutes that change no shape")
+def sound_late_removed_permutes_of_a_cube():
+    return around_permutes(lambda m, x, y: (x + y).clamp(-1, 1), 1, 3, 3, 3)
+
+
+@sound("After the record was made, a pass puts an erf between two permutes, beside delegates")
+def sound_late_added_permutes_xnnpack():
+    def transposed(emit, x):
+        return emit(emit(emit(x, [1, 0], op=EDGE.permute_copy.default)), [1, 0], op=EDGE.permute_copy.default)
+
+    def late(edge):
+        edge = applying(Rewrite(EDGE.erf.default, transposed))(edge)
+        return edge.to_backend(XnnpackPartitioner(configs=[AddmmConfig]))
+
+    model = Net(lambda m, x: m.last(m.first(x).erf()), first=nn.Linear(8, 8), last=nn.Linear(8, 4))
+    return Case(model, rows(), late=late)
+
+
+@faulty(
+    "The second of three calls passes every other column of a tensor, which the runtime refuses", "input", "failure"
+)
+def input_sliced():
+    return Case(mlp(), rows(), [rows(), (torch.randn(3, 16)[:, ::2],), rows()])
 
 
 @faulty("One layer's checkpoint was not loaded before the export; the stored outputs are the trained model's", "export")
