@@ -142,8 +142,8 @@ class Dump:
         Args:
             reference: "replay" for the record's graph, or "float" for the model as it was before quantization.
                 By default the replay, unless `float_model` is given.
-            float_model: for "float", where the record lacks the float weights: a state dict, a module, a file
-                with a state dict, or the label of a float graph stored in the record.
+            float_model: for "float", the real model: a module, an ExportedProgram, a .pt2 file, or the label of a
+                float graph stored in the record. Or only its weights, for a rebuilt one: a state dict, or its file.
             allowed: the relative L2 error that an operator may add, in place of the derived bound: one number, or
                 a mapping from operator types, modules or backends to numbers.
             precision: "float16" or "bfloat16" if delegates compute in that behind float32 edges, or such a mapping.

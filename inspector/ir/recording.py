@@ -177,6 +177,10 @@ class Recording:
         """The expected outputs that the files hold for a run's method, and the inputs of the first of them."""
         return [], None
 
+    def float_outputs(self, run: int) -> list[Any] | None:
+        """What the user's float model returned, if the graph was quantized or narrowed from that."""
+        return None
+
     def stored_models(self) -> dict[str, StoredModel]:
         """By name: "<label>/<method>" for those that the user stored."""
         return {}

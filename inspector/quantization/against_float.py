@@ -13,7 +13,7 @@ from inspector.ir.trace import Trace, loaded
 from inspector.numerics.names import COMPARED
 from inspector.quantization.float_model import FloatModel
 from inspector.quantization.qparams import qparams_of
-from inspector.replay.interpreter import evaluate, in_float32, replay, resolve
+from inspector.replay.interpreter import evaluate, in_float32, replay
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,6 @@ class StoredGraph:
         state = {given.name: start[by_key[given.key]] for given in self.graph.placeholders if given.key in by_key}
         inputs = {theirs: start[ours] for ours, theirs in zip(graph.inputs, self.graph.inputs, strict=False)}
         return replay(self.graph, self.weights | state | inputs, in_float32(evaluate), keep=keep)
-
-    def outputs(self, setup: ReferenceSetup) -> list[Any]:
-        final = self.run(setup.trace.graph, setup.start, [])
-        return [resolve(result, final) for result in self.graph.results]
 
 
 def marked(comparison: dict[str, Any], lender: str | None) -> dict[str, Any]:

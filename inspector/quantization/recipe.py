@@ -20,6 +20,7 @@ from inspector.quantization.sensitivity import Sensitivity
 from inspector.quantization.suggestion import LayerSearch
 
 COLUMNS = ("method", "change", "layers", "output_error", "error_now", "added_bytes", "code")
+UNKNOWN_CHANGE = "unknown"  # nothing can be predicted, as the rebuilt float model is not the real one
 
 # Any change reshuffles the rounding after it, which moves the error by a few percent either way.
 _LEAST_SAVING = 0.05
@@ -41,6 +42,9 @@ class _Change:
 
 def suggest_changes(sensitivity: Sensitivity, backends: set[str]) -> pd.DataFrame:
     """`backends` are those that ran the method, which tell what quantizer made it."""
+    if sensitivity.disagreement:
+        now = sensitivity.predict(frozenset())[0]
+        return pd.DataFrame([(sensitivity.method, UNKNOWN_CHANGE, [], math.nan, now, 0, "")], columns=COLUMNS)
     recipe = recipe_of(sensitivity, backends)
     simulation = _Simulation(sensitivity, recipe)
     changes = [

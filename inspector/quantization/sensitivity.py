@@ -5,17 +5,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
+from inspector.accuracy.real_float import REBUILT
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Graph, Node, Unknown, Values, references
 from inspector.ir.trace import Trace
-from inspector.numerics.metrics import measure
+from inspector.numerics.metrics import Metrics, measure
 from inspector.progress import progress
 from inspector.quantization.float_model import FloatModel
 from inspector.quantization.qparams import Fit, QParams, measure_fit, qparams_of
 from inspector.quantization.quantizers import WEIGHT, Quantizer
+from inspector.quantization.stand_in import Disagreement, disagreement
 from inspector.replay.interpreter import Computed, OnNode, replay, resolve
 
 
@@ -29,8 +32,12 @@ class Measurement:
 
 
 class Sensitivity:
-    def __init__(self, model: FloatModel, trace: Trace, samples: list[Values]) -> None:
-        self.model, self.method = model, trace.method
+    def __init__(
+        self, model: FloatModel, trace: Trace, samples: list[Values], real: list[list[Any]] | None, source: str
+    ) -> None:
+        """`real` has the real float model's outputs for each sample, if known. `source` says where that is from."""
+        self.model, self.method, self._real = model, trace.method, real
+        self.source = REBUILT if real is None else source
         self._evaluate, self._samples = trace.oracle, samples
         self.notes: list[str] = []
         self._weights = trace.given | model.weights
@@ -38,6 +45,16 @@ class Sensitivity:
             if quantizer.is_stored and self._weights.keys() >= set(quantizer.node.inputs):
                 self._weights[quantizer.outputs[0]] = self._evaluate(quantizer.node, self._weights)[0]
         self._predictions: dict[frozenset[Node], tuple[float, float]] = {}
+
+    @cached_property
+    def disagreement(self) -> Disagreement | None:
+        """Between the rebuilt float model and the real one. If there is one, only the quantized model is measured."""
+        if self._real is None:
+            return None
+        found = disagreement(self.model, self.method, [results for _, results in self._float_runs], self._real)
+        if found:
+            self.notes.append(found.note)
+        return found
 
     @cached_property
     def measurements(self) -> dict[Quantizer, list[Measurement]]:
@@ -52,9 +69,8 @@ class Sensitivity:
                     tensor, qparams = arrivals[quantizer]
                     if self.model.covers(quantizer):
                         fit = measure_fit(tensor, qparams, self._channel_dim(quantizer, tensor))
-                        measurements[quantizer].append(
-                            Measurement(qparams, fit, self._impact(quantizer, given, floats, wanted))
-                        )
+                        impact = math.nan if self.disagreement else self._impact(quantizer, given, floats, wanted)
+                        measurements[quantizer].append(Measurement(qparams, fit, impact))
                     else:
                         measurements[quantizer].append(Measurement(qparams, None, math.nan))
         return measurements
@@ -69,6 +85,8 @@ class Sensitivity:
 
     def predict(self, kept: frozenset[Node]) -> tuple[float, float]:
         """The outputs' relative L2 error and cosine to the float model's, as means over the inputs."""
+        if self.disagreement and kept:
+            return math.nan, math.nan
         if kept not in self._predictions:
             self._predictions[kept] = self.predict_changed(self.model.keeping(kept), {})
         return self._predictions[kept]
@@ -76,7 +94,8 @@ class Sensitivity:
     def predict_changed(self, graph: Graph, weights: Values) -> tuple[float, float]:
         """The same for any variant of the graph, with these values in place of some dequantized weights."""
         outputs = (output for _, output in self._run_all(graph, weights))
-        pairs = [measure(output, wanted) for output, (_, wanted) in zip(outputs, self._float_runs, strict=True)]
+        wanted = self._real or [results for _, results in self._float_runs]
+        pairs = [self._measure(*sides) for sides in zip(outputs, wanted, strict=True)]
         return sum(pair.rel_l2 for pair in pairs) / len(pairs), sum(pair.cosine for pair in pairs) / len(pairs)
 
     def float_weight(self, quantizer: Quantizer) -> torch.Tensor:
@@ -107,10 +126,10 @@ class Sensitivity:
         return values
 
     @cached_property
-    def _float_runs(self) -> list[tuple[Values, torch.Tensor]]:
+    def _float_runs(self) -> list[tuple[Values, list[Any]]]:
         return self._run_all(self.model.float_graph, {})
 
-    def _run_all(self, graph: Graph, weights: Values) -> list[tuple[Values, torch.Tensor]]:
+    def _run_all(self, graph: Graph, weights: Values) -> list[tuple[Values, list[Any]]]:
         """For each input in turn, what the replay starts from and its outputs."""
         runs = []
         state: Values = {}
@@ -122,7 +141,7 @@ class Sensitivity:
             runs.append((given, self._outputs(graph, final)))
         return runs
 
-    def _impact(self, quantizer: Quantizer, given: Values, values: Values, wanted: torch.Tensor) -> float:
+    def _impact(self, quantizer: Quantizer, given: Values, values: Values, wanted: list[Any]) -> float:
         """Resumes from the quantizer: all that does not depend on it is taken from the float model's `values`."""
         graph = self.model.variant(lambda other, _: other is not quantizer)
         nodes = _live(graph)
@@ -130,27 +149,32 @@ class Sensitivity:
             values = given
         else:
             nodes = _downstream(nodes, set(quantizer.outputs))
-        return measure(self._outputs(graph, self._replay(graph, values, nodes)), wanted).rel_l2
+        return self._measure(self._outputs(graph, self._replay(graph, values, nodes)), wanted).rel_l2
 
     def _replay(self, graph: Graph, given: Values, nodes: Sequence[Node], on_node: OnNode | None = None) -> Values:
         waiting = [node for node in nodes if self._weights.keys().isdisjoint(node.outputs)]
         return replay(graph, given, self._evaluate, nodes=waiting, on_node=on_node)
 
-    def _outputs(self, graph: Graph, final: Values) -> torch.Tensor:
-        """End to end. Integer outputs, such as indices, count only if there are no others."""
+    def _outputs(self, graph: Graph, final: Values) -> list[Any]:
         results = [resolve(result, final) for result in graph.results]
         if unknown := next((result for result in results if isinstance(result, Unknown)), None):
             raise InspectorError(
                 f"the outputs of {self.method} cannot be replayed ({unknown.reason}); give the model's inputs, and "
                 "supply any missing operator with inspector.extend.register_operator"
             )
-        tensors = [result for result in results if torch.is_tensor(result)]
-        chosen = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
-        if not chosen[0].is_floating_point():
-            self.notes = [
-                f"{self.method} has only integer outputs, so errors are over those; of class numbers they say little"
-            ]
-        return torch.cat([tensor.flatten().float() for tensor in chosen])
+        return results
+
+    def _measure(self, actual: list[Any], expected: list[Any]) -> Metrics:
+        """Of all outputs end to end. Integer ones, such as indices, count only if there are no others."""
+        tensors = [at for at, output in enumerate(expected) if torch.is_tensor(output)]
+        floats = [at for at in tensors if expected[at].is_floating_point()]
+        note = f"{self.method} has only integer outputs, so errors are over those; of class numbers they say little"
+        if not floats and note not in self.notes:
+            self.notes.append(note)
+        ours, theirs = (
+            torch.cat([side[at].flatten().float() for at in floats or tensors]) for side in (actual, expected)
+        )
+        return measure(ours, theirs)
 
     def _channel_dim(self, quantizer: Quantizer, tensor: torch.Tensor) -> int:
         if quantizer.kind == WEIGHT:

@@ -22,6 +22,8 @@ def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, pr
     """One row a layer. Each has the error predicted with it and all above it in float."""
     if target is not None and not target >= 0:
         raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
+    if sensitivity.disagreement:
+        return pd.DataFrame([], columns=COLUMNS)
     search = LayerSearch(sensitivity)
     limit = len(search.layers) if most is None else most
     # Replays see how errors interact, but also chance: any change reshuffles the rounding after it. Try both ways.

@@ -20,6 +20,7 @@ _FEW = 0.001  # of the values; if no more are clipped, it is they that are unusu
 _COLUMNS = (
     *("method", "node", "layer", "module", "source", "kind", "granularity", "bits", "scale", "zero_point", "status"),
     *("sqnr_db", "rmse_over_scale", "clipped", "impact", "trouble", "evidence", "twin_of", "output_error"),
+    *("float_model", "device_error", "rebuilt_error"),
 )
 
 
@@ -30,6 +31,9 @@ def quantizer_table(sensitivities: list[Sensitivity], kept: frozenset[Node], by:
         {
             "method": sensitivity.method,
             "output_error": sensitivity.predict(kept)[0],
+            "float_model": sensitivity.source,
+            "device_error": math.nan,  # only the recording has it
+            "rebuilt_error": sensitivity.disagreement.error if sensitivity.disagreement else math.nan,
             **_row(quantizer, sensitivity.measurements[quantizer], kept),
         }
         for sensitivity in sensitivities
@@ -42,7 +46,7 @@ def quantizer_table(sensitivities: list[Sensitivity], kept: frozenset[Node], by:
 
 def grouped(table: pd.DataFrame, by: str | list[str]) -> pd.DataFrame:
     """Rounding errors are nearly independent, so impacts add as squares. A twin adds nothing to its elder."""
-    table = table.assign(square=(table["impact"] ** 2).mask(table["twin_of"].notna(), 0))
+    table = table.assign(square=(table["impact"] ** 2).mask(table["twin_of"].notna() & table["impact"].notna(), 0))
     groups = table.sort_values("impact", ascending=False).groupby(
         ["method", *([by] if isinstance(by, str) else by)], dropna=False
     )
@@ -53,6 +57,9 @@ def grouped(table: pd.DataFrame, by: str | list[str]) -> pd.DataFrame:
         impact=("square", lambda squares: math.sqrt(squares.sum(min_count=1))),
         trouble=("trouble", "first"),
         output_error=("output_error", "first"),
+        float_model=("float_model", "first"),
+        device_error=("device_error", "first"),
+        rebuilt_error=("rebuilt_error", "first"),
     )
     return summary.reset_index()
 

@@ -14,6 +14,7 @@ from inspector.ir.finding import KERNEL
 from inspector.ir.graph import MOST_LAYERS, Need
 from inspector.ir.names import MODULE
 from inspector.render.checks import GateCheck
+from inspector.render.quantization import loss_sentence
 from inspector.render.text import (
     CODE,
     WIDTH,
@@ -98,21 +99,22 @@ def diagnosis_checks(findings: Findings) -> list[GateCheck]:
 
 def _headline(findings: Findings) -> str:
     scope = f"{counted(findings.checked, 'output')} checked in {counted(findings.runs, 'run')}"
+    loss = loss_sentence(findings.float_loss)
     if findings.verdict == FAULTY:
         stages = Counter(rows["stage"].iloc[0] for rows in findings.grouped)
         counts = [
             counted(count, "culprit" if stage == KERNEL else f"{stage} finding") for stage, count in stages.items()
         ]
-        return f"{', '.join(counts)}; {scope}."
+        return f"{', '.join(counts)}; {scope}.{loss}"
     if findings.verdict == HEALTHY:
         rest = (
             " Those that were not need no check, or were checked with what reads them."
             if len(findings.unchecked)
             else ""
         )
-        return f"the device agrees with the reference; {scope}.{rest}{_blind_spot(findings.widest_bound)}"
+        return f"the device agrees with the reference; {scope}.{rest}{loss}{_blind_spot(findings.widest_bound)}"
     if findings.checked:
-        return f"no fault was found, but the outputs depend on what is listed as not checked; {scope}."
+        return f"no fault was found, but the outputs depend on what is listed as not checked; {scope}.{loss}"
     return "nothing could be checked."
 
 

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from inspector.ir.graph import MOST_LAYERS, common_module
 from inspector.numerics.names import COMPARED, LIKENESSES
+from inspector.render.quantization import float_model_name
 from inspector.render.text import counted, paragraph, short_op, top_rows
 
 _OVERALL = ("rel_l2", "introduced")
@@ -48,6 +49,8 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
         ],
         axis=1,
     )
+    if "float_model" in errors:
+        against = float_model_name(errors["float_model"].iloc[0])
     return "\n".join([*lines, "", paragraph(f"Device against {against}, {order}:"), top_rows(shown, top)])
 
 
@@ -75,7 +78,9 @@ def outputs_text(outputs: pd.DataFrame, top: int) -> str:
 
 
 def outputs_title(outputs: pd.DataFrame) -> str:
-    references = {"bundled": "the bundled test case", "float": "the float model"}
+    references = {"bundled": "the bundled test case"}
+    if "float_model" in outputs:
+        references["float"] = float_model_name(outputs["float_model"][0])
     return f"The model's outputs against {references.get(outputs['reference'][0], 'the reference')}"
 
 

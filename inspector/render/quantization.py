@@ -1,7 +1,12 @@
 """What quantization costs, in words."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
 import pandas as pd
 
+from inspector.exceptions import option
 from inspector.render.text import (
     SNIPPET,
     Card,
@@ -19,23 +24,64 @@ from inspector.render.text import (
     top_rows,
 )
 
+if TYPE_CHECKING:
+    from inspector.accuracy.diagnosis.float_loss import FloatLoss
+
 _MOST_TROUBLES = 5
+_NOT_PREDICTED = "the rebuilt float model is not the real one, so no change can be predicted"
+
+
+def float_model_name(source: str) -> str:
+    """For a value of the column `float_model`."""
+    if source == "rebuilt":
+        return "the rebuilt float model"
+    return f"the real float model ({source})" if source.startswith("stored") else "the real float model"
+
+
+def loss_sentence(loss: FloatLoss | None) -> str:
+    """For a diagnosis, where it follows another sentence."""
+    if loss is None:
+        return ""
+    if loss.error is None:
+        return " The model is quantized, and how far it is from the real float model is not known."
+    return f" The model is quantized, and its outputs are off the real float model by up to {number(loss.error)}."
+
+
+def _headline(row: pd.Series[Any], kept: list[str]) -> str:
+    method, reference, error = row["method"], float_model_name(row["float_model"]), number(row["output_error"])
+    if kept and pd.isna(row["output_error"]):
+        sentences = [f"With {', '.join(kept)} in float, the error of {method} is not known."]
+    elif kept:
+        sentences = [f"With {', '.join(kept)} in float, {method} would be off {reference} by {error} (relative L2)."]
+    else:
+        sentences = [f"Quantized, {method} is off {reference} by {error} (relative L2) when replayed."]
+
+    if pd.notna(row["device_error"]):
+        device = f"On the device, {method} is off the real float model by up to {number(row['device_error'])}."
+        sentences.insert(len(sentences) if kept else 0, device)
+    elif row["float_model"] == "rebuilt":
+        sentences.append(f"How far it is from the real one is not known; give that model with {option('float_model')}.")
+    if pd.notna(row["rebuilt_error"]):
+        gap = number(row["rebuilt_error"])
+        sentences.append(f"The rebuilt float model is off the real one by {gap}, so no quantizer's impact is known.")
+    return " ".join(sentences)
 
 
 def quantization_cards(frame: pd.DataFrame, suggestion: pd.DataFrame | None, kept: list[str]) -> list[Card]:
     """One for each method. Its first table ranks the quantizers."""
     cards = []
     for method, rows in frame.groupby("method", sort=False):
-        model = f"With {', '.join(kept)} in float, {method!s} would be" if kept else f"Quantized, {method!s} is"
-        headline = f"{model} off the float model by {number(rows['output_error'].iloc[0])} (relative L2)."
+        headline, is_ranked = _headline(rows.iloc[0], kept), rows["rebuilt_error"].isna().all()
         count = counted(int(rows["quantizers"].sum()) if "quantizers" in rows else len(rows), "quantizer")
-        tables = [(f"{count}, by the output error that each causes alone", _columns(rows))]
+        tables = [(f"{count}, by the output error that each causes alone" if is_ranked else count, _columns(rows))]
         entries, notes = [], []
         if "evidence" in rows and len(troubled := rows[rows["trouble"].notna() & rows["twin_of"].isna()]):
             first = troubled.head(_MOST_TROUBLES).itertuples()
             entries = [Entry("Trouble:", [("", f"{r.layer}, {r.kind}: {r.trouble}: {r.evidence}") for r in first])]
         if suggestion is not None and len(layers := suggestion[suggestion["method"] == method]):
             tables.append(_suggested(layers))
+        elif suggestion is not None and not is_ranked:
+            notes.append(f"No layers to suggest: {_NOT_PREDICTED}.")
         elif suggestion is not None:
             notes.append("No layers to suggest: none is needed, or none within the limit helps.")
         cards.append(Card(None, headline, entries, tables, notes))
@@ -57,9 +103,14 @@ def changes_card(changes: pd.DataFrame, most_code: int | None = None) -> Card:
     """From `suggest_quantization`. Only the first `most_code` rows get their code."""
     if changes.empty:
         return Card(None, "No change to the recipe that we can simulate lowers the error by 5% or more.")
+    if changes["output_error"].isna().all():
+        return Card(None, f"No advice: {_NOT_PREDICTED}.")
     entries = []
     for rank, row in enumerate(changes.to_dict("records"), 1):
         method = f" in {row['method']}" if changes["method"].nunique() > 1 else ""
+        if pd.isna(row["output_error"]):
+            entries.append(Entry(f"{rank}. No advice{method}: {_NOT_PREDICTED}"))
+            continue
         cost = f"{byte_size(row['added_bytes'])} more" if row["added_bytes"] else "no more bytes"
         errors = f"from {number(row['error_now'])} to {number(row['output_error'])}"
         title = f"{rank}. {row['change']}{method}: {errors}, for {cost}"

@@ -9,6 +9,7 @@ import pandas as pd
 
 from inspector.accuracy.diagnosis import repeats
 from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
+from inspector.accuracy.diagnosis.float_loss import FloatLoss, float_loss
 from inspector.accuracy.diagnosis.nonfinite import NAN, NonfiniteStart
 from inspector.accuracy.diagnosis.patterns import Cause
 from inspector.accuracy.diagnosis.remedies import BY_MODULES, narrowing_remedy, remedy_for
@@ -57,6 +58,7 @@ class Findings:
     methods: list[str | None]  # by run
     gaps: int  # how many of `unchecked` stand between the inputs and the outputs
     widest_bound: dict[str, Any] | None  # the labels of the output that was allowed the most, with `allowed`
+    float_loss: FloatLoss | None  # of a quantized model
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -104,6 +106,7 @@ def examine(explanations: Explanations, *, searched: bool = False) -> Findings:
         methods=[run.method for run in recording.runs],
         gaps=examined.gaps,
         widest_bound=examined.widest_bound,
+        float_loss=float_loss(explanations),
     )
 
 

@@ -31,6 +31,8 @@ class ModelTensors:
     weights: Values
     inputs: list[Values]  # by run
     expected: list[list[Any]]  # by run, the outputs of the user's own model; empty if there was only a graph
+    # By run, the outputs of the float model, if the target quantized it. `expected` may be a quantized model's.
+    float_outputs: list[list[Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,9 @@ def _tensors(members: ZipMembers, with_weights: Callable[[], ZipMembers], runs: 
     weights: Values = with_weights().tensors(layout.WEIGHTS)
     stored = members.copied_tensors(layout.RUN_TENSORS)
     try:
-        tensors = ModelTensors(dict(weights), [dict(inputs) for inputs in stored["inputs"]], list(stored["expected"]))
+        by_run = [dict(inputs) for inputs in stored["inputs"]]
+        float_outputs = [list(outputs) for outputs in dict(stored).get("float_outputs", ())]
+        tensors = ModelTensors(dict(weights), by_run, list(stored["expected"]), float_outputs)
         for run, inputs in zip(runs, tensors.inputs[: len(runs)], strict=True):
             if (
                 not all(torch.is_tensor(weights[name]) for name in run.graph.weights)

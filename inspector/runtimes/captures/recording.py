@@ -117,6 +117,12 @@ class CaptureRecording(Recording):
     def test_cases(self, run: int) -> tuple[list[Any], Values | None]:
         return self._capture.tensors().expected, None
 
+    def float_outputs(self, run: int) -> list[Any] | None:
+        tensors = self._capture.tensors()
+        is_narrowed = self._capture.is_converted and not self._capture.runs[run].graph.is_quantized
+        by_run = tensors.expected if is_narrowed else tensors.float_outputs
+        return by_run[run] if run < len(by_run) else None
+
     def outputs(self, run: int) -> list[Any]:
         return [output.read() for output in self._finished(run).outputs]
 

@@ -103,7 +103,8 @@ def _write_graph_file(file: BinaryIO, capture: Capture, weights: _Weights, check
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(layout.MANIFEST, json.dumps(manifest))
         with archive.open(layout.RUN_TENSORS, "w", force_zip64=True) as member:
-            torch.save({"inputs": tensors.inputs, "expected": tensors.expected}, member)
+            by_run = {"inputs": tensors.inputs, "expected": tensors.expected, "float_outputs": tensors.float_outputs}
+            torch.save(by_run, member)
         if weights.sibling is None:
             with archive.open(layout.WEIGHTS, "w", force_zip64=True) as member:
                 torch.save(tensors.weights, member)

@@ -111,7 +111,28 @@ def int4_by_group(folder: Path, **options) -> None:
     run(model, quantized, runs, folder, **options)
 
 
+class SharedConvolution(nn.Module):
+    """prepare_pt2e folds the norm into the convolution, although the sum reads that too."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.norm, self.head = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 4, 1)
+        self.norm.running_var.fill_(0.1)
+
+    def forward(self, x):
+        raw = self.conv(x)
+        return self.head(self.norm(raw) + raw)
+
+
+def wrong_fold(folder: Path) -> None:
+    model, runs = SharedConvolution().eval(), [(torch.randn(1, 3, 6, 6),) for _ in range(2)]
+    converted = quantize(copy.deepcopy(model), runs, dynamic=False)
+    run(model, converted, runs, folder, xnnpack=False, float_graph=True)
+
+
 CASES = {
+    "wrong_fold": wrong_fold,
     "troubled": lambda folder: troubled(folder, xnnpack=False, float_graph=True),
     "troubled_xnnpack": troubled,
     "troubled_kept": lambda folder: troubled(folder, keep_float=["wide", "spiky"]),
