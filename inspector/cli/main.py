@@ -16,6 +16,7 @@ from inspector.cli import (
     diff,
     errors,
     export,
+    gate,
     info,
     locate,
     memory,
@@ -57,6 +58,7 @@ _VERBS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     def run() -> int:
+        gate.withdraw_verdicts(sys.argv[1:] if argv is None else argv)
         arguments = _parser().parse_args(argv)
         status: int = _VERBS[arguments.verb].run(arguments)
         return status

@@ -12,6 +12,7 @@ from inspector.render.text import printable
 
 _ELEMENTS = {"failed": ("failure", "failures"), "inconclusive": ("error", "errors"), "skipped": ("skipped", "skipped")}
 _MOST_ROWS = 50  # a pull request's comment has a limit on its size
+_OPENINGS = re.compile(rb'### inspector \w+: |<\?xml [^>]*>\s*<testsuites name="inspector \w+"')
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,8 @@ def markdown(suite: str, verdict: str, checks: list[GateCheck], report: str) -> 
     more = f"\n\n… and {len(checks) - len(rows):,} more" if len(checks) > len(rows) else ""
     fence = "`" * (1 + max(map(len, re.findall("`+", f"`` {report}"))))
     return f"### {suite}: {verdict}\n\n{table}{more}\n\n{fence}text\n{report}\n{fence}\n".encode()
+
+
+def is_gate_file(head: bytes) -> bool:
+    """Whether a file that starts with these bytes was made by `junit` or by `markdown`."""
+    return _OPENINGS.match(head) is not None
