@@ -17,9 +17,10 @@ from inspector.exceptions import InspectorError
 
 
 class _Walk:
-    """Finds the tensors in containers of any class, dataclasses and other objects, but not in modules or `shared`."""
+    """Finds the tensors in containers of any class, dataclasses and other objects, but not in `shared`."""
 
-    def __init__(self, tree: Any, shared: Collection[Any]) -> None:
+    def __init__(self, tree: Any, shared: Collection[Any], in_modules: bool = False) -> None:
+        self._closed = (ModuleType, type) if in_modules else (ModuleType, type, torch.nn.Module)
         self.tensors: list[Any] = []  # each once, in order
         self.tensorless = {id(value): value for value in shared}
         self._holders: dict[int, Any] = {}
@@ -31,14 +32,16 @@ class _Walk:
         self._holders[id(value)] = value
         if adapter_for(value) and not isinstance(value, int | float | complex | np.generic):
             self.tensors.append(value)
-        elif not sum(map(self._holds_tensors, _members(value))):
+        elif isinstance(value, self._closed) or not sum(map(self._holds_tensors, _members(value))):
             self.tensorless[id(value)] = self._holders.pop(id(value))
         return id(value) in self._holders
 
 
 def _members(value: Any) -> Iterable[Any]:
-    if isinstance(value, torch.nn.Module | ModuleType | type) or inspect.isroutine(value):
+    if inspect.isroutine(value):
         return ()
+    if isinstance(value, torch.jit.ScriptModule):
+        return [*value.parameters(), *value.buffers()]
     items = (
         value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple | set | deque) else ()
     )
@@ -46,8 +49,8 @@ def _members(value: Any) -> Iterable[Any]:
     return [*items, *getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
 
 
-def tensors_in(tree: Any, shared: Collection[Any] = ()) -> list[Any]:
-    return _Walk(tree, shared).tensors
+def tensors_in(tree: Any, shared: Collection[Any] = (), in_modules: bool = False) -> list[Any]:
+    return _Walk(tree, shared, in_modules).tensors
 
 
 def copied(tree: Any, to_host: bool, dtype: torch.dtype | None = None, shared: Collection[Any] = ()) -> Any:
@@ -58,13 +61,19 @@ def copied(tree: Any, to_host: bool, dtype: torch.dtype | None = None, shared: C
     walk = _Walk(tree, shared)
     # deepcopy rebuilds the containers around whatever its memo has for their members.
     memo = {key: value for key, value in walk.tensorless.items() if type(value) not in (list, dict, tuple)}
+    return copy.deepcopy(tree, memo | tensor_copies(walk.tensors, to_host, dtype))
+
+
+def tensor_copies(tensors: Iterable[Any], to_host: bool, dtype: torch.dtype | None) -> dict[int, Any]:
+    """A copy of each, by the original's id. They overlap as the originals do."""
+    by_id: dict[int, Any] = {}
     by_storage: dict[Any, list[Any]] = {}
-    for value in walk.tensors:
+    for value in tensors:
         by_storage.setdefault(_storage(value), []).append(value)
     for values in by_storage.values():
         copies = _copied_views(values, to_host, dtype) if len(values) > 1 else [_copy(values[0], to_host, dtype)]
-        memo.update(zip(map(id, values), copies, strict=True))
-    return copy.deepcopy(tree, memo)
+        by_id.update(zip(map(id, values), copies, strict=True))
+    return by_id
 
 
 def _storage(value: Any) -> Any:

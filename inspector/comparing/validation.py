@@ -19,8 +19,10 @@ from torch.utils._pytree import tree_leaves
 from inspector.comparing import transfers
 from inspector.comparing.comparison import Comparison, compare, outcomes_of
 from inspector.comparing.failure_files import Failure
+from inspector.comparing.isolation import Isolated
 from inspector.comparing.outcome import with_copies
 from inspector.comparing.tolerance import Tolerance
+from inspector.comparing.trees import adapter_for
 from inspector.comparing.validations import Validations, record_call
 from inspector.exceptions import InspectorError, warn
 
@@ -153,8 +155,8 @@ class Validator:
 class _Call:
     def __init__(self, validator: Validator, function: Callable[..., Any], arguments: Arguments) -> None:
         self._validator, self._function, self._arguments = validator, function, arguments
-        # The object whose method it is stays itself, as a module does.
-        self._shared = arguments[0][:1] if _is_method(function) else ()
+        # The tensors of the object whose method it is are its state, like a module's, and not the call's inputs.
+        self._owners = arguments[0][:1] if _is_method(function) else ()
         self._row: dict[str, Any] = {
             "name": validator.name or getattr(function, "__qualname__", type(function).__name__),
             "caller": _caller(),
@@ -191,24 +193,38 @@ class _Call:
         finally:
             _in_reference.reset(token)
 
-    def _reference_inputs(self) -> Arguments:
+    def _reference_inputs(self) -> Isolated:
         validator, (args, kwargs) = self._validator, self._arguments
         if validator.map_inputs:
             mapped = validator.map_inputs(*args, **kwargs)
             args, kwargs = ((), dict(mapped)) if isinstance(mapped, Mapping) else (_as_tuple(mapped), {})
-        self._saved = transfers.copied((args, kwargs), validator.on_host, shared=self._shared)
-        # A second copy, since the reference may write too.
-        inputs: Arguments = transfers.copied(self._saved, validator.on_host, validator.dtype, self._shared)
-        return inputs
+        # A failure's file takes only tensors and plain data, and the reference may write to its own copies.
+        leaves = tree_leaves((args, kwargs))
+        objects = [leaf for leaf in leaves if adapter_for(leaf) is None]
+        self._saved = transfers.copied((args, kwargs), validator.on_host, shared=objects)
+        return Isolated((args, kwargs), validator.on_host, validator.dtype, self._owners)
 
     def _tensors(self, tree: Any) -> list[Any]:
         """A tensor that is passed twice is listed twice."""
-        return [tensor for leaf in tree_leaves(tree) for tensor in transfers.tensors_in(leaf, self._shared)]
+        return [tensor for leaf in tree_leaves(tree) for tensor in transfers.tensors_in(leaf, self._owners)]
 
-    def _written(self, arguments: Arguments) -> dict[str, Any]:
+    def _written(self, inputs: Arguments) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The tensors in the function's arguments, and those in the reference's.
+
+        The state of a module or of `self` counts unless `map_inputs` has put something else in its place.
+        """
+        sides = tree_leaves(self._arguments), tree_leaves(inputs)
+        twins = {index for index, (ours, theirs) in enumerate(zip(*sides, strict=False)) if type(ours) is type(theirs)}
+        return self._by_argument(sides[0], twins), self._by_argument(sides[1], twins)
+
+    def _by_argument(self, leaves: list[Any], with_state: set[int]) -> dict[str, Any]:
         """Each argument's tensor or, if it is an object that holds several, a list of them."""
-        held = {f"argument {index}": self._tensors(leaf) for index, leaf in enumerate(tree_leaves(arguments))}
-        return {name: tensors[0] if len(tensors) == 1 else tensors for name, tensors in held.items() if tensors}
+        held = {}
+        for index, leaf in enumerate(leaves):
+            tensors = transfers.tensors_in(leaf, in_modules=True) if index in with_state else self._tensors(leaf)
+            if tensors:
+                held[f"argument {index}"] = tensors[0] if len(tensors) == 1 else tensors
+        return held
 
     def _timed(self, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, float]:
         transfers.synchronize(self._tensors(arguments))
@@ -217,14 +233,16 @@ class _Call:
         transfers.synchronize(self._tensors(result))
         return result, time.perf_counter() - start
 
-    def _check(self, inputs: Arguments, output: Any) -> Any:
+    def _check(self, inputs: Isolated, output: Any) -> Any:
         validator = self._validator
-        result, seconds = self._timed(validator.reference, inputs)
+        inputs.check_unshared()  # before the reference can write to the caller's tensors
+        result, seconds = self._timed(validator.reference, inputs.arguments)
+        inputs.check_unshared()
         self._row["reference_ms"] = seconds * 1e3
         actual = validator.map_output(output) if validator.map_output else output
         expected = validator.map_reference(result) if validator.map_reference else result
         if actual is None and expected is None:  # they write their results into their arguments
-            actual, expected = self._written(self._arguments), self._written(inputs)
+            actual, expected = self._written(inputs.arguments)
         self._comparison = comparison = compare(actual, expected, tolerance=validator.tolerance)
         failures = (
             f"{name}: {text}" if name else text

@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import logging
 import runpy
 import threading
 import types
@@ -247,3 +248,138 @@ def test_arguments_that_share_memory_do_so_for_the_reference_too(second):
     with inspector.Validations() as calls:
         inspector.validate(add)(add)(x, second(x))
     assert calls.passed
+
+
+def with_total(holder):
+    holder.total = torch.zeros(2)
+    return holder
+
+
+def with_buffer():
+    module = nn.Module()
+    module.register_buffer("total", torch.zeros(2))
+    return module
+
+
+class Plain:
+    def itself(self):
+        return self
+
+
+HOLDERS = {
+    "a module": (with_buffer, lambda held: held.total),
+    "TorchScript": (lambda: torch.jit.script(with_buffer()), lambda held: held.total),
+    "an object": (lambda: with_total(Plain()), lambda held: held.total),
+    "a module in an object": (lambda: types.SimpleNamespace(inner=with_buffer()), lambda held: held.inner.total),
+    "an array": (lambda: types.SimpleNamespace(total=np.zeros(2)), lambda held: held.total),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("returns", [True, False])
+@pytest.mark.parametrize("as_self", [True, False])
+@pytest.mark.parametrize("step", [1, -5])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_state_is_the_functions_alone(holder, step, as_self, returns, calls):
+    make, total_of = HOLDERS[holder]
+
+    def add(held, amount):
+        total = total_of(held)
+        total += amount
+        return total if returns else None
+
+    function = (lambda self: add(self, step)) if as_self else (lambda held: add(held, step))
+    checked, held = validate(lambda held: add(held, 1))(function), make()
+    checked(held)
+    checked(held)
+    assert calls.to_frame()["passed"].tolist() == [step == 1] * 2
+    assert total_of(held).tolist() == [2 * step] * 2
+
+
+@dataclasses.dataclass
+class Counter:
+    count: int = 0
+
+    def next(self):
+        self.count += 1
+        return self.count
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (Counter, Counter.next),
+        (lambda: Counter().next, lambda method: method()),
+        (lambda: {1, 2, 3}, set.pop),
+        (lambda: collections.deque([1, 2, 3]), collections.deque.pop),
+        (lambda: bytearray(b"abc"), bytearray.pop),
+        (lambda: [1, 2, 3].pop, lambda method: method()),
+        (lambda: iter([1, 2, 3]), next),
+        (lambda: np.random.default_rng(0), lambda generator: generator.random()),
+        (lambda: np.random.default_rng(0).random, lambda method: method()),
+        (lambda: torch.Generator().manual_seed(0), lambda generator: torch.rand(1, generator=generator).item()),
+    ],
+)
+def test_state_without_tensors_moves_on_once_a_call(make, draw, calls):
+    checked, given, plain = validate(draw)(draw), make(), make()
+    assert [checked(given), checked(given)] == [draw(plain), draw(plain)]
+    assert calls.passed
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.BatchNorm1d(4),
+        lambda: nn.LSTM(4, 4),
+        lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+        lambda: torch.fx.symbolic_trace(nn.Linear(4, 4)),
+        lambda: torch.jit.trace(nn.Linear(4, 4), X),
+        lambda: torch.compile(nn.Linear(4, 4), backend="eager"),
+    ],
+)
+def test_a_modules_copy_computes_as_it_does(make, calls):
+    def run(module, x):
+        return module(x)
+
+    validate(run, on_error="raise")(run)(make(), X)
+    assert calls.passed
+
+
+def test_a_copied_module_keeps_its_parameters_gradients_and_ties(calls):
+    def step(module, alias):
+        assert isinstance(module.weight, nn.Parameter)
+        alias += 1
+        return module.weight - module.weight.rate * module.weight.grad + module.bias
+
+    layer = nn.Linear(4, 4)
+    layer.weight.rate = 0.5
+    layer(X).sum().backward()
+    validate(step, on_error="raise")(step)(layer, layer.bias.detach()[:2])
+    assert calls.passed
+
+
+def test_locks_and_markers_are_passed_as_they_are(calls):
+    marker, holder = object(), with_buffer()
+    holder.lock, holder.library, holder.dtype, holder.layout = threading.Lock(), torch, torch.half, torch.strided
+    holder.op, holder.log, holder.stream = torch.ops.aten.add.Tensor, logging.getLogger(), torch.Stream()
+    validate(lambda held, mode: held.lock is holder.lock and mode is marker)(lambda held, mode: True)(holder, marker)
+    assert calls.passed
+
+
+def test_what_cannot_be_copied_is_warned_of_and_never_hides_a_write(calls):
+    released = []
+
+    class Engine:
+        def __del__(self):
+            released.append(True)
+
+    engine = with_total(Engine())
+    with pytest.warns(InspectorWarning, match="Engine cannot be copied"):
+        validate(lambda held: held.total + 1)(lambda held: held.total + 1)(engine)
+    with pytest.warns(InspectorWarning, match="Engine cannot be copied"):
+        validate(lambda held: held.total.add_(1))(lambda held: held.total.sub_(5))(engine)
+    assert calls.to_frame()["passed"].tolist() == [True, pd.NA]
+    assert "changed a tensor in Engine" in calls.to_frame()["error"][1]
+    assert (engine.total.tolist(), released) == ([-5, -5], [])
