@@ -30,4 +30,6 @@ def _parsed(identifier: str) -> object:
 
 
 # Vulkan leaves it to the driver whether a conversion rounds to the nearest or toward zero.
-BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain, Arithmetic(narrow_type="float16", truncates=True))
+_ARITHMETIC = Arithmetic(narrow_type="float16", truncates=True)
+
+BACKEND = Backend("VulkanBackend", r'^ETVK_|"kernel_name"', _explain, _ARITHMETIC, weight_key="[0-9a-f]{64}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 WEIGHTS, STATE, ACTIVATIONS, ARENA = "weights", "state", "activations", "arena"
 # Where weights are stored. A delegate's blob also holds its graph, and only its backend can tell the two apart.
 IN_PROGRAM, IN_DELEGATE, IN_BLOB, EXTERNAL = "program", "delegate", "delegate blob", "external"
+INITIAL_STATE = "initial state"  # the values that a mutable buffer starts with, which the program stores as weights
+UNPLANNED = "unplanned"  # of state that has no place in the arena
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Allocation:
 
     kind: str
     bytes: int | None
-    location: str  # `ARENA`, or where weights are stored
+    location: str  # `ARENA`, `UNPLANNED`, or where weights are stored
     first: int | None = None  # the instructions between which it must be kept; for weights, the ones that read it
     last: int | None = None
     node: str | None = None

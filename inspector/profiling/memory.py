@@ -48,7 +48,8 @@ class Memory:
             own = self.tensors[self.tensors["method"] == method]
             weights, state = (own["bytes"][own["kind"] == kind].sum(skipna=False) for kind in (WEIGHTS, STATE))
             arena = sum(arenas.values())
-            sizes = {WEIGHTS: weights, ARENA: arena, STATE: state, ACTIVATIONS: max(arena - state, 0)}
+            planned_state = own["bytes"][(own["kind"] == STATE) & (own["location"] == ARENA)].sum()
+            sizes = {WEIGHTS: weights, ARENA: arena, STATE: state, ACTIVATIONS: max(arena - planned_state, 0)}
             rows += [(method, kind, size) for kind, size in sizes.items()]
         return pd.DataFrame(rows, columns=["method", "kind", "bytes"]).astype({"bytes": "Int64"})
 

@@ -2,7 +2,18 @@
 
 import pandas as pd
 
-from inspector.ir.memory import ACTIVATIONS, ARENA, EXTERNAL, IN_BLOB, IN_DELEGATE, IN_PROGRAM, STATE, WEIGHTS
+from inspector.ir.memory import (
+    ACTIVATIONS,
+    ARENA,
+    EXTERNAL,
+    IN_BLOB,
+    IN_DELEGATE,
+    IN_PROGRAM,
+    INITIAL_STATE,
+    STATE,
+    UNPLANNED,
+    WEIGHTS,
+)
 from inspector.profiling.memory import Memory
 from inspector.render.text import Card, Entry, byte_size, counted
 
@@ -11,7 +22,9 @@ _PLACES = {
     IN_DELEGATE: "for delegates",
     IN_BLOB: "in delegates' blobs",
     EXTERNAL: "in .ptd files",
+    INITIAL_STATE: "for the initial values of state",
 }
+_STATE_PLACES = {ARENA: "of the arena", UNPLANNED: "outside the arena"}
 _MOST_RECTANGLES = 2000
 SIZES = ("weights", "state", "at the peak", "bytes", "used")  # the columns of sizes in words
 
@@ -29,15 +42,10 @@ def memory_cards(found: Memory, by: str = "kind") -> list[Card]:
         if peak.used_bytes is not None and peak.used_bytes < peak.bytes:
             at_peak += f", and the runs needed at most {byte_size(peak.used_bytes)}"
         state = tensors[tensors["kind"] == STATE]
-        facts = [
-            (WEIGHTS, _weights(tensors[tensors["kind"] == WEIGHTS], sizes[WEIGHTS])),
-            *(
-                [(STATE, f"{byte_size(sizes[STATE])} of the arena, in {counted(len(state), 'buffer')}{_shared(state)}")]
-                if len(state)
-                else []
-            ),
-            (ACTIVATIONS, f"{byte_size(sizes[ACTIVATIONS])} of the arena; {at_peak}"),
-        ]
+        facts = [(WEIGHTS, _weights(tensors[tensors["kind"] == WEIGHTS], sizes[WEIGHTS]))]
+        if len(state):
+            facts.append((STATE, _state(state)))
+        facts.append((ACTIVATIONS, f"{byte_size(sizes[ACTIVATIONS])} of the arena; {at_peak}"))
         tables = [("Live at the peak", _tensor_columns(tensors[tensors["at_peak"] & (tensors["kind"] == ACTIVATIONS)]))]
         if by == "tensor":
             tables = [("Every tensor, largest first", _tensor_columns(tensors, "kind"))]
@@ -45,6 +53,9 @@ def memory_cards(found: Memory, by: str = "kind") -> list[Card]:
             tables = [*tables * (by == "kind"), ("By module", _module_columns(modules[modules["method"] == method]))]
         weights = "an unknown size" if pd.isna(sizes[WEIGHTS]) else byte_size(sizes[WEIGHTS])
         title = f"{method} needs {weights} of weights, and an arena of {byte_size(sizes[ARENA])}."
+        unplanned = state["bytes"][state["location"] == UNPLANNED]
+        if len(unplanned):
+            title += f" The application must also supply {byte_size(unplanned.sum())} for state."
         notes = found.notes if len(cards) + 1 == len(found.peaks) else []
         cards.append(Card(None, "", [Entry(title, facts)], [table for table in tables if len(table[1])], notes))
     return cards
@@ -56,6 +67,14 @@ def _weights(rows: pd.DataFrame, total: int) -> str:
         for place, own in rows.groupby("location", sort=False)
     ]
     return (", ".join(places) or byte_size(total)) + _shared(rows)
+
+
+def _state(rows: pd.DataFrame) -> str:
+    places = [
+        f"{byte_size(own['bytes'].sum())} {_STATE_PLACES[str(place)]}, in {counted(len(own), 'buffer')}"
+        for place, own in rows.groupby("location", sort=False)
+    ]
+    return "; ".join(places) + _shared(rows)
 
 
 def _shared(rows: pd.DataFrame) -> str:

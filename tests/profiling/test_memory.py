@@ -1,5 +1,6 @@
 """tests/live/test_schema.py holds the totals against ExecuTorch's own reader."""
 
+import os
 import shutil
 from itertools import combinations
 
@@ -8,6 +9,9 @@ from cases import CORPUS, FLOWS, LANGUAGE
 
 import inspector
 from inspector import InspectorError, InspectorWarning
+from inspector.io.source import Source
+from inspector.runtimes.executorch.program.keys import possible_keys
+from inspector.runtimes.executorch.program.reader import Program
 
 PROGRAMS = [
     *sorted(FLOWS.glob("*/model.pte")),
@@ -75,3 +79,43 @@ def test_external_weights_count_and_are_unknown_without_their_file(command, tmp_
 def test_it_needs_the_program():
     with pytest.raises(InspectorError, match="this needs the program"):
         inspector.load(CORPUS / "cnn").memory()
+
+
+@pytest.mark.parametrize("case", ["one_method", "transformers_cache"])
+def test_a_program_that_is_cut_anywhere_is_refused(case):
+    whole = (LANGUAGE / case / "model.pte").read_bytes()
+    for keep in (*range(8, 64), *range(64, len(whole), len(whole) // 150), len(whole) - 1):
+        with pytest.raises(InspectorError, match="cut short"):
+            Program(Source.named("model.pte", whole[:keep]))
+
+
+@pytest.mark.parametrize("file", ["model.pte", "delegated.ptd"])
+def test_the_command_refuses_a_file_that_lacks_its_last_byte(file, command, tmp_path):
+    folder = shutil.copytree(LANGUAGE / "external_weights", tmp_path / "run")
+    size = (folder / file).stat().st_size
+    os.truncate(folder / file, size - 1)
+    for path in (folder, folder / "model.pte"):
+        status, out, error = command("memory", path)
+        assert (status, out) == (2, "")
+        assert f"{file}: damaged or cut short (it has {size - 1:,} of {size:,} bytes)" in error
+
+
+@pytest.mark.parametrize(
+    "blob",
+    [
+        b'CMJR{"version": 1, "key": "the_key", "functionName": "forward"}',
+        b"a_library\nthe_key",
+        b"ETCUDAFQN3\x07\x00\x00\x00the_keyAB\x00\x00",
+        b"\x07\x00\x00\x00the_key\x00",
+        b"\x01\x00the_key\x00",
+    ],
+    ids=["Core ML", "Metal", "CUDA", "FlatBuffer", "C"],
+)
+def test_a_key_is_found_in_each_form_of_blob(blob):
+    keys = possible_keys(b"head" + blob + b"tail", 4, len(blob))
+    assert [key for key in keys if "the_key" in key] == ["the_key"]
+
+
+def test_equal_initial_values_of_state_count_once_as_weights():
+    initial = inspector.load(LANGUAGE / "one_method").memory().query("location == 'initial state'")
+    assert initial[["kind", "bytes"]].values.tolist() == [["weights", 16 * 16 * 4]]

@@ -17,7 +17,9 @@ from inspector.ir.memory import (
     IN_BLOB,
     IN_DELEGATE,
     IN_PROGRAM,
+    INITIAL_STATE,
     STATE,
+    UNPLANNED,
     WEIGHTS,
     Allocation,
     MemoryPlan,
@@ -25,6 +27,7 @@ from inspector.ir.memory import (
 from inspector.numerics.names import element_bytes
 from inspector.runtimes.executorch.etdump.runs import Step
 from inspector.runtimes.executorch.pairing.links import InstructionMap, Link
+from inspector.runtimes.executorch.program.keys import possible_keys
 from inspector.runtimes.executorch.program.lifetimes import Lifetime, lifetimes
 from inspector.runtimes.executorch.program.reader import (
     CompiledMethod,
@@ -35,7 +38,10 @@ from inspector.runtimes.executorch.program.reader import (
 )
 from inspector.runtimes.executorch.salvage.sizes import size_of
 
-_TEXT = re.compile(rb"(?<=\x00)[!-~]{4,}(?=\x00)")  # a string, as a FlatBuffer or C keeps it
+_DIGEST = re.compile("[0-9a-f]{64}")  # the key of one tensor, which says nothing of whose it is
+
+# Each allocation comes with what identifies its bytes among all methods, if others can have them too.
+Identified = tuple[object, Allocation]
 
 
 @dataclass
@@ -66,21 +72,50 @@ def memory_plans(program: Program, data_files: list[Source], usage: dict[str, Us
     if not methods:
         raise InspectorError(f"{program.name}: none of its methods computes anything; give the model's program")
     planners = [_Planner(program, external, method, usage.get(method.name, Usage())) for method in methods]
-    found = [[*planner.weights(), *planner.planned()] for planner in planners]
+    found = [[*planner.weights(), *planner.planned(), *planner.unplanned()] for planner in planners]
+    claimed = {identity for allocations in found for identity, _ in allocations}
+    stray = _unclaimed(program.named_data, IN_DELEGATE, claimed)
+    delegating = [any(instruction.blob for instruction in method.instructions) for method in methods]
+    for allocations, has_delegate in zip(found, delegating, strict=True):
+        if has_delegate or not any(delegating):
+            allocations.extend(stray)
+    notes = _unclaimed_notes(program, stray, _unclaimed(external, EXTERNAL, claimed))
     holders = Counter(identity for allocations in found for identity, _ in allocations if identity)
     return [
         MemoryPlan(
             method.name,
             {number: size for number, size in enumerate(method.arenas) if number and size > 0},
             [replace(allocation, shared=holders[identity] > 1) for identity, allocation in allocations],
-            tuple(planner.notes),
+            (*planner.notes, *notes),
         )
         for method, planner, allocations in zip(methods, planners, found, strict=True)
     ]
 
 
+def _unclaimed(named: NamedData, location: str, claimed: set[object]) -> list[Identified]:
+    """The named data that no method was seen to ask for. A backend may put its keys together as it runs."""
+    keys = {entry: key for key, entry in named.items() if entry[1] and (location, entry) not in claimed}
+    return [((location, entry), Allocation(WEIGHTS, entry[1], location, node=key)) for entry, key in keys.items()]
+
+
+def _unclaimed_notes(program: Program, own: list[Identified], external: list[Identified]) -> list[str]:
+    own_bytes, external_bytes = (sum(one.bytes or 0 for _, one in side) for side in (own, external))
+    notes = []
+    if own:
+        notes.append(
+            f"{program.name}: does not say which method reads {own_bytes:,} bytes of its named data, such as "
+            f"{own[0][1].node}, so they count for each method that may"
+        )
+    if external:
+        notes.append(
+            f"{program.name}: does not name {external_bytes:,} bytes in the .ptd files beside it, such as "
+            f"{external[0][1].node}, so they are not counted; add them to its weights unless they are another program's"
+        )
+    return notes
+
+
 class _Planner:
-    """Each allocation comes with what identifies its bytes among all methods, if others can have them too."""
+    """The allocations of one method."""
 
     def __init__(self, program: Program, external: NamedData, method: CompiledMethod, usage: Usage) -> None:
         self._program, self._external, self._method, self._usage = program, external, method, usage
@@ -94,17 +129,29 @@ class _Planner:
                 )
         self.notes: dict[str, None] = {}
 
-    def weights(self) -> Iterator[tuple[object, Allocation]]:
+    def weights(self) -> Iterator[Identified]:
         found: dict[object, Allocation] = {}
         for index in range(len(self._method.instructions)):
             for identity, allocation in (*self._constants(index), *self._delegates_data(index)):
                 found[identity] = replace(found.get(identity, allocation), last=index)
-        for tensor in self._method.values:  # what no instruction reads takes room too, as a folded batch norm's weights
-            if isinstance(tensor, PlannedTensor) and tensor.is_constant and not tensor.is_external:
-                found.setdefault((IN_PROGRAM, tensor.buffer), _described(WEIGHTS, IN_PROGRAM, tensor))
+        # What no instruction reads takes room too: a folded batch norm's weights, or the values that state starts with.
+        for tensor in self._method.values:
+            if isinstance(tensor, PlannedTensor) and (tensor.buffer or tensor.is_external):
+                identity, allocation = self._stored(tensor)
+                found.setdefault(identity, allocation)
         yield from found.items()
 
-    def planned(self) -> Iterator[tuple[object, Allocation]]:
+    def unplanned(self) -> Iterator[Identified]:
+        """The mutable buffers that were left out of the arena, for the application to supply."""
+        end = len(self._method.instructions) - 1
+        names = {key: name for name, key in self._keys.items()}
+        tensors = [value for value in self._method.values if isinstance(value, PlannedTensor)]
+        buffers = {tensor.key: tensor for tensor in tensors if tensor.key and tensor.is_mutable and not tensor.address}
+        for key, tensor in buffers.items():
+            state = replace(_described(STATE, UNPLANNED, tensor), node=names.get(key, key), module=_module_of(key))
+            yield None, replace(state, first=0, last=end, used_bytes=state.bytes)
+
+    def planned(self) -> Iterator[Identified]:
         end = len(self._method.instructions) - 1
         inputs = [given.name for given in self._graph.placeholders if given.kind in ("input", "literal")]
         names = dict(zip(self._method.inputs, inputs, strict=True)) if len(inputs) == len(self._method.inputs) else {}
@@ -115,7 +162,7 @@ class _Planner:
             if one.is_state:
                 name, _ = self._placeholder(one.first, one.tensor, self._graph.state.keys() | self._graph.weights)
                 key = one.tensor.key or self._keys.get(name or "")
-                labels = {"node": name or key, "module": key and key.rpartition(".")[0]}
+                labels = {"node": name or key, "module": _module_of(key)}
                 state = replace(allocation, kind=STATE, first=0, last=end, used_bytes=allocation.bytes, **labels)  # type: ignore[arg-type]
                 yield one.tensor.key and (one.tensor.key, arena, offset) if arena > 1 else None, state
                 continue
@@ -126,20 +173,28 @@ class _Planner:
             )
             yield None, replace(allocation, first=one.first, last=one.last, used_bytes=self._used(one, value), **labels)  # type: ignore[arg-type]
 
-    def _constants(self, index: int) -> Iterator[tuple[object, Allocation]]:
+    def _constants(self, index: int) -> Iterator[Identified]:
         for position in self._method.flattened(self._method.instructions[index].arguments):
             tensor = self._method.values[position]
-            if isinstance(tensor, PlannedTensor) and not tensor.address and (tensor.is_constant or tensor.is_external):
+            if isinstance(tensor, PlannedTensor) and (tensor.buffer or tensor.is_external) and not tensor.is_mutable:
                 name, reader = self._placeholder(index, tensor, self._graph.weights)
-                module = reader.origin.module if reader else tensor.key and tensor.key.rpartition(".")[0]
-                allocation = _described(WEIGHTS, EXTERNAL if tensor.is_external else IN_PROGRAM, tensor)
-                identity = self._external.get(tensor.key or "", tensor.key) if tensor.is_external else tensor.buffer
-                yield (
-                    (allocation.location, identity),
-                    replace(allocation, first=index, node=name or tensor.key, module=module),
-                )
+                identity, allocation = self._stored(tensor)
+                module = reader.origin.module if reader else allocation.module
+                yield identity, replace(allocation, first=index, node=name or tensor.key, module=module)
 
-    def _delegates_data(self, index: int) -> Iterator[tuple[object, Allocation]]:
+    def _stored(self, tensor: PlannedTensor) -> Identified:
+        """The bytes that a file has for a tensor."""
+        identity: object
+        if tensor.is_external:
+            location = EXTERNAL
+            identity = EXTERNAL, self._external.get(tensor.key or "", tensor.key)
+        else:
+            location = INITIAL_STATE if tensor.is_mutable else IN_PROGRAM
+            # Planned buffers' values are numbered apart from the constants, among which are the unplanned ones'.
+            identity = INITIAL_STATE if tensor.address else IN_PROGRAM, tensor.buffer
+        return identity, replace(_described(WEIGHTS, location, tensor), node=tensor.key, module=_module_of(tensor.key))
+
+    def _delegates_data(self, index: int) -> Iterator[Identified]:
         """Its blob, and the weights whose keys are in that."""
         instruction, link = self._method.instructions[index], self._usage.links.get(index)
         if instruction.blob is None:
@@ -149,17 +204,15 @@ class _Planner:
         key_pattern = backend_for(instruction.name).weight_key
         if not (self._program.named_data or self._external or key_pattern):
             return
-        # A FlatBuffer is written back to front.
-        texts = [text.decode() for text in reversed(_TEXT.findall(self._program.source.map(), start, start + size))]
         layers = _LayerWeights(self._graph, link.nodes if link else ())
-        for key in dict.fromkeys(texts):
+        for key in possible_keys(self._program.source.map(), start, size):
             location = IN_DELEGATE if key in self._program.named_data else EXTERNAL
             if entry := self._program.named_data.get(key) or self._external.get(key):
-                name, reader = layers.next_of(entry[1])
+                name, reader = layers.next_of(entry[1]) if _DIGEST.fullmatch(key) else (key, None)
                 place = reader.origin.module if reader else module
                 yield (
                     (location, entry),
-                    Allocation(WEIGHTS, entry[1], location, index, None, name, place, inferred=bool(name)),
+                    Allocation(WEIGHTS, entry[1], location, index, None, name, place, inferred=bool(reader)),
                 )
             elif key_pattern and re.fullmatch(key_pattern, key):
                 yield key, Allocation(WEIGHTS, None, EXTERNAL, index, module=module)
@@ -236,6 +289,10 @@ def _read_weights(graph: Graph, nodes: tuple[Node, ...]) -> Iterator[tuple[str, 
                     else [name]
                 )
                 yield from ((source, node) for source in sources if source in graph.weights)
+
+
+def _module_of(key: str | None) -> str | None:
+    return key and key.rpartition(".")[0]
 
 
 def _described(kind: str, location: str, tensor: PlannedTensor) -> Allocation:

@@ -1,7 +1,8 @@
 """Works out from a method's instructions what each tensor in planned memory is, and how long it must be kept.
 
-A program does not say which tensors are views or mutable buffers. A view is read before any instruction has written
-it, at the address of a tensor that was; a buffer is read before anything was written at its address.
+A program does not say which tensors are views, and seldom which are mutable buffers. A view is read before any
+instruction has written it, at the address of a tensor that was; a buffer is read before anything was written at its
+address.
 """
 
 import math
@@ -35,6 +36,10 @@ def lifetimes(method: CompiledMethod, output_counts: Mapping[int, int]) -> list[
         walk.step(index, instruction, output_counts.get(index))
     for position in method.flattened(method.outputs):
         walk.read(position, max(len(method.instructions) - 1, 0))
+    for position in range(len(method.values)):  # a buffer that only other methods use has its place here too
+        tensor = walk.unseen(position)
+        if tensor and tensor.is_mutable:
+            walk.read(position, 0)
     return walk.found
 
 
@@ -84,7 +89,11 @@ class _Walk:
             self.read(position, index)
         for from_end, position in enumerate(reversed(results), 1):
             earlier = self._by_address.get(tensor.address) if (tensor := self.unseen(position)) else None
-            if tensor and not (earlier and (earlier.is_state or (earlier.last == index and not earlier.is_input))):
+            if (
+                tensor
+                and not tensor.is_mutable
+                and not (earlier and (earlier.is_state or (earlier.last == index and not earlier.is_input)))
+            ):
                 self.begin(Lifetime(position, tensor, index, index, from_end=from_end))
             else:
                 self.read(position, index)
@@ -93,7 +102,7 @@ class _Walk:
         """A delegate's results come last. They are new, no buffers, and not just another shape of what lies there."""
         count = min(len(arguments), 1)
         for position in reversed(arguments[:-1]):
-            if not (tensor := self.unseen(position)) or position in self._buffers:
+            if not (tensor := self.unseen(position)) or position in self._buffers or tensor.is_mutable:
                 break
             there = self._by_address.get(tensor.address)
             if (

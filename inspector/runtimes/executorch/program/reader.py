@@ -16,7 +16,9 @@ from inspector.runtimes.executorch.etdump.reader import check_shapes
 from inspector.runtimes.executorch.etdump.runs import DELEGATE_CALL, FREE_CALL, JUMP_CALL, KERNEL_CALL, MOVE_CALL
 from inspector.runtimes.executorch.program import schema as wire
 
-_EXTENDED_HEADER, _HEADER_AT, _SEGMENT_BASE_AT = b"eh00", 8, 24
+# A file with segments has a header after its identifier. By its magic: where the FlatBuffer's size is, and where the
+# position of the first segment.
+_HEADER_AT, _HEADERS = 8, {b"eh00": (16, 24), b"FH01": (24, 32)}
 
 _DATA_IDENTIFIER, _EXTERNAL = b"FT01", 1
 
@@ -44,6 +46,13 @@ class PlannedTensor:
     buffer: int = 0  # over 0 if the file has its bytes, or its initial ones; tensors with equal bytes share it
     key: str | None = None  # its name in the model's state dict, if the file has that
     is_external: bool = False  # its bytes are in a .ptd file, under its key
+
+    @property
+    def is_mutable(self) -> bool:
+        """Whether the file says that it is state. A planned buffer with no name and no initial values says nothing."""
+        if self.address is None:
+            return self.key is not None and not self.is_external
+        return self.key is not None or self.buffer > 0
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,9 @@ class Program:
             raise InspectorError(f"{self.name}: not an ExecuTorch program; give the .pte file that the device loaded")
         try:
             root = _root(source)
-            self.methods = {method.name: method for method in _read_methods(root)}
-            self.named_data = _named_data(root, wire.Program)
+            segments = _segments(root, wire.Program.segments)
+            self.methods = {method.name: method for method in _read_methods(root, segments)}
+            self.named_data = _named_data(root, wire.Program.named_data, segments)
         except MalformedError as error:
             raise InspectorError(f"{self.name}: damaged or cut short ({error}); copy it again") from None
 
@@ -93,7 +103,8 @@ def is_data_file(head: bytes) -> bool:
 def read_data_file(source: Source) -> NamedData:
     """What a .ptd file holds."""
     try:
-        return _named_data(_root(source), wire.FlatTensor)
+        root = _root(source)
+        return _named_data(root, wire.FlatTensor.named_data, _segments(root, wire.FlatTensor.segments))
     except MalformedError as error:
         raise InspectorError(f"{source.name}: damaged or cut short ({error}); copy it again") from None
 
@@ -103,30 +114,36 @@ def _root(source: Source) -> Tables:
     return Tables(file, file.follow(np.array([0])))
 
 
-def _named_data(root: Tables, fields: type[wire.Program] | type[wire.FlatTensor]) -> NamedData:
-    sizes = _scalars(root.tables(fields.segments, limits.VALUES, "segments")[1], wire.DataSegment.size)
-    _, entries = root.tables(fields.named_data, limits.VALUES, "named weights")
-    segments = _looked_up(list(enumerate(sizes)), entries, wire.NamedData.segment_index)
-    return dict(zip(_texts(entries, wire.NamedData.key), segments, strict=True))
+def _named_data(root: Tables, field: Field, segments: Extents) -> NamedData:
+    _, entries = root.tables(field, limits.VALUES, "named weights")
+    numbered = [(number, size) for number, (_, size) in enumerate(segments)]
+    found = _looked_up(numbered, entries, wire.NamedData.segment_index)
+    return dict(zip(_texts(entries, wire.NamedData.key), found, strict=True))
 
 
-def _read_methods(root: Tables) -> list[CompiledMethod]:
+def _read_methods(root: Tables, segments: Extents) -> list[CompiledMethod]:
     _, plans = root.tables(wire.Program.execution_plan, limits.FILES, "methods")
     plans.vector(wire.ExecutionPlan.values, limits.VALUES, "values")  # the limit is on all methods together
-    segments = _segments(root)
     _, inline = root.tables(wire.Program.backend_delegate_data, limits.NODES, "delegates")
     blobs = inline.extents(wire.BackendDelegateInlineData.data), segments
     constants = _constant_positions(root, segments)
     return [_method(Tables(root.file, plans.positions[at : at + 1]), constants, blobs) for at in range(len(plans))]
 
 
-def _segments(root: Tables) -> Extents:
-    _, segments = root.tables(wire.Program.segments, limits.VALUES, "segments")
-    if not len(segments) or root.file.gather(np.array([_HEADER_AT]), "S4")[0] != _EXTENDED_HEADER:
-        return []
-    base = int(root.file.gather(np.array([_SEGMENT_BASE_AT]), "<u8")[0])
-    starts = (base + offset for offset in _scalars(segments, wire.DataSegment.offset))
-    return list(zip(starts, _scalars(segments, wire.DataSegment.size), strict=True))
+def _segments(root: Tables, field: Field) -> Extents:
+    """Refuses a file that ends before its header says, or before any of its segments does."""
+    _, segments = root.tables(field, limits.VALUES, "segments")
+    sizes = _scalars(segments, wire.DataSegment.size)
+    header = _HEADERS.get(root.file.gather(np.array([_HEADER_AT]), "S4")[0])
+    if header is None and any(sizes):
+        raise MalformedError("it has segments, and no header to say where")
+    tables_size, base = root.file.gather(np.array(header), "<u8").tolist() if header else (0, 0)
+    starts = [base + offset for offset in _scalars(segments, wire.DataSegment.offset)]
+    extents = list(zip(starts, sizes, strict=True))
+    needed = max([tables_size, *(start + size for start, size in extents if size)])
+    if needed > len(root.file.data):
+        raise MalformedError(f"it has {len(root.file.data):,} of {needed:,} bytes")
+    return extents
 
 
 def _constant_positions(root: Tables, segments: Extents) -> dict[int, int]:
@@ -237,8 +254,14 @@ def _blobs(delegates: Tables, inline: Extents, segments: Extents) -> Iterator[tu
     reference = wire.BackendDelegateDataReference
     found = zip(_scalars(places, reference.location), _scalars(places, reference.index), strict=True)
     for has_blob in present:
-        is_segment, index = next(found) if has_blob else (False, len(inline))
-        yield next(iter((segments if is_segment else inline)[index : index + 1]), None)
+        if not has_blob:
+            yield None
+            continue
+        is_segment, index = next(found)
+        extents = segments if is_segment else inline
+        if index >= len(extents):
+            raise MalformedError("a delegate names a blob that it does not have")
+        yield extents[index]
 
 
 def _looked_up(items: list[Any], tables: Tables, index: Field) -> list[Any]:
