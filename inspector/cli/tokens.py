@@ -4,9 +4,10 @@ from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
 from inspector.dump import session_of
+from inspector.exceptions import warn
 from inspector.render.exports import export
 from inspector.render.text import card_text
-from inspector.render.tokens import tokens_card
+from inspector.render.tokens import failure_texts, tokens_card
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -18,9 +19,10 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     found = session_of(options.open_dump(arguments)).generation(**options.reference(arguments), unit=arguments.unit)
-    print(
-        card_text(tokens_card(found), arguments.top)
-        if arguments.format == "table"
-        else export(found.runs, arguments.format)
-    )
-    return options.OK
+    if arguments.format == "table":
+        print(card_text(tokens_card(found), arguments.top))
+    else:
+        print(export(found.runs, arguments.format))
+        for failure in failure_texts(found):
+            warn(failure)
+    return options.INCONCLUSIVE if found.is_inconclusive else options.OK

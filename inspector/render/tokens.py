@@ -7,44 +7,59 @@ import pandas as pd
 from inspector.numerics.names import COMPARED
 from inspector.profiling.phases import DECODE, PREFILL
 from inspector.render.text import Card, Entry, counted, module_name, number
-from inspector.tokens.generation import Generation
+from inspector.tokens.generation import UNFINISHED, Generation
 
 LOGITS = "(logits)"
-_MOST_LAYERS = 48
-_ROUNDING = 1e-5  # a layer that adds no more is not worth naming
+_MOST_LAYERS, _MOST_CRASHES = 48, 8
 _REFERENCES = {"replay": "the reference", "float": "the float model"}
 
 
-def tokens_card(found: Generation) -> Card:
+def tokens_card(found: Generation, with_tokens: bool = True) -> Card:
+    """The tokens are the model's text and its next inputs, so a page to be shared is made without them."""
     runs = found.runs
-    speeds = [
-        (phase, _speed(runs[runs["phase"] == phase])) for phase in (PREFILL, DECODE) if phase in set(runs["phase"])
-    ]
-    others = runs["status"][runs["status"] != COMPARED].value_counts()
+    finished = runs[runs["status"] != UNFINISHED]
+    phases = [phase for phase in (PREFILL, DECODE) if phase in set(finished["phase"])]
+    speeds = [(phase, _speed(finished[finished["phase"] == phase])) for phase in phases]
+    others = finished["status"][finished["status"] != COMPARED].value_counts()
     notes = [f"{counted(count, 'run')} not compared in full: {status}." for status, count in others.items()]
     if len(found.layers):
         notes.append("tensors were logged, which inflates the timings; capture without them for the speed.")
-    return Card(None, _headline(found), [Entry("", speeds)], [("Each run", _columns(runs))], notes)
+    headline = ". ".join([*failure_texts(found), _headline(found, with_tokens)])
+    return Card(None, headline, [Entry("", speeds)], [("Each run", _columns(runs, with_tokens))], notes)
 
 
-def _headline(found: Generation) -> str:
+def failure_texts(found: Generation) -> list[str]:
+    crashed = found.unfinished
+    if not crashed:
+        return found.unstarted
+    numbers = ", ".join(map(str, crashed[:_MOST_CRASHES])) + (", …" if len(crashed) > _MOST_CRASHES else "")
+    which = f"run {numbers}" if len(crashed) == 1 else f"runs {numbers}"
+    crashes = f"{len(crashed):,} of {counted(len(found.runs), 'run')} did not finish ({which}); diagnose says why"
+    return [crashes, *found.unstarted]
+
+
+def _headline(found: Generation, with_tokens: bool) -> str:
     runs, first, reference = found.runs, found.first_difference, _REFERENCES[found.reference]
     agrees = runs["top1_agrees"].dropna()
     if agrees.empty:
         return f"No token could be compared with {reference}."
     largest = f" The largest KL divergence is {number(runs['kl'].max())}." if runs["kl"].notna().any() else ""
     if first is None:
-        return f"The device chooses the same token as {reference} in each of {counted(len(agrees), 'run')}.{largest}"
+        where = f"each of {counted(len(agrees), 'run')}"
+        if len(agrees) < len(runs):
+            where = f"the {counted(len(agrees), 'run')} that could be compared"
+        return f"The device chooses the same token as {reference} in {where}.{largest}"
     place = first["position"] + first["tokens"]
     where = f"that of run {first['run']}" + ("" if pd.isna(place) else f", for position {place}")
     chosen = "has NaN or Inf" if pd.isna(first["device_token"]) else f"chooses {first['device_token']}"
+    choices = f": the device {chosen}, and {reference} {first['reference_token']}" if with_tokens else ""
     layer = (
         f" The layer that adds most error there is {module_name(first['worst_layer'])}."
         if isinstance(first["worst_layer"], str)
         else ""
     )
     return (
-        f"The first token that differs is {where}: the device {chosen}, and {reference} {first['reference_token']}."
+        f"The first token that differs is {where}{choices}."
         f"{layer} In all, {(~agrees).sum():,} of {counted(len(agrees), 'token')} differ.{largest}"
     )
 
@@ -58,14 +73,16 @@ def _speed(runs: pd.DataFrame) -> str:
     return text if pd.isna(rate) else f"{text}, {number(rate)} tokens a second"
 
 
-def _columns(runs: pd.DataFrame) -> pd.DataFrame:
+def _columns(runs: pd.DataFrame, with_tokens: bool) -> pd.DataFrame:
     names = {"duration": runs["unit"].iloc[0], "tokens_per_s": "tokens/s", "position": "at", "tokens": "n"}
     names |= {"device_token": "token", "reference_token": "expected", "worst_layer": "layer"}
     shown = runs[["run", "phase", "position", "tokens", "duration", "tokens_per_s", "rel_l2", "kl"]].assign(
         device_token=runs["device_token"],
         reference_token=runs["reference_token"].mask(runs["top1_agrees"].fillna(False)),
-        worst_layer=runs["worst_layer"].map(module_name).where(runs["worst_layer_error"] > _ROUNDING),
+        worst_layer=runs["worst_layer"].map(module_name, na_action="ignore"),
     )
+    if not with_tokens:
+        shown = shown.drop(columns=["device_token", "reference_token"]).assign(agrees=runs["top1_agrees"])
     return shown.dropna(axis=1, how="all").rename(columns=names)
 
 

@@ -9,9 +9,12 @@ import torch
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.tables import Row, compared, error_growth
 from inspector.ir.graph import MOST_LAYERS, common_module, main_layer, outside_inputs
+from inspector.ir.language import LanguageModel
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
-from inspector.numerics.metrics import measure
 from inspector.numerics.names import COMPARED
+from inspector.tokens.scores import compare_choices, compare_scores
+
+_ROUNDING = 1e-5  # what float32 may add in a sum of some 6,000 terms
 
 
 @dataclass(frozen=True)
@@ -22,54 +25,48 @@ class RunComparison:
     checks: dict[ValueKey, Check] | None = None  # the judge's, if the reference is the graph that ran
 
 
-def next_token(comparison: RunComparison, output: int, last: int) -> Row:
+def next_token(comparison: RunComparison, model: LanguageModel, last: int) -> Row:
     """`last` is the last real token's place in the run, in case the logits are those of every token."""
-    if len(comparison.trace.outputs) != len(comparison.outputs):
+    trace = comparison.trace
+    if len(trace.outputs) != len(comparison.outputs):
         return {"status": "its outputs were not logged"}
-    actual, expected = loaded(comparison.trace.outputs[output]), comparison.outputs[output]
+    actual, expected = loaded(trace.outputs[model.output]), comparison.outputs[model.output]
     if not (torch.is_tensor(expected) and actual.shape == expected.shape and actual.numel()):
         status = compared(actual, expected)["status"]
         return {"status": "its logits are empty" if status == COMPARED else status}
-    if not actual.is_floating_point() and actual.itemsize > 2:  # the model chooses the token itself
-        tokens = {"device_token": int(actual.flatten()[-1]), "reference_token": int(expected.flatten()[-1])}
-        return {"status": "it returns tokens, not logits", "top1_agrees": torch.equal(actual, expected), **tokens}
-    if actual.ndim == 3 or (actual.ndim == 2 and last >= 0):
-        actual, expected = (side.select(-2, min(last, side.shape[-2] - 1)) for side in (actual, expected))
-    rows = [
-        _scores(*pair) for pair in zip(*(side.reshape(-1, side.shape[-1]) for side in (actual, expected)), strict=True)
-    ]
-    return max(rows, key=lambda row: (not row["top1_agrees"], row["kl"]))  # the worst of a batch
-
-
-def _scores(actual: torch.Tensor, expected: torch.Tensor) -> Row:
-    """Of one row of logits. Those with a NaN choose no token."""
-    device, reference = (side.double().log_softmax(0) for side in (actual, expected))
-    terms = (reference.exp() * (reference - device)).where(reference != -math.inf, 0)
-    device_token, reference_token = (None if side.isnan().any() else int(side.argmax()) for side in (device, reference))
-    has_nan = device_token is None or reference_token is None
-    return {
-        "status": "NaN or Inf in the logits" if has_nan else COMPARED,
-        "rel_l2": math.nan if has_nan else measure(actual, expected).rel_l2,
-        "kl": float(terms.sum().clamp(min=0)),
-        "top1_agrees": device_token == reference_token if reference_token is not None else None,
-        "device_token": device_token,
-        "reference_token": reference_token,
-    }
+    sequence = trace.given.get(model.sequence)
+    if not torch.is_tensor(sequence):
+        return {"status": "needs the inputs"}
+    # Embeddings have one more dimension than the tokens that they stand for.
+    prompt = tuple(sequence.shape[:-1] if sequence.is_floating_point() else sequence.shape)
+    if not actual.is_floating_point() and actual.itemsize > 2:
+        return compare_choices(actual, expected, prompt, last)
+    return compare_scores(actual, expected, prompt, last)
 
 
 def worst_layer(comparison: RunComparison) -> Row:
-    """The one that adds most error. Only the judge knows that exactly; else it is where the accumulated error grows."""
+    """The one that adds most error, if any adds more than rounding.
+
+    Only the judge knows that exactly. Against the float model, it is where the accumulated error grows.
+    """
     trace, checks = comparison.trace, comparison.checks
     if checks is None:
-        added = {one: after - before for one, (before, after) in error_growth(trace, comparison.observations).items()}
+        growth = error_growth(trace, comparison.observations)
+        added = {one: after - before for one, (before, after) in growth.items() if after - before > _ROUNDING}
     else:
-        faulty = [key for key, check in checks.items() if check.faulty]
-        added = {trace.observed[key]: checks[key].introduced for key in faulty or checks if key in trace.observed}
-    added = {one: error for one, error in added.items() if error > 0 and trace.graph.is_used(one.key[0])}
-    if not added:
+        added = {trace.observed[key]: checks[key].introduced for key in _blamed(checks) if key in trace.observed}
+    used = [one for one in added if trace.graph.is_used(one.key[0])]
+    if not used:
         return {}
-    worst = max(added, key=added.__getitem__)
+    worst = max(used, key=lambda one: math.inf if math.isnan(added[one]) else added[one])
     return {"worst_layer": _layer_of(trace, worst), "worst_layer_error": added[worst]}
+
+
+def _blamed(checks: dict[ValueKey, Check]) -> list[ValueKey]:
+    """The faulty outputs or, if there are none, those with an error that the judge has not put down to rounding."""
+    faulty = [key for key, check in checks.items() if check.faulty]
+    unexcused = [key for key, check in checks.items() if check.faulty is None or check.finding]
+    return faulty or [key for key in unexcused if checks[key].introduced > _ROUNDING and not checks[key].is_waived]
 
 
 def layer_errors(comparison: RunComparison) -> dict[str, float]:

@@ -23,12 +23,28 @@ _TYPES |= {"duration": "float64", "unit": "object", "tokens_per_s": "float64", "
 _TYPES |= {"top1_agrees": "boolean", "device_token": "Int64", "reference_token": "Int64"}
 _TYPES |= {"worst_layer": "object", "worst_layer_error": "float64", "status": "object"}
 
+UNFINISHED = "the run did not finish"
+_NO_TENSORS, _NO_RECORD, _NO_BUFFER = "no tensors were logged", "needs the record", "needs the debug buffer"
+
 
 @dataclass(frozen=True)
 class Generation:
     reference: str  # "replay" or "float"
     runs: pd.DataFrame
     layers: pd.DataFrame  # a row for each module in each run
+    unstarted: list[str]  # each call or method that never ran, in words
+
+    @property
+    def unfinished(self) -> list[int]:
+        """The runs that crashed."""
+        return self.runs["run"][self.runs["status"] == UNFINISHED].tolist()
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether a run crashed, or the files allow a comparison and none could be made. Times alone are an answer."""
+        only_timed = self.runs["status"].isin([_NO_TENSORS, _NO_RECORD, _NO_BUFFER]).all()
+        is_answered = only_timed or self.runs["top1_agrees"].notna().any()
+        return bool(self.unfinished or self.unstarted) or not is_answered
 
     @property
     def first_difference(self) -> pd.Series[Any] | None:
@@ -59,15 +75,18 @@ def generation(
             from inspector.tokens.drift import layer_errors, next_token, worst_layer
 
             comparison = compare(run.number)
-            row |= next_token(comparison, step.model.output, _last_token(step, positions[index : index + 2]))
+            row |= next_token(comparison, step.model, _last_token(step, positions[index : index + 2]))
             row |= worst_layer(comparison)
             layers += [(run.number, position, *layer) for layer in layer_errors(comparison).items()]
         rows.append(row)
+    rows += _other_crashes(recording, steps, times)
+    rows.sort(key=lambda row: row["run"])
     by_layer = pd.DataFrame(layers, columns=["run", "position", "module", "rel_l2"])
     return Generation(
         reference,
         pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES),
         by_layer.astype({"run": "int64", "position": "Int64", "rel_l2": "float64"}),
+        _unstarted(recording),
     )
 
 
@@ -85,6 +104,23 @@ def _steps(recording: Recording) -> list[Step]:
     return steps
 
 
+def _other_crashes(recording: Recording, steps: list[Step], times: pd.DataFrame) -> list[dict[str, Any]]:
+    """A row for each crash in another method, or in a run that stopped too early to tell its method."""
+    listed = {step.run.number for step in steps}
+    return [
+        {"run": run.number, "method": run.method, "unit": times["unit"][run.number], "status": UNFINISHED}
+        for run in recording.runs
+        if not run.complete and run.number not in listed
+    ]
+
+
+def _unstarted(recording: Recording) -> list[str]:
+    """The failures that leave no run in a dump."""
+    refused = recording.inputs.refused if recording.inputs else {}
+    calls = [f"The runtime refuses the inputs of call {number}; diagnose says why" for number in refused]
+    return [*calls, *(finding.evidence for finding in recording.load_failures(others_ran=True))]
+
+
 def _given_tokens(recording: Recording, run: Run) -> int | None:
     """With no graph, the tokens are the first input that is a matrix of integers."""
     given = [value for _, value in recording.inputs.keyed(run.number)] if recording.inputs else []
@@ -93,12 +129,12 @@ def _given_tokens(recording: Recording, run: Run) -> int | None:
 
 def _obstacle(recording: Recording, step: Step) -> str | None:
     if not step.run.complete:
-        return "the run did not finish"
+        return UNFINISHED
     if not step.run.has_values:
-        return "no tensors were logged"
+        return _NO_TENSORS
     if step.model is None:
-        return "needs the record"
-    return None if recording.has_tensors else "needs the debug buffer"
+        return _NO_RECORD
+    return None if recording.has_tensors else _NO_BUFFER
 
 
 def _positions(recording: Recording, steps: list[Step]) -> list[int | None]:
@@ -113,7 +149,10 @@ def _positions(recording: Recording, steps: list[Step]) -> list[int | None]:
             positions.append(_given_position(recording, step.run, step.model.position))
         else:
             positions.append(counted if step.model.has_cache else 0)
-        counted = None if counted is None or step.tokens is None else counted + step.tokens
+        if counted is None or step.tokens is None or not step.run.complete:
+            counted = None
+        else:
+            counted += step.tokens
     return positions
 
 

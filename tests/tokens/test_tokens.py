@@ -1,6 +1,7 @@
 """The witnesses are the logits that the runtime returned, and those of the eager float model."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 import inspector
 from inspector import InspectorError, InspectorWarning
+from inspector.dump import session_of
+from inspector.ir.finding import FAILURE, Finding, Place
 from inspector.replay.interpreter import _Walk
+from inspector.runtimes.executorch.recording import ETDumpRecording
 
 MODELS = ["one_method", "two_methods", "transformers_cache"]
 
@@ -100,3 +104,20 @@ def test_the_profile_keeps_prefill_and_decode_apart():
 def test_another_kind_of_model_is_refused():
     with pytest.raises(InspectorError, match="a question for a language model"):
         inspector.load(CORPUS / "cnn").tokens()
+
+
+def test_times_alone_are_an_answer(command):
+    assert command("tokens", LANGUAGE / "one_method" / "timings")[0] == 0
+
+
+def test_a_crash_in_a_run_of_no_known_method_has_its_row():
+    recording = session_of(dump := inspector.load(LANGUAGE / "two_methods")).recording
+    recording.runs[-1] = replace(recording.runs[-1], complete=False, graph=None, method=None)
+    assert dump.tokens()["status"].tolist() == [*["compared"] * (len(recording.runs) - 1), "the run did not finish"]
+
+
+def test_a_method_that_could_not_load_is_no_pass(command, monkeypatch):
+    failure = Finding(FAILURE, Place(), "missing kernel", "decode never ran", "")
+    monkeypatch.setattr(ETDumpRecording, "load_failures", lambda self, others_ran: [failure])
+    status, out, _ = command("tokens", LANGUAGE / "one_method" / "timings")
+    assert (status, out.startswith("decode never ran. ")) == (2, True)
