@@ -23,6 +23,7 @@ from inspector.render.diff import diff_card, diff_checks
 from inspector.render.errors import output_columns, outputs_title
 from inspector.render.html import charts
 from inspector.render.html.page import MemoryPart, Page, Quantization, ShownRun, Times, Tokens, inline_html, page_html
+from inspector.render.html.tables import without_lone_values
 from inspector.render.memory import memory_cards
 from inspector.render.profile import OVER_ALL, profile_card, profile_columns, statistics_columns
 from inspector.render.text import Card
@@ -140,9 +141,11 @@ def _has_values(recording: Recording, unchecked: list[str]) -> bool:
 def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked: list[str]) -> dict[str, Any]:
     from inspector.accuracy.closeup import closeups_to_show
     from inspector.render.diagnosis import diagnosis_card
+    from inspector.render.html.withholding import withheld
 
     recording, explanations = session.recording, session.explanations(**policy)
     closeups = closeups_to_show(explanations, run)  # first, as it needs tensors, and the rest only what it leaves
+    closeups = withheld(closeups, explanations.results)
     card = diagnosis_card(session.findings(**policy), top=_MOST_FINDINGS)
     unchecked += card.unchecked
     if run is not None and all(one.run != run for one in closeups):
@@ -163,7 +166,9 @@ def _shown_run(session: Session, closeups: RunCloseups, policy: dict[str, Any], 
     outputs = _attempt("The model's outputs", lambda: output_errors(results, run, None), unchecked)
     return ShownRun(
         None if errors is None else operators(errors, results.trace(run), closeups),
-        None if outputs is None or outputs.empty else (outputs_title(outputs), output_columns(outputs)),
+        None
+        if outputs is None or outputs.empty
+        else (outputs_title(outputs), without_lone_values(output_columns(outputs))),
     )
 
 
@@ -211,7 +216,7 @@ def _totals(times: pd.DataFrame) -> Times:
 
 def _tokens(session: Session, float_model: FloatSource) -> Tokens:
     found = session.generation(float_model=float_model)
-    return Tokens(tokens_card(found), charts.token_grid(found))
+    return Tokens(tokens_card(found, with_tokens=False), charts.token_grid(found))
 
 
 def _memory(recording: Recording) -> MemoryPart:

@@ -1,6 +1,10 @@
-"""Two tensors side by side, and what a page keeps of them: pooled maps, histograms and the worst elements."""
+"""Two tensors side by side, and what a page keeps of them: pooled maps, histograms and the worst elements.
+
+A page is shared, so no part of a summary may amount to a whole tensor, however small that is.
+"""
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,6 +21,10 @@ from inspector.numerics.magnitudes import errors_of, widened
 
 _ROWS, _COLUMNS, _BINS, _WORST = 32, 40, 41, 6
 _MOST_INPUTS = 3
+_ONE_IN = 8  # of a tensor's elements, at most one in so many is listed
+_LEAST_MAPPED = 16  # elements
+_LEAST_DISTINCT = 2 * _BINS  # values for a histogram. With fewer, its bars would stand for single values
+_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -65,24 +73,42 @@ class TensorSummary:
     maps: list[dict[str, Any]]
     errors: dict[str, Any] | None  # a histogram
     values: dict[str, Any] | None  # another
-    worst: pd.DataFrame
+    worst: pd.DataFrame  # with fewer rows than `_WORST`, or none, if the tensor is small
     first_nonfinite: pd.DataFrame | None
 
 
 def summarise(contrast: Contrast) -> TensorSummary:
     actual, expected, errors = widened(contrast.actual), widened(contrast.expected), contrast.errors
     nonfinite, differing = actual.numel() - len(_finite(actual)), int(errors.count_nonzero())
+    most_rows = errors.numel() // _ONE_IN
+    broken_rows = min(_WORST, nonfinite, most_rows)
+    worst_rows = min(_WORST, differing, most_rows - broken_rows)
+    # An operand that is broadcast may be far smaller than the output.
+    least_size = _ONE_IN * (broken_rows + worst_rows)
+    small = [name for name, operand in contrast.inputs.items() if _stored_count(operand) < least_size]
+    is_varied = _is_varied(expected) or _is_varied(actual)
     return TensorSummary(
         count=errors.numel(),
         differing=differing,
         wrong=int(contrast.wrong.count_nonzero()),
         nonfinite=nonfinite,
-        maps=_maps(errors) if differing and errors.ndim else [],
-        errors=_histogram({"device - reference": actual - expected}) if differing else None,
-        values=_histogram({"device": actual, "reference": expected}),
-        worst=contrast.worst(_WORST),
-        first_nonfinite=contrast.nonfinite(_WORST) if nonfinite else None,
+        maps=_maps(errors) if differing and errors.numel() >= _LEAST_MAPPED else [],
+        errors=_histogram({"device - reference": actual - expected}) if differing and is_varied else None,
+        values=_histogram({"device": actual, "reference": expected}) if is_varied else None,
+        worst=contrast.worst(_WORST).head(worst_rows).drop(columns=small),
+        first_nonfinite=contrast.nonfinite(broken_rows).drop(columns=small) if broken_rows else None,
     )
+
+
+def _stored_count(tensor: torch.Tensor) -> int:
+    """How many elements it had before it was broadcast."""
+    return math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+
+
+def _is_varied(tensor: torch.Tensor) -> bool:
+    """Counting distinct values takes a sort, and the first few nearly always settle it."""
+    flat = tensor.flatten()
+    return any(len(np.unique(_finite(part).cpu().numpy())) >= _LEAST_DISTINCT for part in (flat[:_SAMPLE], flat))
 
 
 def _lined_up(subgraph: Subgraph) -> dict[str, torch.Tensor]:
@@ -106,13 +132,18 @@ def _maps(errors: torch.Tensor) -> list[dict[str, Any]]:
 
 
 def _map(errors: torch.Tensor, down: str, across: str) -> dict[str, Any]:
-    """Each cell has the worst error that it covers, in hundredths of the peak; None for a one-sided NaN or Inf."""
-    block = math.ceil(errors.shape[0] / _ROWS), math.ceil(errors.shape[1] / _COLUMNS)
+    """Each cell has the worst error that it covers, in hundredths of the peak; None for a one-sided NaN or Inf.
+
+    A cell covers at least two rows and two columns. Errors can be the very values of an image that was negated, or
+    of a bias that was left out.
+    """
+    rows, columns = errors.shape
+    block = min(rows, max(2, math.ceil(rows / _ROWS))), min(columns, max(2, math.ceil(columns / _COLUMNS)))
     pooled = functional.max_pool2d(errors[None], block, ceil_mode=True)[0].double()
     peak = float(pooled.nan_to_num(0, 0).max())
     shares = (pooled / (peak or 1) * 100).ceil().tolist()  # up, so that no error reads as none
     cells = [[int(share) if math.isfinite(share) else None for share in row] for row in shares]
-    return {"cells": cells, "peak": peak, "block": block, "down": down, "across": across}
+    return {"cells": cells, "peak": float(f"{peak:.3g}"), "block": block, "down": down, "across": across}
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:
@@ -126,10 +157,19 @@ def _histogram(sides: dict[str, torch.Tensor]) -> dict[str, Any] | None:
     ends = [float(end) for values in finite.values() if len(values) for end in values.aminmax()]
     if not ends:
         return None
-    low, width = min(ends), max(ends) / _BINS - min(ends) / _BINS
+    low, width = _bins(min(ends), max(ends))
     counts = {}
     for name, values in finite.items():
         wide = values.to(torch.float64, copy=True)
         bins = wide.div_(width).sub_(low / width) if width else wide.zero_()
         counts[name] = bins.clamp_(0, _BINS - 1).to(torch.uint8).bincount().tolist()
     return {"low": low, "width": width, "counts": counts}
+
+
+def _bins(least: float, greatest: float) -> tuple[float, float]:
+    """Where the first starts, and their width. Both are round numbers, so that neither end is an element's value."""
+    width = greatest / _BINS - least / _BINS
+    if width < sys.float_info.min:
+        return float(f"{least:.3g}"), 0.0
+    step = 10.0 ** (math.floor(math.log10(width)) - 1)
+    return least - least % step, (math.floor(width / step) + 2) * step

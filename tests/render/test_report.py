@@ -169,7 +169,7 @@ def test_the_run_shown_is_the_one_with_the_fault(copy_of):
     (shown,) = parts(inspector.report(dump), "operators")
     first = shown["summaries"]["0"]
     assert (shown["run"], first["wrong"], first["worst"][0]["texts"][0]) == (2, 1, "[0, 3, 2, 5]")
-    assert first["maps"][0]["cells"][2][5] == 100
+    assert (first["maps"][0]["block"], first["maps"][0]["cells"][1][2]) == ([2, 2], 100)
     assert shown["sources"]["0"] == ["x", "stem.weight", "stem.bias"]
     assert [shown["run"] for shown in parts(inspector.report(dump, run=-2), "operators")] == [1, 2]
 

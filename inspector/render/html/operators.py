@@ -10,7 +10,7 @@ from inspector.ir.trace import Trace
 from inspector.numerics.names import COMPARED
 from inspector.render.closeup import worst_cells
 from inspector.render.errors import as_delegates, empty_outputs
-from inspector.render.html.tables import plotted, table_columns
+from inspector.render.html.tables import plotted, table_columns, without_lone_values
 
 
 def operators(errors: pd.DataFrame, trace: Trace, closeups: RunCloseups) -> dict[str, Any] | None:
@@ -57,6 +57,6 @@ def _table(errors: pd.DataFrame) -> pd.DataFrame:
     idle = [name for name in ("output", "iteration", "nonfinite") if not errors[name].fillna(0).any()]
     if errors["backend"].nunique() < 2:
         idle.append("backend")
-    table = errors[names].drop(columns=idle)
+    table = without_lone_values(errors[names]).drop(columns=idle)
     table.insert(1, "verdict", verdict)
     return table.rename(columns={"instruction": "instr", "iteration": "pass", "rel_l2": "accumulated"})

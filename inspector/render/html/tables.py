@@ -19,6 +19,12 @@ def table_columns(frame: pd.DataFrame) -> list[dict[str, Any]]:
     return columns
 
 
+def without_lone_values(errors: pd.DataFrame) -> pd.DataFrame:
+    """The largest error of a single number, beside its relative error, would tell that number."""
+    is_lone = [isinstance(shape, tuple) and math.prod(shape) == 1 for shape in errors["shape"]]
+    return errors.assign(max_abs=errors["max_abs"].mask(np.array(is_lone, bool)))
+
+
 def _ranks(values: "pd.Series[Any]", texts: list[str]) -> list[int | None] | None:
     """None for a column of words. Numbers that are text already, such as +1,200.5%, count as numbers."""
     if pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values):

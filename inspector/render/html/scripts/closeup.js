@@ -37,13 +37,14 @@ export function closeup(holder, run, choose) {
       chips(neighbours, side, row);
     });
     const summary = run.summaries[row];
-    if (summary) return pictures(holder, summary, text("shape"), run.faulty[row]);
-    const hint = `Pictures are kept of the gravest outputs only. To see this one: inspector show PATH ${text("instr")} --run ${run.run}`;
+    const command = `inspector show PATH ${text("instr")} --run ${run.run}`;
+    if (summary) return pictures(holder, summary, text("shape"), run.faulty[row], command);
+    const hint = `Pictures are kept of the gravest outputs only. To see this one: ${command}`;
     add(holder, "p", "quiet", ["sound", "faulty"].includes(text("verdict")) ? hint : "It could not be judged, so there are no pictures.");
   };
 }
 
-function pictures(holder, { count, differing, wrong, nonfinite, maps, errors, values, worst, broken, key }, shape, faulty) {
+function pictures(holder, { count, differing, wrong, nonfinite, maps, errors, values, worst, broken, key }, shape, faulty, command) {
   const tallies = [[count, `in all (${shape})`], [differing, "unlike the reference"], [wrong, "off by more than is allowed"]];
   if (nonfinite) tallies.push([nonfinite, "NaN or Inf on the device"]);
   const tally = tallies.map(([number, what]) => `${number.toLocaleString("en")} ${what}`).join(", ");
@@ -55,12 +56,15 @@ function pictures(holder, { count, differing, wrong, nonfinite, maps, errors, va
   if (values) jobs.push((chart) => histogram(chart, values, "Values", [colour("sky"), colour("ink")]));
   const charts = jobs.map(() => add(row, "div")); // all first, so that each knows its width
   if (maps.some((map) => map.cells.flat().includes(null))) add(holder, "p", "quiet", "A grey cell has NaN or Inf on one side only.");
-  for (const [title, columns] of [["The first with NaN or Inf", broken], ["The worst elements", differing && worst]]) {
-    if (!columns) continue;
+  const tables = [["The first with NaN or Inf", broken], ["The worst elements", worst]].filter(([, columns]) => columns?.[0].texts.length);
+  for (const [title, columns] of tables) {
     add(holder, "p", "title", title);
     plainTable(holder, columns);
   }
-  if (key && (differing || broken)) add(holder, "p", "quiet", key);
+  if (key && tables.length) add(holder, "p", "quiet", key);
+  if (!values || ((differing || nonfinite) && !tables.length)) {
+    add(holder, "p", "quiet", `This page leaves out what could give a tensor away. To see more: ${command}`);
+  }
   return Promise.all(jobs.map((job, index) => job(charts[index])));
 }
 
