@@ -9,6 +9,7 @@ import argparse
 import copy
 import json
 import random
+import sys
 import tempfile
 import time
 import warnings
@@ -19,10 +20,13 @@ import torch
 from architectures import model_and_input
 from cases import ROOT
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import inspector
 from inspector import targets
+
+sys.path.insert(0, str(ROOT / "tests" / "support"))
+
+from narrow_targets import in_bfloat16
 
 RESULTS = ROOT / "build" / "verdicts.jsonl"
 # For each target, the exponents between which a fault's size is drawn, and the error that the manual calls a finding.
@@ -62,37 +66,6 @@ class Surrounded(nn.Module):
         return output[..., : self.width][~self.hidden].double()
 
 
-class NarrowProducts(TorchDispatchMode):
-    """As an accelerator that takes float32, and rounds what goes into and out of its products to bfloat16."""
-
-    def __init__(self, truncates):
-        super().__init__()
-        self.truncates = truncates
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.__name__.partition(".")[0] not in ("mm", "addmm", "bmm", "convolution"):
-            return operator(*args, **kwargs or {})
-        return self.narrowed(operator(*map(self.narrowed, args), **kwargs or {}))
-
-    def narrowed(self, value):
-        if not (torch.is_tensor(value) and value.dtype == torch.float32):
-            return value
-        return (value.view(torch.int32) & -(2**16)).view(torch.float32) if self.truncates else value.bfloat16().float()
-
-
-def own_narrow(truncates):
-    def target(program):
-        module = program.module()
-
-        def run(*inputs):
-            with NarrowProducts(truncates):
-                return module(*inputs)
-
-        return run
-
-    return target
-
-
 @cache
 def target_for(name):
     runtime, _, arithmetic = name.partition(" ")
@@ -103,7 +76,9 @@ def target_for(name):
     if runtime == "eager":
         return targets.eager(dtype=getattr(torch, arithmetic))
     if runtime == "own":
-        return (lambda program: program.module()) if arithmetic == "float32" else own_narrow(arithmetic == "truncating")
+        return (
+            (lambda program: program.module()) if arithmetic == "float32" else in_bfloat16(arithmetic == "truncating")
+        )
     return targets.compiled() if runtime == "compiled" else targets.onnxruntime()
 
 

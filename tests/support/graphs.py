@@ -20,8 +20,14 @@ from inspector.replay.interpreter import AtenOracle, replay
 
 def node(name, op, module=None, **arguments):
     """Its one output goes by its name. An argument that is a string is another value of the graph."""
-    arguments = tuple((key, Ref(value) if isinstance(value, str) else value) for key, value in arguments.items())
+    arguments = tuple((key, _argument(value)) for key, value in arguments.items())
     return described(Node(name, op if op.count(".") == 2 else f"aten.{op}", arguments, (name,), origin=Origin(module)))
+
+
+def _argument(value):
+    if isinstance(value, list):
+        return list(map(_argument, value))
+    return Ref(value) if isinstance(value, str) else value
 
 
 def _body(scope, operands, nodes):

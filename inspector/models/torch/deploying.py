@@ -173,4 +173,5 @@ def _quantized(floating: ExportedModel, quantization: Quantization) -> ExportedM
     if len(model.graph.results) != len(floating.graph.results):
         raise InspectorError("the quantizer changed the model's outputs; quantize it yourself, and give the result")
     findings = floating.findings or quantizer_findings(floating, quantization.prepared, model)
-    return replace(model, findings=findings)
+    tensors = replace(model.tensors, float_outputs=floating.tensors.expected)
+    return replace(model, tensors=tensors, findings=findings)

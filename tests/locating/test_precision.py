@@ -1,0 +1,192 @@
+"""A target's precision is stated or measured. What rests on a guess, or on a bound that nothing exceeds, is no pass."""
+
+import pytest
+import torch
+from narrow_targets import in_bfloat16, summing_in_float16
+from torch import nn
+
+import inspector
+from inspector.targets import eager
+
+
+def perceptron(layers=4):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(one for _ in range(layers) for one in (nn.Linear(32, 32), nn.GELU())))
+    return model.eval(), torch.randn(32, 32)
+
+
+def plain(program):
+    return program.module()
+
+
+def named(backend, target):
+    def prepare(program):
+        module = target(program)
+
+        def run(*inputs):
+            return module(*inputs)
+
+        run.backend = backend
+        return run
+
+    return prepare
+
+
+def scaling(factor, target, key=None):
+    """With a `key`, it takes no other model."""
+
+    def prepare(program):
+        for name in [key] if key else [name for name in program.state_dict if name.endswith("weight")]:
+            program.state_dict[name].data.mul_(factor)
+        return target(program)
+
+    return prepare
+
+
+def modules(diagnosis):
+    return diagnosis.findings["module"].tolist()
+
+
+@pytest.mark.parametrize("target", [plain, named("OpenvinoBackend", plain)])
+def test_a_small_error_in_every_layer_is_not_taken_for_a_narrow_type(target):
+    diagnosis = inspector.locate(*perceptron(), on=scaling(1.0005, target))
+    assert modules(diagnosis) == ["0", "2", "4", "6"]
+    assert set(diagnosis.findings["cause"]) == {"wrong scale"}
+
+
+def test_a_target_that_takes_only_the_users_model_is_known_by_its_other_layers():
+    assert modules(inspector.locate(*perceptron(), on=scaling(1.0005, plain, "2.weight"))) == ["2"]
+
+
+def test_another_gelu_and_results_that_change_are_faults():
+    def tanh_gelu(program):
+        for node in program.graph.nodes:
+            if "gelu" in str(node.target):
+                node.kwargs = {"approximate": "tanh"}
+        program.graph_module.recompile()
+        return program.module()
+
+    def noisy(program):
+        return lambda *inputs: [y * (1 + 1e-3 * torch.randn_like(y)) for y in program.module()(*inputs)]
+
+    assert modules(inspector.locate(*perceptron(), on=tanh_gelu))[:2] == ["1", "3"]
+    assert inspector.locate(*perceptron(), on=noisy).verdict == "faulty"
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+def test_a_narrow_target_is_measured_and_its_saved_capture_remembers(tmp_path, truncates):
+    diagnosis = inspector.locate(*perceptron(), on=in_bfloat16(truncates), folder=tmp_path)
+    assert diagnosis.verdict == "healthy"
+    assert "A test program shows that the target computes in bfloat16" in diagnosis.notes[0]
+    assert inspector.load(max(tmp_path.iterdir())).diagnose().verdict == "healthy"
+    assert modules(inspector.locate(*perceptron(), on=scaling(1.05, in_bfloat16(truncates)))) == ["0", "2", "4", "6"]
+
+
+def test_a_backend_that_is_documented_to_round_may_be_measured_to_truncate():
+    assert (
+        inspector.locate(*perceptron(), on=named("OpenvinoBackend", in_bfloat16(truncates=True))).verdict == "healthy"
+    )
+
+
+def test_a_narrow_target_that_cannot_be_measured_is_inconclusive_until_its_precision_is_stated():
+    target = scaling(1, in_bfloat16(truncates=False), "2.weight")
+    diagnosis = inspector.locate(*perceptron(), on=target)
+    assert diagnosis.verdict == "inconclusive"
+    assert "precision=" in repr(diagnosis)
+    assert inspector.locate(*perceptron(), on=target, precision="bfloat16").verdict == "healthy"
+
+
+def test_a_capture_alone_measures_nothing(tmp_path):
+    dump = inspector.capture(*perceptron(), tmp_path, on=in_bfloat16(truncates=False), taps=True)
+    verdicts = [dump.diagnose(precision=name).verdict for name in (None, "bfloat16", "float32")]
+    assert verdicts == ["inconclusive", "healthy", "faulty"]
+
+
+def test_a_float16_target_is_allowed_narrow_sums_only_if_it_has_them():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(1024, 32, bias=False)).half(), torch.randn(8, 1024).half()
+
+    def with_noise(program):
+        for weight in program.state_dict.values():
+            if weight.shape == (32, 1024) and weight.abs().max() < 0.5:
+                weight.data.mul_(1 + 5e-3 * torch.randn(32, 1024))
+        return program.module()
+
+    targets = [named("XnnpackBackend", one) for one in (summing_in_float16, with_noise)]
+    assert [inspector.locate(model, x, on=target).verdict for target in targets] == ["healthy", "faulty"]
+
+
+def test_a_gross_fault_and_a_sound_target_cost_no_test_program():
+    programs = []
+
+    def counting(program):
+        programs.append(program)
+        return program.module()
+
+    inspector.locate(*perceptron(), on=counting)
+    assert len(programs) == 1
+    inspector.locate(*perceptron(), on=scaling(1.2, counting))
+    assert len(programs) == 3
+
+
+def test_a_float32_output_that_is_within_a_deep_bound_is_still_tapped():
+    model, x = perceptron(layers=30)
+    assert modules(inspector.locate(model, x, on=scaling(1 + 1e-5, eager(), "58.bias"))) == ["58"]
+
+
+class Sine(nn.Module):
+    def forward(self, x):
+        return (30 * x).sin()
+
+
+def test_taps_settle_what_a_chaotic_model_leaves_open(tmp_path):
+    class InFloat64(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if "sin" in str(function):
+                return function(args[0].double()).float().nextafter(torch.tensor(2.0))
+            return function(*args, **kwargs or {})
+
+    def target(program):
+        module = program.module()
+
+        def run(x):
+            with InFloat64():
+                return module(x)
+
+        return run
+
+    torch.manual_seed(0)
+    model, x, target = nn.Sequential(*(Sine() for _ in range(8))), torch.randn(256), named("XnnpackBackend", target)
+    untapped = inspector.capture(model, x, tmp_path, on=target).diagnose()
+    assert untapped.verdict == "inconclusive"
+    assert "inspector.locate(model, inputs, on=inspector.targets.executorch(" in " ".join(repr(untapped).split())
+    assert inspector.locate(model, x, on=target).verdict == "healthy"
+
+
+def test_an_overflow_that_the_models_own_clamp_hides_is_found():
+    class Guarded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Linear(16, 16)
+            self.up.weight.data *= 1000
+
+        def forward(self, x):
+            most = torch.finfo(x.dtype).max - 1000
+            return self.up(x).clamp(-most, most)
+
+    torch.manual_seed(0)
+    model, x = Guarded().half(), torch.randn(8, 16).half()
+    assert inspector.locate(model, x, on=eager()).verdict == "healthy"
+    assert inspector.locate(model, x * 200, on=eager()).findings[["module", "cause"]].values.tolist() == [
+        ["up", "overflow"]
+    ]
+
+
+def test_an_underflow_in_a_small_head_is_found_beside_a_large_one():
+    class Heads(nn.Module):
+        def forward(self, x):
+            return torch.cat([x * 2000, x * 1e-9 * 1e4 * 1e4 * 10], -1)
+
+    torch.manual_seed(0)
+    diagnosis = inspector.locate(Heads(), torch.randn(16, 8), on=eager(dtype=torch.float16))
+    assert diagnosis.findings["cause"].tolist() == ["underflow"]
