@@ -13,7 +13,7 @@ from inspector.accuracy.judging.simulator import simulate
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import MOST_LAYERS
 from inspector.ir.op_info import Indices
-from inspector.numerics.magnitudes import errors_of, finite_norm, norm
+from inspector.numerics.magnitudes import errors_of, finite_norm, norm, typical
 from inspector.numerics.metrics import measure
 from inspector.numerics.regions import regions, scaled_error
 
@@ -129,18 +129,20 @@ class _Trial:
         return limits
 
     def _within_reason(self, verdict: Verdict) -> Verdict:
-        """Many layers can amplify their rounding until anything passes. Then the bounds are shrunk to `SPOILT`.
+        """Many layers can amplify their rounding until anything passes. Then the bounds are cut to `SPOILT`.
 
         A few layers get there only if their result cancels to nearly nothing, and no tap could tell more of those.
         """
         layers = [node for node in self._subgraph.ran if not (node.info.is_exact or node.info.quantizer_role)]
         if len(layers) <= MOST_LAYERS or not self._metrics.max_abs:
             return verdict
-        is_spoilt = scaled_error(self._actual, self._expected) > SPOILT
+        if scaled_error(self._actual, self._expected) > SPOILT:
+            return replace(verdict, is_too_wide=True)
         if verdict.allowed <= SPOILT:
-            return replace(verdict, is_too_wide=is_spoilt)
-        shrunk = self._decided(SPOILT, lambda: verdict.limit() * (SPOILT / verdict.allowed))
-        return replace(verdict, is_too_wide=True) if is_spoilt or shrunk.faulty else shrunk
+            return verdict
+        widest = self._bounds.values.abs().clamp(min=typical(self._bounds.values)) * (REACH * SPOILT)
+        cut = self._decided(SPOILT, lambda: verdict.limit().minimum(widest))
+        return replace(verdict, is_too_wide=True) if cut.faulty else cut
 
 
 def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> Verdict:
