@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -41,6 +42,7 @@ class Run:
     times_modules: bool  # its instructions are a model's modules, as `capture` writes them
     graph: Graph | None
     backends: Mapping[Node, str] = field(default_factory=dict)  # of the nodes that an instruction ran
+    start: float = math.nan  # from any origin
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -63,6 +63,7 @@ class Returned:
     values: Values  # of the graph, besides its results
     nanoseconds: int
     unchecked: tuple[str, ...] = ()
+    end: int = field(default_factory=time.perf_counter_ns)  # it is made as the run ends
 
 
 def capture_with_taps(model: Model, target: Target, taps: Collection[str], pace: Pace) -> Capture:
@@ -147,7 +148,8 @@ def captured_run(graph: Graph, returned: Returned) -> CapturedRun:
     found = {name: _stored(value) for name, value in returned.values.items()}
     found |= reversed(list(zip(references(list(graph.results)), outputs, strict=True)))  # of two copies, the first
     values = {name: found[name] for node in graph.nodes for name in node.outputs if name in found}
-    return CapturedRun(graph, values, outputs, returned.nanoseconds, unchecked=returned.unchecked)
+    start = max(returned.end - returned.nanoseconds, 0)
+    return CapturedRun(graph, values, outputs, returned.nanoseconds, unchecked=returned.unchecked, start=start)
 
 
 def on_host(value: Any) -> torch.Tensor:

@@ -22,6 +22,7 @@ class CapturedRun:
     findings: tuple[Finding, ...] = ()
     unchecked: tuple[str, ...] = ()
     bounds: dict[str, float] = field(default_factory=dict)
+    start: int = 0  # in nanoseconds, from any origin
 
 
 @dataclass(frozen=True)

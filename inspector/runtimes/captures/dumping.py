@@ -19,7 +19,7 @@ def write_dump(capture: Capture, buffer: BinaryIO) -> bytes:
             refs = {key: _stored(writer, tensor) for key, tensor in tensors.items()}
             for instruction, tensor in enumerate(run.values.values()):
                 writer.value(instruction, refs[id(tensor)])
-            writer.span(None, EXECUTE, 0, run.nanoseconds)
+            writer.span(None, EXECUTE, run.start, run.start + run.nanoseconds)
             for tensor in run.outputs:
                 writer.value(None, refs[id(tensor)])
         writer.end_run()

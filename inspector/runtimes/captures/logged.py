@@ -17,6 +17,7 @@ class LoggedRun:
     outputs: list[StoredTensor]
     nanoseconds: int
     complete: bool
+    start: int
 
 
 def logged_runs(events: Events, buffer: Source | None, check: Callable[[], None] = lambda: None) -> list[LoggedRun]:
@@ -37,5 +38,6 @@ def logged_runs(events: Events, buffer: Source | None, check: Callable[[], None]
     for run in find_runs(events):
         values = [stored(value) for step in run_steps(events, run) for value in step.values]
         outputs = [stored(value) for value in run_outputs(events, run)]
-        runs.append(LoggedRun(values, outputs, 0 if math.isnan(run.ticks) else int(run.ticks), run.complete))
+        ticks, start = (0 if math.isnan(time) else int(time) for time in (run.ticks, run.start_tick))
+        runs.append(LoggedRun(values, outputs, ticks, run.complete, start))
     return runs

@@ -56,7 +56,9 @@ def _capture(manifest: Json, logged: list[LoggedRun], members: ZipMembers) -> Ca
         failure = _finding(stored["failure"]) if stored["failure"] else None
         findings, unchecked = tuple(map(_finding, stored["findings"])), tuple(map(str, stored["unchecked"]))
         bounds = {name: float(bound) for name, bound in stored["bounds"].items()}
-        runs.append(CapturedRun(graph, values, run.outputs, run.nanoseconds, failure, findings, unchecked, bounds))
+        runs.append(
+            CapturedRun(graph, values, run.outputs, run.nanoseconds, failure, findings, unchecked, bounds, run.start)
+        )
     key, sibling = manifest["weights"]
     return Capture(
         str(manifest["backend"]),

@@ -82,6 +82,7 @@ class CaptureRecording(Recording):
                 times_modules=False,
                 graph=run.graph,
                 backends=backends[run.graph],
+                start=math.nan if run.failure else run.start,
             )
             for number, run in enumerate(self._capture.runs)
         ]

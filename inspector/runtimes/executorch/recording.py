@@ -132,6 +132,7 @@ class ETDumpRecording(Recording):
                 times_modules=bool(is_module[run.spans].any()),
                 graph=match.pairing.graph if match.pairing else None,
                 backends=backends[match],
+                start=run.start_tick,
             )
             for run, match in zip(rows, matches, strict=True)
         ]

@@ -27,6 +27,7 @@ class RunRows:
     complete: bool
     ticks: float
     after_load: bool
+    start_tick: float
 
 
 @dataclass
@@ -75,6 +76,7 @@ def find_runs(events: Events) -> list[RunRows]:
                 complete=len(frames) > 0,
                 ticks=float(ticks),
                 after_load=loads_so_far > loads_seen,
+                start_tick=float(spans.start[frames[0]]) if len(frames) else np.nan,
             )
         )
         loads_seen = loads_so_far
