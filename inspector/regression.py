@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.diffing.changes import Changes, Limits
+from inspector.diffing.changes import Changes
+from inspector.diffing.limits import Limits, Share
 from inspector.dump import Dump, session_of
 from inspector.exceptions import public
 from inspector.io.source import Location
@@ -21,14 +22,16 @@ def diff(
     baseline: Dump | Location,
     candidate: Dump | Location,
     *,
-    max_slowdown: float | None = None,
-    max_error: float | None = None,
+    max_slowdown: Share | None = None,
+    max_error: Share | None = None,
     max_fallbacks: int | None = None,
     warmup: int = 0,
-    max_memory_growth: float | None = None,
+    max_memory_growth: Share | None = None,
     float_model: "FloatSource" = None,
 ) -> "Diff":
     """Lines up two dumps, or what `load` makes of two paths, by graph node or by module.
+
+    Write a share as 0.05 or "5%". A bare 5 is refused.
 
     Args:
         max_slowdown: a run is a regression if it is surely slower by more than this share; 0.1 by default.
@@ -39,7 +42,7 @@ def diff(
         max_memory_growth: the share by which a method's weights or its arena may grow; any by default.
         float_model: as for `Dump.errors`, where the records lack the float weights.
     """
-    limits = Limits(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
+    limits = Limits.stated(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
     old = session_of(baseline)
     return Diff(session_of(candidate).changes_from(old, limits, float_model))
 
@@ -63,7 +66,7 @@ class Diff:
 
     @property
     def latency(self) -> pd.DataFrame:
-        """Each method's run time on both sides, and its change with a 99% confidence interval."""
+        """The run time of each method, phase and size of inputs, and its change with a 99% confidence interval."""
         return self._changes.latency
 
     @property

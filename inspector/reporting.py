@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from inspector.diffing.changes import Limits
+from inspector.diffing.limits import Limits, Share
 from inspector.dump import Dump, session_of
 from inspector.exceptions import InspectorError, heard_warnings, option, public
 from inspector.io.source import Location
@@ -53,10 +53,10 @@ def report(
     allowed: Allowed = None,
     precision: Precision = None,
     warmup: int = 0,
-    max_slowdown: float | None = None,
-    max_error: float | None = None,
+    max_slowdown: Share | None = None,
+    max_error: Share | None = None,
     max_fallbacks: int | None = None,
-    max_memory_growth: float | None = None,
+    max_memory_growth: Share | None = None,
 ) -> Report:
     """The verdict, errors, times, tokens, memory and quantization of a dump, and its diff from `baseline`.
 
@@ -71,7 +71,7 @@ def report(
     recording, parts, unchecked = session.recording, dict[str, Any](), list[str]()
     with heard_warnings() as warnings:
         if earlier is not None:
-            limits = Limits(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
+            limits = Limits.stated(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
             changes = session.changes_from(earlier, limits, float_model)
             parts |= {"diff": diff_card(changes), "baseline": _title(earlier.recording)}
             unmade = (check for check in diff_checks(changes) if check.result in ("skipped", "inconclusive"))

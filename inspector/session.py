@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.diffing.changes import Changes, Limits, find_changes
+from inspector.diffing.changes import Changes, find_changes
+from inspector.diffing.limits import Limits
 from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, warn, worded
 from inspector.io.writing import write_new

@@ -1,6 +1,6 @@
 """Show what changed from one dump to another: operators, delegation, time, values and memory.
 
-Exits 1 on a regression.
+Exits 1 on a regression, and 2 if it is inconclusive.
 """
 
 import sys
@@ -26,12 +26,13 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.diffing.changes import PASSED, REGRESSED, Limits
+    from inspector.diffing.changes import PASSED, REGRESSED
+    from inspector.diffing.limits import Limits
     from inspector.render.diff import diff_checks, diff_text
 
     limits = options.limits(arguments)
     old, new = (session_of(dump) for dump in (options.open_baseline(arguments), options.open_dump(arguments)))
-    found = new.changes_from(old, Limits(**limits), arguments.float_model)
+    found = new.changes_from(old, Limits.stated(**limits), arguments.float_model)
     report = diff_text(found, arguments.top)
     if arguments.format == "table":
         print(report)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inspector.cli.settings import read_settings
-from inspector.cli.values import count, hertz, methods, named, numbers, share
+from inspector.cli.values import count, hertz, limit, methods, named, numbers, share
 from inspector.dump import Dump, load, session_of
 from inspector.ir.names import Name, on_command_line
 from inspector.ir.units import UNITS
@@ -92,10 +92,10 @@ def add_policy(parser: ArgumentParser) -> None:
 
 def add_limits(parser: ArgumentParser, config: bool = True) -> None:
     group = parser.add_argument_group("what is a regression")
-    group.add_argument("--max-slowdown", metavar="SHARE", type=share, help="such as 0.05 or 5%% (default: 10%%)")
-    group.add_argument("--max-error", metavar="ERROR", type=share, help="relative L2 (default: by element type)")
+    group.add_argument("--max-slowdown", metavar="SHARE", type=limit, help="such as 0.05 or 5%% (default: 10%%)")
+    group.add_argument("--max-error", metavar="ERROR", type=limit, help="relative L2 (default: by element type)")
     group.add_argument("--max-fallbacks", metavar="N", type=count, help="operators that may leave a delegate")
-    group.add_argument("--max-memory-growth", metavar="SHARE", type=share, help="of the weights, or of the arena")
+    group.add_argument("--max-memory-growth", metavar="SHARE", type=limit, help="of the weights, or of the arena")
     group.add_argument("--warmup", metavar="N", type=count, help="leave out each method's first runs")
     if config:
         _add_config(parser)

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inspector.cli.values import count, share
+from inspector.cli.values import count, limit, share
 from inspector.exceptions import InspectorError
 
 _READERS: dict[str, Callable[[str], Any]] = {
     "allowed": share,
     "precision": str,
-    "max-slowdown": share,
-    "max-error": share,
+    "max-slowdown": limit,
+    "max-error": limit,
     "max-fallbacks": count,
-    "max-memory-growth": share,
+    "max-memory-growth": limit,
     "warmup": count,
 }
 _BY_NAME = ("allowed", "precision")  # these may be tables

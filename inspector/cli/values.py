@@ -5,6 +5,7 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
+from inspector.diffing.limits import read_share
 from inspector.exceptions import warn
 
 _HERTZ = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
@@ -32,6 +33,15 @@ def share(text: str) -> float:
     if not percent and 1 <= value < math.inf:
         warn(f"a limit of {value:g} allows {value:,.0%}; write {value:g}% or {value:.0%} to say which you mean")
     return value / 100 if percent else value
+
+
+def limit(text: str) -> str:
+    """A share that `diff` allows. It is checked here and stays text, since 5.0 would not say that it was 500%."""
+    try:
+        read_share(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+    return text
 
 
 def hertz(text: str) -> float:

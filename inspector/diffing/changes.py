@@ -8,9 +8,13 @@ import pandas as pd
 
 from inspector.diffing import latency
 from inspector.diffing.aligning import ADDED, BOTH, REMOVED, Match, align
+from inspector.diffing.drift import FASTER, SLOWER, UNCLEAR, UNSURE
+from inspector.diffing.finishing import Finishing, finishing
 from inspector.diffing.latency import TOO_FEW
+from inspector.diffing.limits import Limits
 from inspector.diffing.parts import Build, Level, MethodRuns, methods_of, shared_level
-from inspector.diffing.tolerances import FURTHER
+from inspector.diffing.tolerances import FURTHER, NO_TENSOR, OTHER_INPUTS
+from inspector.diffing.workloads import workloads
 from inspector.exceptions import InspectorError
 from inspector.ir.memory import ARENA, WEIGHTS
 from inspector.ir.recording import Recording
@@ -19,43 +23,22 @@ from inspector.numerics.names import METRIC_TYPES, METRICS
 from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, profile
 
-MAX_SLOWDOWN = 0.1
 PASSED, REGRESSED, INCONCLUSIVE = "passed", "regressed", "inconclusive"
 
 Result = Literal["passed", "failed", "inconclusive", "skipped"]
-_MEASURED = ("shape", "dtype", "status", *METRICS, "allowed", "differs")
+_MEASURED = ("shape", "dtype", "status", *METRICS, "allowed", "differs", "region", "region_rel_l2", "region_allowed")
 _PART = ("node", "op", "module", "source")
 _COLUMNS = {
     "operators": ("method", *_PART, "presence", "baseline_backend", "candidate_backend", "moved", *latency.COLUMNS),
-    "latency": ("method", "baseline_runs", "candidate_runs", *latency.COLUMNS),
+    "latency": ("method", "baseline_runs", "candidate_runs", *latency.COLUMNS, "best_change", "drift"),
     "modules": ("method", "module", *latency.COLUMNS),
     "errors": ("method", "run", *_PART, "iteration", "output", *_MEASURED),
     "outputs": ("method", "run", "output", *_MEASURED),
-    "accuracy": ("method", "baseline", "candidate", "status", "decides"),
+    "accuracy": ("method", "baseline", "candidate", "status", "decides", "region"),
     "memory": ("method", "kind", "baseline", "candidate", "change"),
 }
 _TYPES = {**METRIC_TYPES, "output": "Int64", "allowed": "float64", "differs": "boolean", "moved": "bool"}
-_TYPES |= {"decides": "bool"}
-
-
-@dataclass(frozen=True)
-class Limits:
-    """None leaves the default, and lets a check that cannot be made be skipped."""
-
-    max_slowdown: float | None = None
-    max_error: float | None = None
-    max_fallbacks: int | None = None
-    warmup: int = 0
-    max_memory_growth: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0):
-                raise InspectorError(f"{name} is {value!r}; give a number from 0 up")
-
-    @property
-    def slowdown(self) -> float:
-        return MAX_SLOWDOWN if self.max_slowdown is None else self.max_slowdown
+_TYPES |= {"decides": "bool", "region": "object", "region_rel_l2": "float64", "region_allowed": "float64"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +54,10 @@ class Changes:
     memory: pd.DataFrame
     notes: list[str]
     layers: list[str]
+    finishing: list[Finishing]
+    lacks_buffer: bool  # both logged tensors, and one cannot read them
+    lacks_graph: bool  # some runs are not lined up by node
+    expects_graph: bool  # both came with a record
 
     @property
     def first_difference(self) -> "pd.Series[Any] | None":
@@ -82,22 +69,43 @@ class Changes:
         """The operators that have left a delegate for the CPU."""
         return self.operators[self.operators["moved"] & (self.operators["candidate_backend"] == CPU)]
 
-    # A check that cannot be made is skipped, unless the user set its limit.
+    # A check that cannot be made is skipped only if the dumps were not made for it, and the user set no limit for it.
+
+    @property
+    def runs_result(self) -> Result:
+        if any(method.is_worse for method in self.finishing):
+            return "failed"
+        never_ran = any(method.shared_crashes and not method.baseline for method in self.finishing)
+        return "inconclusive" if never_ran else "passed"
 
     @property
     def time_results(self) -> list[Result]:
         """One for each row of `latency`."""
-        results: dict[str, Result] = {latency.SLOWER: "failed", latency.FASTER: "passed", latency.UNCLEAR: "passed"}
-        return [results.get(status, self._unmade(self.limits.max_slowdown)) for status in self.latency["status"]]
+        results: dict[str, Result] = {
+            SLOWER: "failed",
+            FASTER: "passed",
+            UNCLEAR: "passed",
+            TOO_FEW: self._unmade(self.limits.max_slowdown),
+        }
+        return [results.get(status, "inconclusive") for status in self.latency["status"]]
+
+    @property
+    def uncompared_outputs(self) -> pd.DataFrame:
+        """Those that should have been comparable."""
+        return self.outputs[self.outputs["status"].isin([OTHER_INPUTS, NO_TENSOR])]
 
     @property
     def values_result(self) -> Result:
         rows = pd.concat([table[["method", "differs"]] for table in (self.outputs, self.errors)])
-        if rows["differs"].isna().all():
-            return self._unmade(self.limits.max_error)
         deciding = self.accuracy[self.accuracy["decides"]]
         is_further = (deciding["status"] == FURTHER).any()
-        return "failed" if is_further or rows["differs"][~rows["method"].isin(deciding["method"])].any() else "passed"
+        if is_further or rows["differs"][~rows["method"].isin(deciding["method"])].any():
+            return "failed"
+        if self.lacks_buffer or len(self.uncompared_outputs):
+            return "inconclusive"
+        if rows["differs"].isna().all():
+            return "inconclusive" if len(rows) else self._unmade(self.limits.max_error)
+        return "passed"
 
     @property
     def gated_memory(self) -> pd.DataFrame:
@@ -108,30 +116,28 @@ class Changes:
         limit, changes = self.limits.max_memory_growth, self.gated_memory["change"]
         if limit is None:
             return "passed"
-        return (
-            "failed"
-            if (changes > limit).any()
-            else "inconclusive"
-            if changes.empty or changes.isna().any()
-            else "passed"
-        )
+        if (changes > limit).any():
+            return "failed"
+        return "inconclusive" if changes.empty or changes.isna().any() else "passed"
 
     @property
     def operators_result(self) -> Result:
-        if self.limits.max_fallbacks is None:
-            return "passed"
-        if self.level != "node":
-            return "inconclusive"
-        return "failed" if len(self.fallbacks) > self.limits.max_fallbacks else "passed"
+        most = self.limits.max_fallbacks
+        if most is not None and self.level == "node" and len(self.fallbacks) > most:
+            return "failed"
+        needs_graph = most is not None or self.expects_graph
+        return "inconclusive" if needs_graph and self.lacks_graph else "passed"
 
     @property
     def verdict(self) -> str:
-        results = {*self.time_results, self.values_result, self.operators_result, self.memory_result}
-        return REGRESSED if "failed" in results else INCONCLUSIVE if "inconclusive" in results else PASSED
+        results = {self.runs_result, *self.time_results, self.values_result, self.operators_result, self.memory_result}
+        if "failed" in results:
+            return REGRESSED
+        return INCONCLUSIVE if "inconclusive" in results else PASSED
 
     def _unmade(self, limit: float | None) -> Result:
         """A diff that could check nothing at all must not pass."""
-        times_checked = self.latency["status"].isin(latency.JUDGED).any()
+        times_checked = self.latency["low"].notna().any()
         values_checked = self.outputs["differs"].notna().any() or self.errors["differs"].notna().any()
         any_limit = replace(self.limits, warmup=0) != Limits()
         return "skipped" if limit is None and (times_checked or values_checked or any_limit) else "inconclusive"
@@ -144,16 +150,26 @@ class _ChangeTables:
     frames: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
     notes: dict[str, None] = field(default_factory=dict)
     layers: list[str] | None = None
+    finishing: list[Finishing] = field(default_factory=list)
+    lacks_buffer: bool = False
+    lacks_graph: bool = False
+    expects_graph: bool = False
 
     def add(self, old: MethodRuns, new: MethodRuns) -> None:
         self.level = level = shared_level(old, new)
         pairs = align(old.parts(level), new.parts(level), level)
-        times_of = latency.TimeComparison((old, new), self.limits.warmup, self.limits.slowdown)
+        self.lacks_graph |= level != "node"
+        self.finishing.append(finishing(new.name or old.name, old.runs, new.runs))
+        timed = [
+            latency.TimeComparison((old, new), workload, self.limits.warmup, self.limits.slowdown)
+            for workload in workloads((old, new))
+        ]
+        times_of = max(timed, key=_interest)  # an operator has one row, so it has the times of one workload
         sides = [pair.old for pair in pairs], [pair.new for pair in pairs]
         times = times_of.parts(level, [[part.name if part else None for part in side] for side in sides])
         found = {
             "operators": pd.concat([pd.DataFrame(map(_operator, pairs)), times], axis=1),
-            "latency": times_of.whole().assign(baseline_runs=times_of.counts[0], candidate_runs=times_of.counts[1]),
+            "latency": pd.DataFrame([one.whole for one in timed]),
             "modules": times_of.modules().rename_axis("module").reset_index(),
             **self._values((old, new), level, pairs),
         }
@@ -167,12 +183,25 @@ class _ChangeTables:
             .astype({column: kind for column, kind in _TYPES.items() if column in columns})
             for name, columns in _COLUMNS.items()
         }
-        return Changes(self.limits, self.level, notes=list(self.notes), layers=self.layers or [], **frames)
+        return Changes(
+            self.limits,
+            self.level,
+            notes=list(self.notes),
+            layers=self.layers or [],
+            finishing=self.finishing,
+            lacks_buffer=self.lacks_buffer,
+            lacks_graph=self.lacks_graph,
+            expects_graph=self.expects_graph,
+            **frames,
+        )
 
     def _values(
         self, sides: tuple[MethodRuns, MethodRuns], level: Level, pairs: list[Match]
     ) -> dict[str, pd.DataFrame]:
-        if not all(side.recording.has_tensors and any(run.has_values for run in side.recording.runs) for side in sides):
+        if not all(any(run.has_values for run in side.runs) for side in sides):
+            return {}
+        if not all(side.recording.has_tensors for side in sides):
+            self.lacks_buffer = True
             return {}
         from inspector.diffing.values import ValueComparison
 
@@ -213,20 +242,34 @@ def find_changes(old_build: Build, new_build: Build, limits: Limits) -> Changes:
     twins = [(old[name], new[name]) for name in new if name in old]
     if len(old) == len(new) == 1:
         twins = [(*old.values(), *new.values())]  # type: ignore[list-item]
-    if not twins:
+    if not twins and new and not candidate.has_failure:
         raise InspectorError(
             f"{candidate.name}: ran no method that {baseline.name} ran; give two dumps of one model, "
             "each with its record"
         )
-    tables = _ChangeTables(limits)
-    for side, methods, recording in (("baseline", old, baseline), ("candidate", new, candidate)):
-        lone = [name for name, method in methods.items() if not any(method in pair for pair in twins)]
-        tables.notes |= {f"Only the {side} ran {name}.": None for name in lone}
-        tables.notes |= {f"{recording.salvage}.": None} if recording.salvage else {}
+    if not old:
+        raise InspectorError(f"{baseline.name}: has no run; give a baseline that ran")
+    tables = _ChangeTables(limits, expects_graph=baseline.expects_graph and candidate.expects_graph)
+    paired = {method for pair in twins for method in pair}
+    for name, method in old.items():
+        if method not in paired:
+            tables.finishing.append(finishing(name, method.runs, []))
+    for name, method in new.items():
+        if method not in paired:
+            tables.finishing.append(finishing(name, [], method.runs))
+            tables.notes[f"Only the candidate ran {name or 'one method'}."] = None
+    tables.notes |= {f"{side.salvage}.": None for side in (baseline, candidate) if side.salvage}
     for pair in twins:
         tables.add(*pair)
     tables.add_memory(baseline, candidate)
     return tables.changes()
+
+
+def _interest(timed: latency.TimeComparison) -> tuple[bool, bool, bool, float]:
+    """A workload that is slower comes first, and then the one that takes most of the time."""
+    row = timed.whole
+    total = np.nan_to_num(row["candidate"] * row["candidate_runs"])
+    return row["status"] == SLOWER, row["status"] == UNSURE, pd.notna(row["low"]), total
 
 
 def _operator(pair: Match) -> dict[str, Any]:
@@ -252,7 +295,7 @@ def _changes_in_totals(baseline: pd.DataFrame, candidate: pd.DataFrame, limits: 
         }
     )
     totals = {"baseline": [old["self_time"].sum(skipna=False)], "candidate": [new["self_time"].sum(skipna=False)]}
-    tables = _ChangeTables(limits, "operator type")
+    tables = _ChangeTables(limits, "operator type", lacks_graph=True)
     tables.notes["The times are totals over all that was profiled, and for an operator the mean of a call."] = None
     for name, frame in (("operators", operators), ("latency", pd.DataFrame(totals))):
         change = frame["candidate"] / frame["baseline"] - 1

@@ -1,60 +1,81 @@
 """The change in the time of a method's runs, of its modules and of its operators."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
-from itertools import combinations
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from inspector.diffing.drift import (
+    BURST_DRIFT,
+    FASTER,
+    MANY_PARTS,
+    NOT_TIMED,
+    SLOWER,
+    UNCLEAR,
+    UNSURE,
+    Series,
+    judged_change,
+    speedup,
+)
+from inspector.diffing.intervals import FEWEST_RUNS, Times, relative_change
+from inspector.diffing.pacing import only_one_paused, seconds_covered
 from inspector.diffing.parts import Level, MethodRuns
+from inspector.diffing.workloads import Shapes, Workload
+from inspector.ir.recording import Run
 
-SLOWER, FASTER, UNCLEAR, TOO_FEW = "slower", "faster", "no clear change", "too few runs"
-JUDGED = (SLOWER, FASTER, UNCLEAR)
-COLUMNS = ("unit", "baseline", "candidate", "change", "low", "high", "status")
+TOO_FEW, TOO_FEW_WARM = "too few runs", "too few runs after the warm-up"
+COLUMNS = ("phase", "inputs", "unit", "baseline", "candidate", "change", "low", "high", "status")
 
-Times = NDArray[np.float64]  # a row for each thing timed, and a column for each run
-
-CONFIDENCE = 0.99
-FEWEST_RUNS = 5  # with fewer on each side, even times that never overlap come by chance once in a hundred
-# Runs close in time are slow or fast together, so stretches of runs count as one sample.
-_MOST_STRETCHES = 8
-# A short capture can fall wholly within a slow spell of its device, which no interval shows.
-ENOUGH_RUNS, _GROSS = 10, 0.5
 _LEAST_SHARE = 0.02  # of the run, by which a part must change it
-_MANY_PARTS = 5  # for their median change to be the device's, and not one part's
+_GROSS = 0.5  # by which a part must differ from the other parts, unless the whole run changed as it did
 
 
-def statuses(low: Times, high: Times, runs: int, allowed: float) -> NDArray[np.str_]:
-    """From the ends of each change's interval. With few runs, only a gross change counts."""
-    needed = allowed if runs >= ENOUGH_RUNS else max(allowed, _GROSS)
+def series(side: MethodRuns, runs: list[Run], divisors: Times) -> Series:
+    """The times of some of a method's runs, each divided by its number of ticks in `divisors`."""
+    parts = np.empty((0, len(runs)))
+    if side.timings:
+        samples, numbers = side.timings.samples, [run.number for run in runs]
+        is_counted = side.timings.items["counted"].to_numpy()[samples["item"]]
+        samples = samples[is_counted & samples["run"].isin(numbers)]
+        if samples["own"].notna().all():
+            table = samples.set_index(["item", "run"])["own"].unstack(fill_value=0)
+            parts = table.reindex(columns=numbers, fill_value=0).to_numpy(np.float64)
+    durations = np.array([[run.ticks for run in runs]])
+    return Series(durations / divisors, parts / divisors, seconds_covered(runs, side.recording.clock))
 
-    def is_faster(bound: float) -> NDArray[np.bool_]:
-        """By as much as would be a slowdown of `bound`, seen from the other side."""
-        return high < 1 / (1 + bound) - 1
 
-    conditions = {
-        "not timed": np.isnan(low),
-        SLOWER: low > needed,
-        FASTER: is_faster(needed),
-        TOO_FEW: (low > allowed) | is_faster(allowed),
-    }
-    return np.select(list(conditions.values()), list(conditions), UNCLEAR)
+def _directions(low: Times, high: Times, bound: float) -> NDArray[np.str_]:
+    return np.select([np.isnan(low), low > bound, high < speedup(bound)], [NOT_TIMED, SLOWER, FASTER], UNCLEAR)
 
 
 class TimeComparison:
-    def __init__(self, sides: tuple[MethodRuns, MethodRuns], warmup: int, max_slowdown: float) -> None:
-        self._sides, self._max_slowdown = sides, max_slowdown
-        self._runs = [[run for run in side.runs[warmup:] if run.complete] for side in sides]
+    """Of one workload."""
+
+    def __init__(
+        self, sides: tuple[MethodRuns, MethodRuns], workload: Workload, warmup: int, max_slowdown: float
+    ) -> None:
+        self._sides, self._workload, self._max_slowdown = sides, workload, max_slowdown
+        warm = [{run.number for run in side.runs[warmup:]} for side in sides]
+        self._runs = [[run for run in workload.runs[side] if run.number in warm[side]] for side in (0, 1)]
         clocks = [side.recording.clock for side in sides]
         self._unit = next((unit for unit in ("ms", "cycles") if all(clock.ticks_per(unit) for clock in clocks)), None)
         self._ticks = [clock.ticks_per(self._unit or "ms") or np.nan for clock in clocks]
-        self.counts = [len(runs) for runs in self._runs]
+        self._counts = [len(runs) for runs in self._runs]
+        self._durations = [np.array([[run.ticks for run in runs]]) for runs in self._runs]
 
-    def whole(self) -> pd.DataFrame:
-        return self._table(*(np.array([[run.ticks for run in runs]]) for runs in self._runs))
+    @cached_property
+    def whole(self) -> dict[Any, Any]:
+        """A row of `COLUMNS`, with the counts of runs and what its status rests on."""
+        (row,) = self._table(*self._durations).to_dict("records")
+        row |= {"baseline_runs": self._counts[0], "candidate_runs": self._counts[1]}
+        if self._obstacle:
+            return row | {"status": UNSURE if self._few_runs_look_slower() else self._obstacle}
+        old, new = (series(self._sides[i], self._runs[i], self._ticks[i] * self._sizes[i]) for i in (0, 1))
+        return row | judged_change(old, new, self._max_slowdown)
 
     def modules(self) -> pd.DataFrame:
         """Self times, indexed by module."""
@@ -70,17 +91,18 @@ class TimeComparison:
     def _of_parts(self, baseline: Times, candidate: Times) -> pd.DataFrame:
         """One process finds its memory and caches laid out otherwise than the next. So a part can be steadily faster in
         one, which its interval cannot show, and more is asked of a part than of the whole run."""
-        table, (whole,) = self._table(baseline, candidate), self.whole().to_dict("records")
-        has_changed = table["status"] == whole["status"]
+        table, whole = self._table(baseline, candidate), self.whole
+        if self._obstacle:
+            return table.assign(status=self._obstacle)
+        low, high = table["low"].to_numpy(), table["high"].to_numpy()
+        status = _directions(low, high, self._max_slowdown)
         # Unless the whole run changed in the same direction, what all parts share is the device's drift.
-        drift = 1 + table["change"].median() if table["change"].count() >= _MANY_PARTS else 1
-        low, high = ((1 + table[end].to_numpy()) / drift - 1 for end in ("low", "high"))
-        is_gross = statuses(low, high, 0, self._max_slowdown) == table["status"]
-        matters = (table["candidate"] - table["baseline"]).abs() >= _LEAST_SHARE * min(
-            whole["baseline"], whole["candidate"]
-        )
-        is_noise = table["status"].isin([SLOWER, FASTER]) & ~(matters & (has_changed | is_gross))
-        return table.assign(status=table["status"].mask(is_noise, UNCLEAR))
+        shared = 1 + table["change"].median() if table["change"].count() >= MANY_PARTS else 1
+        beside_others = _directions((1 + low) / shared - 1, (1 + high) / shared - 1, max(self._max_slowdown, _GROSS))
+        least = _LEAST_SHARE * min(whole["baseline"], whole["candidate"])
+        matters = (table["candidate"] - table["baseline"]).abs() >= least
+        has_changed = matters & ((status == whole["status"]) | (status == beside_others))
+        return table.assign(status=np.where(has_changed | (status == NOT_TIMED), status, UNCLEAR))
 
     def _times(self, side: int, label: str, names: Sequence[str | None]) -> Times:
         """NaN for what has no time of its own on this side."""
@@ -103,50 +125,53 @@ class TimeComparison:
 
     def _table(self, baseline: Times, candidate: Times) -> pd.DataFrame:
         times = baseline / self._ticks[0], candidate / self._ticks[1]
-        table = pd.DataFrame(np.nan, range(len(baseline)), COLUMNS).assign(unit=self._unit)
+        table = pd.DataFrame(np.nan, range(len(baseline)), COLUMNS)
+        table = table.assign(unit=self._unit, phase=self._workload.phase, inputs=self._workload.inputs)
         for name, side in zip(("baseline", "candidate"), times, strict=True):
             table[name] = np.median(side, axis=1) if side.shape[1] else np.nan
-        if all(self.counts) and self._unit:
-            table[["change", "low", "high"]] = relative_change(*times)
-        if obstacle := self._obstacle():
-            return table.assign(low=np.nan, high=np.nan, status=obstacle)
-        return table.assign(
-            status=statuses(table["low"].to_numpy(), table["high"].to_numpy(), min(self.counts), self._max_slowdown)
-        )
+        if all(self._counts) and self._unit:
+            table[["change", "low", "high"]] = relative_change(times[0] / self._sizes[0], times[1] / self._sizes[1])
+        return table.assign(low=np.nan, high=np.nan) if self._obstacle else table
 
+    @cached_property
+    def _sizes(self) -> list[Times]:
+        """For each run, the usual time of its size of inputs. Divided by that, runs of several sizes are alike."""
+        if self._workload.shapes is None:
+            return [np.ones(count) for count in self._counts]
+        shapes = [[self._workload.shapes[side][run.number] for run in self._runs[side]] for side in (0, 1)]
+        times: dict[Shapes, list[float]] = defaultdict(list)
+        for side in (0, 1):
+            for shape, run in zip(shapes[side], self._runs[side], strict=True):
+                times[shape].append(max(run.ticks, 1) / self._ticks[side])
+        usual = {shape: np.exp(np.log(own).mean()) for shape, own in times.items()}
+        return [np.array([usual[shape] for shape in side]) for side in shapes]
+
+    @cached_property
     def _obstacle(self) -> str | None:
+        recorded = [len(runs) for runs in self._workload.runs]
+        if recorded[0] and not recorded[1]:
+            return "only the baseline has such runs"
+        if min(recorded) < FEWEST_RUNS:
+            return TOO_FEW
+        if min(self._counts) < FEWEST_RUNS:
+            return TOO_FEW_WARM
+        return self._mismatch()
+
+    def _mismatch(self) -> str | None:
+        """Why the two captures' times do not mean the same."""
         if self._unit is None:
             return "only one counts cycles"
-        if min(self.counts) < FEWEST_RUNS:
-            return TOO_FEW
         if len({any(run.has_values for run in runs) for runs in self._runs}) > 1:
             return "only one logged tensors"
+        if only_one_paused([side.recording for side in self._sides]):
+            return "only one paused between runs"
         return None
 
-
-def relative_change(baseline: Times, candidate: Times) -> Times:
-    """For each row: the change in the median, and the ends of Mann and Whitney's interval, or NaN for those."""
-    old, new = _stretches(baseline), _stretches(candidate)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        change = np.median(candidate, axis=1) / np.median(baseline, axis=1) - 1
-        pairwise = np.sort((new[:, :, None] / old[:, None, :]).reshape(len(old), old.shape[1] * new.shape[1])) - 1
-    pairwise[np.isnan(pairwise).any(axis=1)] = np.nan
-    if min(old.shape[1], new.shape[1]) < FEWEST_RUNS:
-        return np.stack([change, change + np.nan, change + np.nan], axis=1)
-    outside = _outside(old.shape[1], new.shape[1])
-    return np.stack(
-        [change, np.minimum(change, pairwise[:, outside]), np.maximum(change, pairwise[:, -1 - outside])], axis=1
-    )
-
-
-def _stretches(times: Times) -> Times:
-    parts = np.array_split(times, min(times.shape[1], _MOST_STRETCHES), axis=1)
-    return np.stack([np.median(part, axis=1) for part in parts], axis=1)
-
-
-@cache
-def _outside(first: int, second: int) -> int:
-    """How many of the pairwise ratios lie beyond each end of the interval."""
-    wins = Counter(sum(ranks) for ranks in combinations(range(first + second), first))
-    tail = np.cumsum([count for _, count in sorted(wins.items())]) / wins.total()
-    return int((tail <= (1 - CONFIDENCE) / 2).sum()) - 1
+    def _few_runs_look_slower(self) -> bool:
+        """Too few runs prove nothing, but their quickest can be too slow to pass. A dump of one cold run cannot."""
+        if self._obstacle != TOO_FEW or not all(self._counts) or self._mismatch():
+            return False
+        if min(len(side.runs) for side in self._sides) < 2:
+            return False
+        old, new = (np.min(self._durations[side] / self._ticks[side] / self._sizes[side]) for side in (0, 1))
+        return bool(new > old * (1 + max(self._max_slowdown, BURST_DRIFT)))

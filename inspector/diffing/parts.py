@@ -10,7 +10,6 @@ import pandas as pd
 
 from inspector.ir.graph import Graph, enclosing
 from inspector.ir.recording import CONSTANT, Recording, Run, Timings, by_method
-from inspector.profiling.profile import timed_methods
 
 Level = Literal["node", "module", "instruction"]
 FloatOutputs = Callable[[int], list[Any] | None]  # of a run; None if its float model is not wholly known
@@ -54,7 +53,9 @@ class MethodRuns:
 
     @cached_property
     def timings(self) -> Timings | None:
-        return next((found for _, _, found in timed_methods(self.recording, self.runs)), None)
+        finished = [run for run in self.runs if run.complete]
+        timings = self.recording.timings(finished or self.runs)
+        return timings if len(timings.items) else None
 
     def parts(self, level: Level) -> list[Part]:
         if self.graph and level != "instruction":

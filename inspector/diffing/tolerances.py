@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from inspector.ir.graph import Graph, Node
 
 CLOSER, FURTHER, AS_CLOSE = "closer", "further", "about as close"  # to the float model, than the baseline is
+# Why two outputs that should be comparable are not.
+OTHER_INPUTS, NO_TENSOR = "other inputs", "only one logged a tensor or a number"
 
 # Relative L2 errors.
 FLOAT32, QUANTIZED = 1e-4, 5e-2

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from inspector.diffing.accuracy import AccuracyComparison
 from inspector.diffing.aligning import ADDED, REMOVED, REWRITTEN, Match
 from inspector.diffing.logged import LoggedTensor, TensorId, logged_tensors
 from inspector.diffing.parts import Level, MethodRuns, Part
-from inspector.diffing.tolerances import QUANTIZED, type_tolerance, value_tolerances
+from inspector.diffing.regions import regions
+from inspector.diffing.tolerances import NO_TENSOR, OTHER_INPUTS, QUANTIZED, type_tolerance, value_tolerances
 from inspector.ir.graph import layers, references
 from inspector.ir.recording import Run
 from inspector.ir.trace import loaded
@@ -42,17 +44,20 @@ class ValueComparison:
         self.layers: list[str] | None = None  # between the first difference and the tensors that agree
 
     def compare_runs(self) -> None:
-        old, new = ([run for run in side.runs if run.has_values] for side in self._sides)
+        # A run that failed keeps its place, so that those after it still meet their twins.
+        old, new = ([run for run in side.runs if run.has_values or not run.complete] for side in self._sides)
         if len(old) != len(new):
             counts = f"The baseline has {len(old):,} runs with tensors and the candidate {len(new):,}"
             self.notes[f"{counts}; they are compared in order, as far as both go."] = None
         for runs in progress(list(zip(old, new, strict=False)), "comparing", "run"):
+            if not all(run.has_values for run in runs):
+                continue
             same = self._same_inputs(runs)
             if same is None:
                 self.notes["Both are assumed to have had the same inputs."] = None
             if same is False:
                 self.notes["Runs that had other inputs than their twins are not compared."] = None
-                self.outputs.append({"run": runs[1].number, "status": "other inputs"})
+                self.outputs.append({"run": runs[1].number, "status": OTHER_INPUTS})
             else:
                 self._compare(runs)
 
@@ -75,7 +80,9 @@ class ValueComparison:
             [loaded(output) for output in side.recording.trace(run.number, graph=False).outputs]
             for side, run in zip(self._sides, runs, strict=True)
         )
-        if self.accuracy:
+        if not all(run.complete for run in runs):
+            before, after = [], []
+        elif self.accuracy:
             self.accuracy.add((runs[0].number, runs[1].number), (before, after))
         # With no graph to say what lies on the way to a tensor, any type in the run may.
         unplaced = [
@@ -93,9 +100,8 @@ class ValueComparison:
         self.tensors += [run | row for row in self._tensor_rows(old, new, tolerance)]
         for index in range(max(len(before), len(after))):
             if index < min(len(before), len(after)):
-                row = self._measured(
-                    after[index], before[index], tolerance(*(_result(side, index) for side in self._sides))
-                )
+                allowed = tolerance(*(_result(side, index) for side in self._sides))
+                row = self._measured(after[index], before[index], allowed, by_region=True)
             else:
                 row = {"status": f"only in the {'candidate' if index < len(after) else 'baseline'}", "differs": True}
             self.outputs.append(run | {"output": index} | row)
@@ -104,6 +110,8 @@ class ValueComparison:
         self, old: dict[TensorId, LoggedTensor], new: dict[TensorId, LoggedTensor], tolerance: Callable[..., float]
     ) -> Iterator[Row]:
         agreeing: set[str] = set()
+        # A quantizer is meant to round small channels away. Whether that matters shows in the model's outputs.
+        by_region = not any(side.graph and side.graph.is_quantized for side in self._sides)
         for (name, *which), held in new.items():
             pair = self._by_new.get(name, Match(None, Part(name, None), ADDED))
             other = old.pop((pair.old.name, which[0], which[1]), None) if pair.old else None
@@ -115,9 +123,9 @@ class ValueComparison:
                 actual, expected = held.read(), other.read()
                 if pair.presence == REWRITTEN and actual.numel() == expected.numel():
                     expected = expected.reshape(actual.shape)
-                row = self._measured(actual, expected, tolerance(other.value, held.value)) | (
-                    {} if held.is_used else {"differs": False}
-                )
+                row = self._measured(actual, expected, tolerance(other.value, held.value), by_region)
+                if not held.is_used:
+                    row["differs"] = False
                 if not row.get("differs"):
                     agreeing.add(held.value or "")
                 elif self.layers is None:
@@ -135,9 +143,11 @@ class ValueComparison:
     def _is_lone(self, node: str | None, pairs: dict[str, Match]) -> bool:
         return self._level == "node" and node in pairs and pairs[node or ""].presence in (ADDED, REMOVED)
 
-    def _measured(self, actual: Any, expected: Any, tolerance: float) -> Row:
-        if actual is None or expected is None:
+    def _measured(self, actual: Any, expected: Any, tolerance: float, by_region: bool) -> Row:
+        if actual is None and expected is None:
             return {"status": "not a tensor or a number"}
+        if actual is None or expected is None:
+            return {"status": NO_TENSOR}
         actual, expected = as_tensor(actual), as_tensor(expected)
         row: Row = {"shape": tuple(actual.shape), "dtype": _dtype(actual)}
         if actual.shape != expected.shape:
@@ -147,7 +157,20 @@ class ValueComparison:
         is_exact = not (actual.is_floating_point() or actual.is_complex() or is_level)
         metrics, limit = scan.metrics(), self._limit if self._limit is not None else 0 if is_exact else tolerance
         differs = bool(scan.nonfinite_mismatches or metrics.rel_l2 > limit)
-        return row | {"status": COMPARED, **asdict(metrics), "allowed": limit, "differs": differs}
+        row |= {"status": COMPARED, **asdict(metrics), "allowed": limit, "differs": differs}
+        has_scales = all(side.is_floating_point() or side.is_complex() for side in (actual, expected))
+        if by_region and has_scales and not differs and metrics.max_abs > 0:
+            row |= _by_region(actual, expected, limit)
+        return row
+
+
+def _by_region(actual: torch.Tensor, expected: torch.Tensor, limit: float) -> Row:
+    """The first small region of the tensor that differs, if one does."""
+    for region in islice(regions(expected), 1, None):
+        error, allowed = region.error(actual, expected), region.allowed(limit)
+        if error > allowed:
+            return {"region": region.name, "region_rel_l2": error, "region_allowed": allowed, "differs": True}
+    return {}
 
 
 def _result(side: MethodRuns, index: int) -> str | None:
