@@ -64,7 +64,7 @@ def judged_change(baseline: Series, candidate: Series, allowed: float) -> dict[s
     drift, best_change = max(baseline.drift, candidate.drift), candidate.best / baseline.best - 1
     if low > allowed and _sure_slowdown(baseline, candidate) > drift:
         status = SLOWER
-    elif change > allowed or high > max(allowed, BURST_DRIFT) or best_change > max(allowed, _SUSPECT):
+    elif change > allowed or best_change > max(allowed, _SUSPECT):
         status = UNSURE
     elif high < speedup(allowed) and _sure_slowdown(candidate, baseline) > drift:
         status = FASTER

@@ -56,7 +56,6 @@ class ValueComparison:
             if same is None:
                 self.notes["Both are assumed to have had the same inputs."] = None
             if same is False:
-                self.notes["Runs that had other inputs than their twins are not compared."] = None
                 self.outputs.append({"run": runs[1].number, "status": OTHER_INPUTS})
             else:
                 self._compare(runs)

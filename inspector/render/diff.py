@@ -161,7 +161,9 @@ def _latency(row: dict[Any, Any], changes: Changes) -> str:
         status = "within the allowance"
     interval = f"{CONFIDENCE:.0%} interval {_signed(row['low'])} to {_signed(row['high'])}"
     message = f"{status}: {times} ({interval}), where {_signed(allowed)} is allowed"
-    return f"{message}. {_doubt(row, allowed)}" if status == UNSURE else message
+    if status == UNSURE or row["high"] > allowed >= row["change"]:
+        message += f". The best time changed by {_signed(row['best_change'])}"
+    return f"{message}, and {_doubt(row, allowed)}" if status == UNSURE else message
 
 
 def _untimed(row: dict[Any, Any]) -> str:
@@ -175,11 +177,10 @@ def _untimed(row: dict[Any, Any]) -> str:
 
 def _doubt(row: dict[Any, Any], allowed: float) -> str:
     """Why the runs cannot tell, and what would."""
-    best = f"The best time changed by {_signed(row['best_change'])}"
     if row["low"] > allowed:
-        reason = f"{best}, and a busy device can add {row['drift']:.0%} or more"
+        reason = f"a busy device can add {row['drift']:.0%} or more"
     else:
-        reason = f"{best}, and the runs vary too much to tell"
+        reason = "the runs vary too much to tell"
     if row["drift"] == BURST_DRIFT:
         return f"{reason}. Capture both again, with 30 runs each, 0.1 s apart"
     return f"{reason}. Capture both again while the device is idle"
