@@ -26,9 +26,22 @@ def test_a_share_may_be_a_percentage(gate, written):
     assert (status, "where +5.0% is allowed" in output, error) == (0, True, "")
 
 
-def test_a_bare_five_warns_as_a_setting_and_as_a_flag(gate):
-    assert "a limit of 5 allows 500%" in gate("[tool.inspector]\nmax-slowdown = 5")[2]
-    assert "a limit of 5 allows 500%" in gate("", "diff", RUN, RUN, "--max-slowdown", "5")[2]
+@pytest.mark.parametrize("name", ["max-slowdown", "max-error", "max-memory-growth"])
+def test_a_bare_five_is_refused_as_a_setting_and_as_a_flag(gate, name, capsys):
+    status, _, error = gate(f"[tool.inspector]\n{name} = 5")
+    assert (status, 'write "5%" or "500%"' in error) == (2, True)
+    with pytest.raises(SystemExit, match="2"):
+        gate("", "diff", RUN, RUN, f"--{name}", "5")
+    assert 'write "5%" or "500%"' in capsys.readouterr().err
+
+
+def test_five_hundred_percent_can_be_said(gate):
+    status, output, error = gate('[tool.inspector]\nmax-slowdown = "500%"')
+    assert (status, "where +500.0% is allowed" in output, error) == (0, True, "")
+
+
+def test_a_bare_five_warns_as_an_allowed_error(gate):
+    assert "a limit of 5 allows 500%" in gate("[tool.inspector]\nallowed = 5", "diagnose", CORPUS / "cnn")[2]
 
 
 @pytest.mark.parametrize("written", ["max-slowdown = true", "allowed = { gelu = true }", "warmup = 1.5"])

@@ -9,7 +9,7 @@ import pytest
 from cases import CORPUS, GRAPH, load, members, rewrite_record
 
 import inspector
-from inspector.diffing.latency import relative_change
+from inspector.diffing.intervals import relative_change
 
 
 def slowed(folder, instruction, ticks):
@@ -66,7 +66,9 @@ def test_a_delegate_hides_which_of_its_layers_parts_first():
 @pytest.mark.parametrize("model", ["cnn", "gpt", "nested"])
 def test_another_partition_is_no_regression_and_adds_nothing(model):
     found = inspector.diff(load(f"{model}_xnnpack"), load(model))
-    assert (found.verdict, found.first_difference) == ("passed", None)
+    assert found.first_difference is None
+    # Each of the CNN's three runs takes longer on the CPU, which is too few to prove it.
+    assert found.verdict == ("inconclusive" if model == "cnn" else "passed")
     assert set(found.operators["presence"]) <= {"both", "rewritten"}
     assert set(found.operators.query("moved")["candidate_backend"]) == {"cpu"}
     assert inspector.diff(load(f"{model}_xnnpack"), load(model), max_fallbacks=0).verdict == "regressed"
@@ -83,7 +85,8 @@ def test_quantizing_adds_quantizers_and_removes_batch_norms():
     assert all("quantize" in op for op in changed["added"])
     assert changed["removed"] == {"aten._native_batch_norm_legit_no_training.default"}
     assert (found.errors["status"] == "a batch norm is folded into it in one").sum() == 4
-    assert found.verdict == "passed"
+    assert not found.errors["differs"].any()
+    assert "passed       values" in repr(found)
 
 
 def test_names_that_shift_do_not_matter(copy_of):
@@ -94,11 +97,11 @@ def test_names_that_shift_do_not_matter(copy_of):
 
 def test_too_few_runs_are_not_a_regression(command, tmp_path):
     found = inspector.diff(timed(10, 11, 10, 11), timed(90, 91, 90, 91, 90))
-    assert found.latency[["status", "baseline_runs"]].values.tolist() == [["too few runs", 4]]
+    assert found.latency[["status", "baseline_runs"]].values.tolist() == [["may be slower", 4]]
     assert found.latency["low"].isna().all()
     assert found.verdict == "inconclusive"
     assert inspector.diff(timed(10, 11, 10, 11, 10), timed(90, 91, 90, 91, 90)).verdict == "regressed"
-    assert "each side needs 10" in repr(inspector.diff(timed(*[100] * 9), timed(*[130] * 9)))
+    assert inspector.diff(timed(*[100] * 9), timed(*[130] * 9)).verdict == "inconclusive"
     assert inspector.diff(timed(*[100] * 10), timed(*[130] * 10)).verdict == "regressed"
     assert command("diff", CORPUS / "cnn", CORPUS / "cnn_xnnpack")[0] == 0
     assert command("diff", CORPUS / "cnn", CORPUS / "cnn_xnnpack", "--max-slowdown", 0.1)[0] == 2
@@ -137,8 +140,10 @@ def test_the_gate_writes_junit_and_markdown(arguments, command, copy_of, tmp_pat
     rewrite_record(folder, {GRAPH: members(folder)[GRAPH].replace(b"make_corpus.py", rb"<b>```\u001b@all.py")})
     assert command(*arguments, folder, "--junit", junit, "--summary", summary)[0] == 1
     suite = ElementTree.parse(junit).find("testsuite")
-    assert suite.get("failures") == "1"
-    assert "<b>" in suite.find("testcase/failure").get("message")
+    *others, failure = suite.findall("testcase/failure")
+    assert len(others) == (arguments[0] == "diff")  # the candidate also has fewer runs
+    assert suite.get("failures") == str(len(others) + 1)
+    assert "<b>" in failure.get("message")
     table, report = summary.read_text().split("````text")
     assert "blocks.0.conv2" in table
     assert r"\<b\>" in table
@@ -174,7 +179,7 @@ def test_a_misspelt_setting_is_an_error(text, message, command, tmp_path):
 
 
 def test_the_headline_says_what_was_not_checked():
-    assert repr(inspector.diff(load("cnn_xnnpack"), load("cnn"))).startswith(
+    assert repr(inspector.diff(load("cnn"), load("cnn_xnnpack"))).startswith(
         "PASSED, lined up by node; not checked: time"
     )
 
