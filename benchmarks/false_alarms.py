@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,12 +74,12 @@ def times_of(path: Path) -> Iterator[tuple[str, Series]]:
         for count in (5, 10, RUNS):
             found = series(method, method.runs[first : first + count], np.ones(count))
             yield f"{count}, {spacing}", found
-        yield f"{RUNS}, {spacing}, operators not timed", Series(found.runs, found.parts[:0], found.seconds)
+        yield f"{RUNS}, {spacing}, operators not timed", replace(found, parts=found.parts[:0])
 
 
 def shares(captures: list[Series], factor: float) -> tuple[float, float]:
     """Of all pairs, those that fail and those that are inconclusive, if the candidate is slower by `factor`."""
-    slowed = [Series(factor * one.runs, factor * one.parts, one.seconds) for one in captures]
+    slowed = [replace(one, runs=factor * one.runs, parts=factor * one.parts) for one in captures]
     pairs = itertools.permutations(range(len(captures)), 2)
     statuses = Counter(judged_change(captures[old], slowed[new], MAX_SLOWDOWN)["status"] for old, new in pairs)
     return statuses[SLOWER] / statuses.total(), statuses[UNSURE] / statuses.total()

@@ -11,14 +11,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inspector.diffing.intervals import Times, relative_change
 
 SLOWER, FASTER, UNCLEAR, UNSURE, NOT_TIMED = "slower", "faster", "no clear change", "may be slower", "not timed"
 
 # On a shared machine, whole bursts of one model were 1.7 times apart. The best times of runs that were spread out,
-# with their operators timed, were 1.4 times apart.
-BURST_DRIFT, SPREAD_DRIFT = 0.75, 0.4
+# with their operators timed, were up to 1.6 times apart.
+BURST_DRIFT, SPREAD_DRIFT = 0.75, 0.6
 SPREAD_RUNS, SPREAD_SECONDS = 10, 1
 MANY_PARTS = 5  # for some of them to escape a stall, and for their median change to be the device's
 # If the best time has grown by more, medians that agree may mean that the baseline was disturbed. Nine in ten pairs
@@ -26,6 +27,9 @@ MANY_PARTS = 5  # for some of them to escape a stall, and for their median chang
 _SUSPECT = 0.25
 # A device whose runs all lie within this share has no spells: it is a simulator or a microcontroller.
 _STEADY = 0.002
+# Linux gives processes that share a core turns of about 4 ms. A part that is far shorter often escapes a stall, and a
+# longer one may never. The short parts must have run for two turns in all to show how often stalls come.
+_SHORT_SECONDS, _SAMPLE_SECONDS = 0.001, 0.008
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Series:
     runs: Times  # one row
     parts: Times  # self times, which add up to the runs'. It has no rows if they are not known.
     seconds: float  # over which the runs were spread; NaN if that is not known
+    unit: float  # the seconds in 1 of these times; NaN if that is not known
 
     @cached_property
     def best(self) -> float:
@@ -45,6 +50,22 @@ class Series:
     @cached_property
     def disturbance(self) -> float:
         return float(np.median(self.runs) / self.best)
+
+    @cached_property
+    def long_share(self) -> float:
+        """Of the best time, the share of the parts that are too long to escape a stall."""
+        return float(self.parts[~self._is_short].min(axis=1).sum() / self.best)
+
+    @cached_property
+    def contention(self) -> float:
+        """By what factor stalls lengthen the short parts on average, as they do the long ones. NaN if unknown."""
+        short = self.parts[self._is_short]
+        undisturbed = short.min(axis=1).sum() * self.runs.size
+        return float(short.sum() / undisturbed) if undisturbed * self.unit >= _SAMPLE_SECONDS else np.nan
+
+    @property
+    def _is_short(self) -> NDArray[np.bool_]:
+        return np.asarray(self.parts.min(axis=1) * self.unit < _SHORT_SECONDS)
 
     @property
     def drift(self) -> float:
@@ -80,4 +101,6 @@ def speedup(slowdown: float) -> float:
 
 def _sure_slowdown(quick: Series, slow: Series) -> float:
     """Of the best time. Even that is too long in a capture that was disturbed throughout, so it is discounted."""
-    return slow.best / quick.best / max(1, slow.disturbance / quick.disturbance) - 1
+    stalls = 1 + slow.long_share * (slow.contention / np.fmax(quick.contention, 1) - 1)
+    discount = np.nanmax([1, slow.disturbance / quick.disturbance, stalls])
+    return float(slow.best / quick.best / discount - 1)

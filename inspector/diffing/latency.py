@@ -45,7 +45,9 @@ def series(side: MethodRuns, runs: list[Run], divisors: Times) -> Series:
             table = samples.set_index(["item", "run"])["own"].unstack(fill_value=0)
             parts = table.reindex(columns=numbers, fill_value=0).to_numpy(np.float64)
     durations = np.array([[run.ticks for run in runs]])
-    return Series(durations / divisors, parts / divisors, seconds_covered(runs, side.recording.clock))
+    clock = side.recording.clock
+    unit = float(np.median(divisors)) / (clock.ticks_per("s") or np.nan)
+    return Series(durations / divisors, parts / divisors, seconds_covered(runs, clock), unit)
 
 
 def _directions(low: Times, high: Times, bound: float) -> NDArray[np.str_]:

@@ -38,8 +38,8 @@ def noisy(seed, runs=30):
         (1.7, 0, "inconclusive"),  # as two bursts of one model can be
         (2, 0, "regressed"),
         (3, 0, "regressed"),
-        (1.3, 0.1, "inconclusive"),
-        (1.5, 0.1, "regressed"),
+        (1.5, 0.1, "inconclusive"),
+        (1.7, 0.1, "regressed"),
         (0.3, 0, "passed"),
     ],
 )
@@ -60,6 +60,16 @@ def test_stalls_in_every_run_are_neither_a_regression_nor_a_pass():
 
 def test_a_disturbed_baseline_does_not_let_a_slow_candidate_pass():
     assert inspector.diff(dump(stalled(noisy(0))), dump(2 * noisy(1))).verdict == "inconclusive"
+
+
+def test_stalls_in_short_operators_excuse_a_long_one():
+    """The long operator is never spared, so its quickest time is no better than its usual one."""
+    times = np.array([0.2] * 5 + [40])
+    old, slow = noisy(0) * times, noisy(1) * times
+    slow[:, -1] *= 3
+    assert inspector.diff(dump(old), dump(slow)).verdict == "regressed"
+    slow[::2, 0] += 4  # so the short ones take three times as long too, on average
+    assert inspector.diff(dump(old), dump(slow)).verdict == "inconclusive"
 
 
 def test_the_best_time_of_a_disturbed_capture_is_discounted():
