@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo notebook notebook-outputs test test-runtime properties test-install bindings bench bench-scale campaign campaign-locate margins fuzz
+.PHONY: demo notebook notebook-outputs test test-runtime properties test-install bindings bench bench-scale campaign campaign-locate campaign-verdicts constants margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -53,6 +53,13 @@ campaign: .venv-runtime/installed
 campaign-locate: .venv-runtime/installed
 	$(RUNTIME)/python $(INSTALL) openvino==2025.4.1 nncf==3.2.0
 	for work in run score time; do PATH="$(RUNTIME):$$PATH" python benchmarks/locate.py $$work || exit; done
+
+# Takes about an hour.
+campaign-verdicts: .venv-runtime/installed
+	for work in run score; do PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 python benchmarks/verdicts.py $$work || exit; done
+
+constants: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/constants.py
 
 margins: .venv/installed
 	$(BIN)/python benchmarks/margins.py

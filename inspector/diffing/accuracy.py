@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from inspector.diffing.parts import FloatOutputs
-from inspector.diffing.regions import regions
 from inspector.diffing.tolerances import AS_CLOSE, CLOSER, FLOAT32, FURTHER, QUANTIZED, graph_tolerance
 from inspector.exceptions import option
 from inspector.ir.graph import Graph
 from inspector.numerics.magnitudes import finite_norm
 from inspector.numerics.metrics import measure
+from inspector.numerics.regions import regions
 
 _SAME_MODEL = 1e-3  # two float models agree within this, also with batch norms folded; half-rounded weights do not
 _MARGIN = 0.1  # by which one error must exceed the other, beyond what chance gives

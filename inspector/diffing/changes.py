@@ -16,7 +16,7 @@ from inspector.diffing.parts import Build, Level, MethodRuns, methods_of, shared
 from inspector.diffing.tolerances import FURTHER, NO_TENSOR, OTHER_INPUTS
 from inspector.diffing.workloads import workloads
 from inspector.exceptions import InspectorError
-from inspector.ir.memory import ARENA, WEIGHTS
+from inspector.ir.memory import ARENA, STATE, WEIGHTS
 from inspector.ir.recording import Recording
 from inspector.ir.trace import CPU
 from inspector.numerics.names import METRIC_TYPES, METRICS
@@ -109,7 +109,10 @@ class Changes:
 
     @property
     def gated_memory(self) -> pd.DataFrame:
-        return self.memory[self.memory["kind"].isin([WEIGHTS, ARENA])]
+        """State is gated apart, since it need not lie in the arena."""
+        kinds, sizes = self.memory["kind"], self.memory[["baseline", "candidate"]]
+        has_state = (kinds == STATE) & (sizes.fillna(1) > 0).any(axis=1)
+        return self.memory[kinds.isin([WEIGHTS, ARENA]) | has_state]
 
     @property
     def memory_result(self) -> Result:

@@ -11,7 +11,6 @@ from inspector.diffing.accuracy import AccuracyComparison
 from inspector.diffing.aligning import ADDED, REMOVED, REWRITTEN, Match
 from inspector.diffing.logged import LoggedTensor, TensorId, logged_tensors
 from inspector.diffing.parts import Level, MethodRuns, Part
-from inspector.diffing.regions import regions
 from inspector.diffing.tolerances import NO_TENSOR, OTHER_INPUTS, QUANTIZED, type_tolerance, value_tolerances
 from inspector.ir.graph import layers, references
 from inspector.ir.recording import Run
@@ -20,6 +19,7 @@ from inspector.numerics.blocks import as_tensor
 from inspector.numerics.closeness import Closeness
 from inspector.numerics.metrics import Scan, identical
 from inspector.numerics.names import COMPARED, dtype_name
+from inspector.numerics.regions import regions
 from inspector.progress import progress
 
 Row = dict[str, Any]

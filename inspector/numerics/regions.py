@@ -35,6 +35,8 @@ _SLACK = 4
 _LEAST_SCALE = 1 / 32
 _MOST_REGIONS = 16  # each costs a few passes over the tensor
 
+_Found = tuple[str, torch.Tensor, bool]  # a region's name, its elements, and whether a gap parts it from the rest
+
 
 @dataclass(frozen=True)
 class Region:
@@ -43,6 +45,8 @@ class Region:
     scale: float  # the root mean square of the expected values, or the least that counts
     noise: float  # what float32 leaves where the tensor's largest values cancel
     slack: float
+    # Where slices come in all sizes, the small ones may be so by cancellation, and keep the rounding of this scale.
+    inherited_scale: float = 0
 
     def error(self, actual: torch.Tensor, expected: torch.Tensor) -> float:
         """The relative L2 error. NaN and Inf are left out."""
@@ -51,7 +55,15 @@ class Region:
 
     def allowed(self, tolerance: float) -> float:
         """`tolerance` is that of a whole tensor."""
-        return max(self.slack * tolerance, self.noise / self.scale)
+        return max(self._leeway * tolerance, self.noise / self.scale)
+
+    def least_tolerance(self, error: float) -> float:
+        """That of a whole tensor, by which this error of the region is allowed."""
+        return error / self._leeway if error > self.allowed(0) else 0.0
+
+    @property
+    def _leeway(self) -> float:
+        return max(self.slack, self.inherited_scale / self.scale)
 
 
 def scaled_error(actual: Any, expected: Any) -> float:
@@ -60,7 +72,7 @@ def scaled_error(actual: Any, expected: Any) -> float:
     if not (0 < whole < math.inf and is_inexact(expected)):
         return whole
     errors = ((region, region.error(actual, expected)) for region in list(regions(expected))[1:])
-    return max([whole, *(error / region.slack for region, error in errors if error > region.allowed(0))])
+    return max([whole, *(region.least_tolerance(error) for region, error in errors)])
 
 
 def regions(expected: torch.Tensor) -> Iterator[Region]:
@@ -78,16 +90,17 @@ def regions(expected: torch.Tensor) -> Iterator[Region]:
         if parent.scale <= least_scale:
             continue
         own = sizes.where(parent.elements, 0)
-        for name, elements in (*_below_a_gap(own, parent), *_small_slices(own, parent)):
+        for name, elements, stands_apart in (*_below_a_gap(own, parent), *_small_slices(own, parent)):
             if len(found) == _MOST_REGIONS or any(torch.equal(elements, other.elements) for other in found):
                 continue
             lacks_only_masks = bool((own[parent.elements & ~elements] >= _MASK).all())
             slack = parent.slack if lacks_only_masks else _SLACK
             scale = max(_root_mean_square(sizes, elements), least_scale)
-            found.append(Region(name, elements, scale, noise, slack))
+            inherited = 0 if stands_apart else max(parent.inherited_scale, parent.scale / _SMALLER)
+            found.append(Region(name, elements, scale, noise, slack, inherited))
 
 
-def _below_a_gap(sizes: torch.Tensor, parent: Region) -> Iterator[tuple[str, torch.Tensor]]:
+def _below_a_gap(sizes: torch.Tensor, parent: Region) -> Iterator[_Found]:
     """The elements below the highest gap in size that is no chance. They may lie anywhere, as under a causal mask."""
     nonzero = sizes[sizes > 0]
     exponents = torch.frexp(nonzero).exponent
@@ -99,14 +112,14 @@ def _below_a_gap(sizes: torch.Tensor, parent: Region) -> Iterator[tuple[str, tor
         is_chance = gap * sum(counts[: lower + 1]) < -math.log2(_CHANCE_OF_A_GAP)
         if gap >= math.log2(_LEAST_GAP) and not is_chance:
             bound = 2.0 ** (lowest + lower)
-            yield f"the values under {bound:.3g}", parent.elements & (sizes < bound)
+            yield f"the values under {bound:.3g}", parent.elements & (sizes < bound), True
             return
     zeros = parent.elements & (sizes == 0)
     if float(nonzero.min()) >= _MASK and zeros.any():
-        yield "the zeros beside its mask", zeros
+        yield "the zeros beside its mask", zeros, True
 
 
-def _small_slices(sizes: torch.Tensor, parent: Region) -> Iterator[tuple[str, torch.Tensor]]:
+def _small_slices(sizes: torch.Tensor, parent: Region) -> Iterator[_Found]:
     """Along each dimension, the slices that are far smaller than the rest, taken together."""
     for dim in range(sizes.ndim):
         others = [other for other in range(sizes.ndim) if other != dim]
@@ -117,9 +130,10 @@ def _small_slices(sizes: torch.Tensor, parent: Region) -> Iterator[tuple[str, to
         is_small = (scales < parent.scale / _SMALLER) & (counts >= _FEWEST_ELEMENTS)
         if not is_small.any():
             continue
+        stands_apart = bool(scales[is_small].max() * _SMALLER < scales[scales >= parent.scale / _SMALLER].min())
         is_small &= (sizes > 0).sum(others, keepdim=True) >= _LEAST_NONZERO * counts
         if indices := is_small.flatten().nonzero().flatten().tolist():
-            yield f"{_listed(indices)} of dimension {dim}", parent.elements & is_small
+            yield f"{_listed(indices)} of dimension {dim}", parent.elements & is_small, stands_apart
 
 
 def _listed(indices: list[int]) -> str:

@@ -1,5 +1,6 @@
 """A diff as checks, and in words."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -260,7 +261,8 @@ def _memory(changes: Changes) -> str | None:
     parts = []
     for row in rows.to_dict("records"):
         name = f"{row['kind']} of {row['method']}" if rows["method"].nunique() > 1 else row["kind"]
-        change = f"to {byte_size(row['candidate'])} ({_signed(row['change'])})" if row["change"] else "in both"
+        share = "" if row["change"] == math.inf else f" ({_signed(row['change'])})"
+        change = f"to {byte_size(row['candidate'])}{share}" if row["change"] else "in both"
         parts.append(f"{name} {byte_size(row['baseline'])} {change}")
     return ", ".join(parts) + ("" if limit is None else f", where {_signed(limit)} is allowed")
 

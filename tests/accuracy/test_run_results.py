@@ -40,9 +40,10 @@ def test_a_report_judges_each_run_once_and_replays_none_twice(name, passes):
     assert set(passes["replay"].values()) == {1}
 
 
-def test_a_culprit_costs_a_report_one_more_replay_for_its_impact(passes):
+def test_a_culprit_costs_a_report_a_few_more_replays(passes):
     inspector.report(CORPUS / "fault_masked")
-    assert passes == {"judge": {0: 1}, "replay": {0: 1 + 2}}
+    for_impact, for_outputs_to_withhold = 3, 1
+    assert passes == {"judge": {0: 1}, "replay": {0: for_impact + for_outputs_to_withhold}}
 
 
 @pytest.mark.parametrize("order", [list, reversed])

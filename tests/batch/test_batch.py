@@ -170,6 +170,7 @@ def test_a_stored_batch_is_resumed_and_keeps_its_columns(version, tmp_path, comm
         new = pd.read_parquet(output / name)[table.columns]
         # Format 1 counted a kernel's wrapper in its time, and ranked by the mean.
         corrected = [*TIMES, "share", "rank"] if version == 1 else []
+        corrected.append("allowed")  # both formats' releases had wider bounds
         assert new.dtypes.equals(table.dtypes)
         if version == 1 and name == "recurring_slow.parquet":
             continue  # its rows are chosen by those ranks
@@ -185,7 +186,7 @@ def test_findings_and_notes_reach_the_tables(tmp_path, command):
     findings = pd.read_parquet(tmp_path / "batch" / "findings.parquet")
     assert findings[["stage", "cause"]].values.tolist() == [["input", "layout"], ["failure", "missing kernel"]]
     assert "missing kernel" in text
-    assert "1 dump: OpenvinoBackend is off by as much as" in text
+    assert "1 dump: OpenvinoBackend may compute in bfloat16" in text
 
 
 def test_every_dump_is_a_row_with_all_that_diagnose_says(tmp_path):

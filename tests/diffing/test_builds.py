@@ -35,5 +35,11 @@ def test_memory_is_gated_only_on_request(command):
     assert inspector.diff(large, large, max_memory_growth=0).verdict == "passed"
 
 
+def test_state_is_gated_apart_from_the_arena(command):
+    stateless, stateful = LANGUAGE / "wide_bound", LANGUAGE / "transformers_cache"
+    assert "state 0 B to 2.06 kB" in " ".join(command("diff", stateless, stateful)[1].split())
+    assert "state" not in command("diff", stateless, stateless)[1]
+
+
 def test_a_limit_on_memory_needs_both_programs():
     assert inspector.diff(CORPUS / "cnn", CORPUS / "cnn", max_memory_growth=0.1).verdict == "inconclusive"

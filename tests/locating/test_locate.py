@@ -104,7 +104,9 @@ def test_a_target_that_refuses_a_tap_is_searched_with_others(model):
 
 
 def test_without_taps_no_one_layer_is_blamed(model, tmp_path, command):
-    diagnosis = inspector.capture(model, X, tmp_path, on=SCALED).diagnose()
+    dump = inspector.capture(model, X, tmp_path, on=SCALED)
+    assert dump.diagnose().verdict == "inconclusive"  # a target that computes in bfloat16 could be as far off
+    diagnosis = dump.diagnose(precision="float32")
     (finding,) = diagnosis.findings.itertuples()
     assert (finding.op, finding.module, pd.isna(finding.source)) == ("target delegate", "", True)
     assert "23 suspect layers" in repr(diagnosis)
@@ -157,7 +159,7 @@ class TestPrecision:
     def test_a_callable_that_computes_in_bfloat16_throughout_is_sound(self, model):
         diagnosis = inspector.locate(model, X, on=lambda program: eager(dtype=torch.bfloat16)(program).function)
         assert diagnosis.verdict == "healthy"
-        assert any("computing in bfloat16" in note for note in diagnosis.notes)
+        assert any("test program shows that the target computes in bfloat16" in note for note in diagnosis.notes)
 
     def test_one_layer_that_is_off_by_as_little_is_not(self, model):
         slightly = faulty(plain, lambda program, node: scale(program, node, 1.001), "conv2d_2")
@@ -312,6 +314,10 @@ def test_attention_that_rounds_its_scores_to_bfloat16_is_sound():
     torch.manual_seed(0)
     shared = torch.randn(1, 4, 1, 64)  # as in trained models, it makes every score large
     inputs = (*(shared + torch.randn(1, 4, 32, 64) * 0.5 for _ in range(2)), torch.randn(1, 4, 32, 64))
-    assert inspector.locate(Attention().eval(), inputs, on=lambda _: stepwise).verdict == "healthy"
-    wrong = inspector.locate(Attention().eval(), inputs, on=lambda _: lambda q, k, v: stepwise(q * 1.2, k, v))
-    assert wrong.verdict == "faulty"
+
+    def verdict(function, **stated):
+        return inspector.locate(Attention().eval(), inputs, on=lambda _: function, **stated).verdict
+
+    assert verdict(stepwise) == "inconclusive"  # this target cannot run a test program
+    assert verdict(stepwise, precision="bfloat16") == "healthy"
+    assert verdict(lambda q, k, v: stepwise(q * 1.2, k, v), precision="bfloat16") == "faulty"

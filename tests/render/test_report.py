@@ -130,7 +130,7 @@ def test_time_regroups_and_quantization_is_drawn(visit):
     page = visit(inspector.report(CORPUS / "cnn_int8_xnnpack"))
     page.get_by_label("Grouping").select_option("module, to depth 1")
     expect(page.locator("#time .ytick", has_text="blocks")).to_have_text(["blocks"])
-    assert "off the float model by 0.00185" in page.inner_text("#quantization")
+    assert "off the rebuilt float model by 0.00185" in page.inner_text("#quantization")
     assert page.locator("#quantization .ytick").first.text_content() == "head"
 
 

@@ -238,7 +238,7 @@ class TestReducedPrecision:
         dump = inspector.load(FIELD / "openvino")
         diagnosis = dump.diagnose()
         assert diagnosis.verdict == "healthy"
-        assert "OpenvinoBackend is off by as much as computing in bfloat16 explains" in diagnosis.notes[0]
+        assert "OpenvinoBackend may compute in bfloat16 by default" in diagnosis.notes[0]
         assert dump.diagnose(precision="float32").verdict == "faulty"
 
     def test_a_fault_on_top_of_it_is_found(self, tmp_path):
