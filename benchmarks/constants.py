@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch  # noqa: F401  (imported once, for all the children)
-from cases import ROOT
 
+ROOT = Path(__file__).parents[1]  # the tests have their own module `cases`, so ours must not be imported
 FILES = [
     *sorted(ROOT.glob("inspector/accuracy/judging/*.py")),
     ROOT / "inspector/accuracy/stages/precision.py",
     ROOT / "inspector/locating/step.py",
+    ROOT / "inspector/numerics/regions.py",
 ]
 TESTS = [
     "tests/accuracy/test_judge.py",
@@ -22,8 +23,10 @@ TESTS = [
     "tests/locating/test_precision.py",
     "tests/accuracy/test_own_traces.py",
     "tests/accuracy/test_judging.py",
+    "tests/diffing/test_regions.py",
 ]
 FACTOR = 10
+COUNTS = ("_PAIRS", "_MOST_REGIONS")  # which must stay whole numbers
 
 
 def numbers(path):
@@ -46,7 +49,7 @@ def tests_pass(copy):
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     os.chdir(copy)
-    sys.path.insert(0, str(copy))
+    sys.path[0] = str(copy)
     sys.dont_write_bytecode = True
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os._exit(pytest.main(["-x", "-q", "-p", "no:cacheprovider", *TESTS]))
@@ -63,7 +66,7 @@ def main(names):
             sys.exit("the tests fail as they are")
         for path in FILES:
             for name, number in numbers(path):
-                lower = max(number.value // FACTOR, 1) if "PAIRS" in name else number.value / FACTOR
+                lower = max(number.value // FACTOR, 1) if name in COUNTS else number.value / FACTOR
                 for value in (number.value * FACTOR, lower) if not names or name in names else ():
                     (copy / path.relative_to(ROOT)).write_text(altered(path, number, value))
                     survives = tests_pass(copy)
