@@ -18,6 +18,7 @@ FILES = [
     ROOT / "inspector/numerics/regions.py",
 ]
 TESTS = [
+    "tests/accuracy/test_thresholds.py",
     "tests/accuracy/test_judge.py",
     "tests/accuracy/test_bounds.py",
     "tests/locating/test_precision.py",

@@ -7,19 +7,23 @@ from inspector.ir.arithmetic import Arithmetic, Basis
 from inspector.ir.graph import HALF_TYPES
 
 # It could compute in anything, down to truncated bfloat16.
-UNNAMED = Backend("target", arithmetic=Arithmetic(Basis.UNKNOWN, narrow_type="bfloat16", truncates=True))
+UNNAMED = Backend(
+    "target", arithmetic=Arithmetic(Basis.UNKNOWN, narrow_type="bfloat16", truncates=True, skips_roundings=True)
+)
 
 _TORCH = Arithmetic(Basis.STATED, works_in_float16=False)  # its kernels sum half types in float32
 
 BACKENDS = (
     UNNAMED,
     Backend("torch on cpu", arithmetic=_TORCH),
-    Backend("torch.compile", arithmetic=_TORCH),
+    Backend("torch.compile", arithmetic=replace(_TORCH, skips_roundings=True)),
     Backend("torch in float16", arithmetic=replace(_TORCH, narrow_type="float16")),
     Backend("torch in bfloat16", arithmetic=replace(_TORCH, narrow_type="bfloat16")),
     # On CUDA, convolutions round to TF32 by default, which has the digits of float16.
     Backend("torch on cuda", arithmetic=replace(_TORCH, narrow_type="float16")),
-    Backend("onnxruntime on cuda", arithmetic=Arithmetic(Basis.STATED, narrow_type="float16")),
+    # Where it has no float16 kernel, it casts to float32 and stays there for as long as it can.
+    Backend("onnxruntime", arithmetic=Arithmetic(skips_roundings=True)),
+    Backend("onnxruntime on cuda", arithmetic=Arithmetic(Basis.STATED, narrow_type="float16", skips_roundings=True)),
 )
 
 

@@ -21,6 +21,8 @@ class Arithmetic:
     narrow_type: str | None = None  # what it computes float32 values in, if not float32
     truncates: bool = False  # it may round narrow values toward zero, and not to the nearest
     works_in_float16: bool = True  # it may sum float16 values in float16, and flush the smallest to zero
+    # It may hand a half-precision result on to the next operator unrounded, though a tap shows it rounded.
+    skips_roundings: bool = False
     float32_sums: tuple[str, ...] = ()  # the operators for which it does not
     # An integer backend rounds biases and multipliers. This is the noise of that before each quantizer, in steps. A
     # tenth is a cautious guess, which has not been tried on any backend.

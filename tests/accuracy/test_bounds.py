@@ -149,6 +149,24 @@ def test_small_float16_values_are_judged_unless_the_backend_may_flush_them():
     assert faulty == [True, False]
 
 
+def test_a_compiler_may_read_more_digits_of_a_value_than_its_tap_shows():
+    inputs = {name: normal(32, 384, seed=seed).half() for seed, name in enumerate("abc")}
+    nodes = [node("s", "add.Tensor", self="a", other="b"), node("y", "add.Tensor", self="s", other="c")]
+    exact = inputs["a"].float() + inputs["b"].float()
+
+    def faulty(backend, factor=1):
+        device = {"s": exact.half(), "y": ((exact + inputs["c"]) * factor).half()}
+        return checks(trace(nodes, inputs, device, backend=backend))["y", 0].faulty
+
+    assert [faulty("torch.compile"), faulty("torch.compile", 1.004), faulty(TORCH)] == [False, True, True]
+
+
+def test_a_kernel_that_works_in_float16_may_round_a_few_times():
+    x, nodes = normal(32, 64).half(), [node("y", "mul.Tensor", self="x", other=0.7)]
+    y = (x.float() * 0.7 * (1 + 2 * roundoff(torch.float16) * normal(32, 64, seed=1).sign())).half()
+    assert [check(nodes, {"x": x}, y, backend=name).faulty for name in ("XnnpackBackend", TORCH)] == [False, True]
+
+
 # Each part at its own scale
 
 
@@ -249,6 +267,15 @@ def test_the_share_of_flipped_steps_follows_the_backend():
     assert [faulty(noise, "EthosUBackend") for noise in (0.2, 0.8)] == [False, True]
 
 
+@pytest.mark.parametrize(("count", "flips", "faulty"), [(16, 3, False), (256, 60, True)])
+def test_a_small_tensor_may_flip_a_few_steps_and_not_many(count, flips, faulty):
+    nodes = [node("y", "mul.Tensor", self="x", other=INT8["scale"]), node("q", QUANTIZE, input="y", **INT8)]
+    x = torch.linspace(-20, 20, count)
+    output = quantized(x * INT8["scale"])
+    output[:flips] += 1
+    assert check(nodes, {"x": x}, output, backend="XnnpackBackend").faulty == faulty
+
+
 def test_a_tie_reaches_a_few_roundings_from_the_step():
     nodes = [node("a", "mul.Tensor", self="x", other=1.0), node("y", "gt.Scalar", self="a", other=1.0)]
     flipped = torch.tensor([False])
@@ -257,6 +284,15 @@ def test_a_tie_reaches_a_few_roundings_from_the_step():
 
 
 # What it costs
+
+
+def test_the_simulator_does_not_give_up_after_a_few_lucky_runs(monkeypatch):
+    def lucky_at_first(subgraph, value, seed, strength):
+        return subgraph.expected + (1e-3 if seed > 3 else 2e-4 if strength > 1 else 0)
+
+    monkeypatch.setattr(verdict, "simulate", lucky_at_first)
+    inputs = operands(rows=1, columns=1)
+    assert check(PRODUCT, inputs, inputs["a"] @ inputs["b"] + 1e-3, backend=TORCH).faulty is False
 
 
 @pytest.mark.parametrize(("error", "most_runs"), [(0, 0), (1, 4), (2e-2, 12), (None, 32)])

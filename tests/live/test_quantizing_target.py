@@ -61,6 +61,19 @@ def test_a_recipe_that_spoils_the_output():
     assert places(inspector.locate(model_with(Outlier), IMAGES[0], on=int8())) == [["precision", "2", "quantization"]]
 
 
+def test_dynamic_quantization_is_held_to_what_the_backend_loses():
+    class Rows(nn.Module):
+        def forward(self, x):
+            return x / x.norm(dim=-1, keepdim=True)
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 32, bias=False), Rows()).eval(), torch.randn(1, 8, 32)
+    x[0, 0] *= 100  # one scale for the tensor would wipe out the other rows, and XNNPACK takes one for each
+    quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True))
+    target = targets.executorch(partitioner=[XnnpackPartitioner()], quantizer=quantizer, calibration=[x])
+    assert inspector.locate(model, x, on=target).verdict == "healthy"
+
+
 def test_one_without_the_other():
     with pytest.raises(inspector.InspectorError, match="go together"):
         targets.executorch(quantizer=XNNPACKQuantizer())

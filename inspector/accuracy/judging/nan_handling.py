@@ -11,7 +11,6 @@ from inspector.numerics.magnitudes import errors_of, is_inexact, widened
 from inspector.numerics.metrics import measure
 from inspector.replay.interpreter import Computed, replay, resolve
 
-_STAND_INS = (-1e4, 0.5, 1e4)  # for a NaN, to see which elements follow it
 _SAME = 1e-2  # a relative error in the outputs that rounding may explain, in any type
 
 
@@ -25,9 +24,11 @@ def reached_elements(subgraph: Subgraph) -> torch.Tensor | None:
     reached = ~widened(subgraph.expected).isfinite() | ~widened(subgraph.actual).isfinite()
     # A comparison or a cast to integers leaves no trace of a NaN. An Inf in a mask decides nothing but its own place.
     has_trace = is_inexact(subgraph.expected) and not any(node.info.is_step for node in subgraph.ran)
-    for number in _STAND_INS:
+    for side in (-1, 0, 1):  # the least number of its type, zero and the greatest stand in for each
         mended = {
-            name: value.masked_fill(value.isnan() if has_trace else ~value.isfinite(), number)
+            name: value.masked_fill(
+                value.isnan() if has_trace else ~value.isfinite(), side * torch.finfo(value.dtype).max
+            )
             for name, value in broken.items()
             if value.itemsize > 1
         }

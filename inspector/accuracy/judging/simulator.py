@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from inspector.accuracy.judging.rounding import Rounding, operator_error
+from inspector.accuracy.judging.rounding import Rounding, operator_error, roundoff
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.ir.graph import HALF_TYPES, Node, Values
+from inspector.ir.graph import HALF_TYPES, Node, Values, outside_inputs
 from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE
 from inspector.numerics.magnitudes import is_inexact, spread, typical
 from inspector.replay.interpreter import in_float32
@@ -50,13 +50,16 @@ class _Device:
         self._generator = torch.Generator().manual_seed(seed)
         self._requantizers = requantizers(subgraph)
         self._last_steps = _last_steps(subgraph, self._requantizers)
-        self._carried: dict[str, float] = {}  # the rounding behind each value so far, conditioning apart
+        self._unrounded = _unrounded_operands(subgraph)
+        self._carried = dict(self._unrounded)  # the rounding behind each value so far, conditioning apart
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
         rounding = self._subgraph.roundings.get(node, Rounding())
         carried = max((self._carried.get(name, 0.0) for name in node.inputs), default=0.0)
         self._carried.update(dict.fromkeys(node.outputs, math.hypot(carried, rounding.total)))
         operands = {name: self._stored(name, values[name], rounding) for name in node.inputs}
+        if not (node.info.is_exact or node.info.is_step):
+            operands = {name: self._jittered(name, one, self._unrounded.get(name, 0)) for name, one in operands.items()}
         if node in self._requantizers:
             return self._oracle(node, self._dithered(node, operands))
         if node.info.quantizer_role == CHOOSE_QPARAMS:
@@ -156,6 +159,14 @@ class _Device:
 
 def _takes_noise(value: Any) -> bool:
     return torch.is_tensor(value) and value.is_floating_point() and value.itemsize > 1
+
+
+def _unrounded_operands(subgraph: Subgraph) -> dict[str, float]:
+    """The tapped values of which the device may have read more digits than the taps show, with that difference."""
+    graph = subgraph.trace.graph
+    tapped = [name for name in outside_inputs(subgraph.nodes) if name in graph.producers and name in graph.specs]
+    halves = [name for name in tapped if graph.specs[name].dtype in HALF_TYPES and subgraph.arithmetic.skips_roundings]
+    return {name: roundoff(getattr(torch, graph.specs[name].dtype)) / 2 for name in halves}
 
 
 def _is_stepwise(node: Node, result: Any) -> bool:

@@ -12,8 +12,20 @@ from torch import fx
 from inspector.accuracy.judging.masks import unmasked_error
 from inspector.accuracy.judging.verdict import SPOILT
 from inspector.accuracy.stages.precision import most_rounding
+from inspector.backends.backend import Backend
 from inspector.ir.finding import EXPORT, PRECISION, Finding, Place
-from inspector.ir.graph import HALF_TYPES, Graph, Node, Origin, Unknown, Values, enclosing, outside_inputs, references
+from inspector.ir.graph import (
+    HALF_TYPES,
+    Evaluate,
+    Graph,
+    Node,
+    Origin,
+    Unknown,
+    Values,
+    enclosing,
+    outside_inputs,
+    references,
+)
 from inspector.ir.op_info import DEQUANTIZE
 from inspector.models.running import on_host, own_random_state
 from inspector.models.torch.copying import copy_module
@@ -24,7 +36,7 @@ from inspector.models.torch.passages import Passage, Passages, watch, watchable
 from inspector.numerics.magnitudes import finite_norm
 from inspector.numerics.metrics import relative_error
 from inspector.quantization.against_float import counterparts
-from inspector.replay.interpreter import replay, resolve
+from inspector.replay.interpreter import AtenOracle, evaluate, replay, resolve
 
 # Both sides run on torch's own kernels, so they differ only where a fused or fast path rounds in another order.
 _SAME_IN_FLOAT32 = 1e-4
@@ -52,9 +64,15 @@ def export_findings(model: ExportedModel, eager: EagerModel, exporter: Exporter)
     return findings
 
 
-def quantizer_findings(floating: ExportedModel, prepared: fx.GraphModule, quantized: ExportedModel) -> FindingsByRun:
-    """Holds the quantizer's two graphs against the float one, in each run until one differs."""
-    runs = zip(floating.calls, _replays(floating), _replays(quantized), strict=True)
+def quantizer_findings(
+    floating: ExportedModel, prepared: fx.GraphModule, quantized: ExportedModel, backend: Backend
+) -> FindingsByRun:
+    """Holds the quantizer's two graphs against the float one, in each run until one differs.
+
+    The quantized graph is replayed as the backend computes it, which may lose much less than the graph says.
+    """
+    oracle = AtenOracle(backend.replacements(quantized.graph, quantized.graph.nodes, []))
+    runs = zip(floating.calls, _replays(floating), _replays(quantized, oracle), strict=True)
     for run, (call, (start, expected), (quantized_start, results)) in enumerate(runs):
         before = copy.deepcopy(prepared) if floating.graph.state else prepared
         with torch.no_grad(), own_random_state():
@@ -64,7 +82,8 @@ def quantizer_findings(floating: ExportedModel, prepared: fx.GraphModule, quanti
                 return {run: (_changed_by_prepare(floating.graph, start, values, error),)}
         continuous = [result if _is_float(result) else None for result in results]
         if (error := _largest_error(continuous, expected)) > SPOILT:
-            return {run: (_lost_in_quantizing(floating.graph, start, quantized.graph, quantized_start, error),)}
+            values = _all_values(quantized.graph, quantized_start, oracle)
+            return {run: (_lost_in_quantizing(floating.graph, start, quantized.graph, values, error),)}
     return {}
 
 
@@ -78,14 +97,14 @@ def _exported_outputs(model: ExportedModel) -> list[list[Any]]:
         return [[on_host(result) for result in call.copy().of(module)] for call in model.calls]
 
 
-def _replays(model: ExportedModel) -> Iterator[tuple[Values, list[Any]]]:
+def _replays(model: ExportedModel, oracle: Evaluate = evaluate) -> Iterator[tuple[Values, list[Any]]]:
     """For each run, what the graph starts from and what it returns."""
-    for start, final in model.replays():
+    for start, final in model.replays(oracle=oracle):
         yield start, [resolve(result, final) for result in model.graph.results]
 
 
-def _all_values(graph: Graph, start: Values) -> Values:
-    return replay(graph, start, keep=graph.producers.keys())
+def _all_values(graph: Graph, start: Values, oracle: Evaluate = evaluate) -> Values:
+    return replay(graph, start, oracle, keep=graph.producers.keys())
 
 
 def _tolerance(graph: Graph) -> float:
@@ -210,9 +229,9 @@ def _changed_by_prepare(graph: Graph, start: Values, prepared_values: list[Any],
     return Finding(EXPORT, Place.of(first, []), "quantizer pass", evidence, remedy)
 
 
-def _lost_in_quantizing(floating: Graph, float_start: Values, graph: Graph, start: Values, error: float) -> Finding:
+def _lost_in_quantizing(floating: Graph, float_start: Values, graph: Graph, actual: Values, error: float) -> Finding:
     """The place is where the quantized graph's distance from the float one grows most."""
-    expected, actual = _all_values(floating, float_start), _all_values(graph, start)
+    expected = _all_values(floating, float_start)
     partners = counterparts(graph, floating)
     for node in graph.nodes:
         if node.info.quantizer_role == DEQUANTIZE and (quantizer := graph.producers.get(node.inputs[0])):

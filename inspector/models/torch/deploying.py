@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from inspector.backends.backend import Backend
 from inspector.backends.in_process import converted_type
+from inspector.backends.registry import backend_for
 from inspector.comparing.transfers import tensors_in
 from inspector.exceptions import InspectorError, warn
 from inspector.ir.constraints import size_violation
@@ -148,7 +150,10 @@ def _on_program_target(
         if program.taps:  # they would change what is quantized
             function = prepare(target, model.with_taps(()).content, pace)
         quantization: Quantization = function.quantization
-        model, target = _quantized(model, quantization), quantization.target
+        model, target = (
+            _quantized(model, quantization, backend_for(getattr(function, "backend", None))),
+            quantization.target,
+        )
         if choose_taps:
             return Deployment(capture_with_taps(model, target, choose(model.graph), pace), model, target)
         program = replace(program, graph=model.graph)
@@ -168,10 +173,10 @@ def _in_type_of(function: Any, run_model: Callable[[], EagerModel]) -> ExportedM
         return None
 
 
-def _quantized(floating: ExportedModel, quantization: Quantization) -> ExportedModel:
+def _quantized(floating: ExportedModel, quantization: Quantization, backend: Backend) -> ExportedModel:
     model = ExportedModel.of(quantization.program, floating.calls, floating.tensors.expected)
     if len(model.graph.results) != len(floating.graph.results):
         raise InspectorError("the quantizer changed the model's outputs; quantize it yourself, and give the result")
-    findings = floating.findings or quantizer_findings(floating, quantization.prepared, model)
+    findings = floating.findings or quantizer_findings(floating, quantization.prepared, model, backend)
     tensors = replace(model.tensors, float_outputs=floating.tensors.expected)
     return replace(model, tensors=tensors, findings=findings)

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import COND, Graph, Unknown, Values
+from inspector.ir.graph import COND, Evaluate, Graph, Unknown, Values
 from inspector.ir.inputs import bind
 from inspector.ir.op_info import DEQUANTIZE, QUANTIZE
 from inspector.models.model import Model, Program
@@ -17,7 +17,7 @@ from inspector.models.torch.exporting import ExportError
 from inspector.models.torch.graph import read_graph, read_weights
 from inspector.models.torch.programs import flattened, functional, with_branch, with_outputs
 from inspector.render.text import reason
-from inspector.replay.interpreter import replay
+from inspector.replay.interpreter import evaluate, replay
 from inspector.runtimes.captures.capture import ModelTensors
 from inspector.targets.calls import Call
 from inspector.targets.program_io import is_same_constant, user_inputs
@@ -50,12 +50,12 @@ class ExportedModel(Model):
         tensors = ModelTensors(read_weights(without_writes, graph), inputs, expected)
         return _without_settled_branches(cls(graph, tensors, calls, shipped=shipped, functional=without_writes))
 
-    def replays(self, keep: Collection[str] = ()) -> Iterator[tuple[Values, Values]]:
+    def replays(self, keep: Collection[str] = (), oracle: Evaluate = evaluate) -> Iterator[tuple[Values, Values]]:
         """Yields for each run what the graph starts from, and what it ends with."""
         state = Values()
         for inputs in self.tensors.inputs:
             start = self.tensors.weights | state | inputs
-            final = replay(self.graph, start, keep=keep)
+            final = replay(self.graph, start, oracle, keep=keep)
             yield start, final
             state = {buffer: final[value] for buffer, value in self.graph.state.items()}
 
