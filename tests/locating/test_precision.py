@@ -6,6 +6,7 @@ from narrow_targets import in_bfloat16, summing_in_float16
 from torch import nn
 
 import inspector
+from inspector.locating.step import _has_a_stray_element
 from inspector.targets import eager
 
 
@@ -127,6 +128,20 @@ def test_a_gross_fault_and_a_sound_target_cost_no_test_program():
     assert len(programs) == 1
     inspector.locate(*perceptron(), on=scaling(1.2, counting))
     assert len(programs) == 3
+
+
+@pytest.mark.parametrize(
+    ("target", "programs"), [(scaling(1 + 1e-6, plain, "6.weight"), 1), (scaling(1.025, plain), 3)]
+)
+def test_rounding_costs_no_taps_and_a_small_fault_costs_a_test_program(target, programs):
+    given = []
+    inspector.locate(*perceptron(), on=named("OpenvinoBackend", lambda one: given.append(one) or target(one)))
+    assert len(given) == programs
+
+
+@pytest.mark.parametrize(("error", "is_stray"), [(5e-4, False), (5e-3, True)])
+def test_an_element_that_is_off_by_over_a_thousandth_is_looked_into(error, is_stray):
+    assert _has_a_stray_element(torch.tensor([1, 1 + error]), torch.ones(2)) == is_stray
 
 
 def test_a_float32_output_that_is_within_a_deep_bound_is_still_tapped():

@@ -24,13 +24,11 @@ def reached_elements(subgraph: Subgraph) -> torch.Tensor | None:
     reached = ~widened(subgraph.expected).isfinite() | ~widened(subgraph.actual).isfinite()
     # A comparison or a cast to integers leaves no trace of a NaN. An Inf in a mask decides nothing but its own place.
     has_trace = is_inexact(subgraph.expected) and not any(node.info.is_step for node in subgraph.ran)
+    places = {name: one.isnan() if has_trace else ~one.isfinite() for name, one in broken.items() if one.itemsize > 1}
     for side in (-1, 0, 1):  # the least number of its type, zero and the greatest stand in for each
         mended = {
-            name: value.masked_fill(
-                value.isnan() if has_trace else ~value.isfinite(), side * torch.finfo(value.dtype).max
-            )
-            for name, value in broken.items()
-            if value.itemsize > 1
+            name: broken[name].masked_fill(place, side * torch.finfo(broken[name].dtype).max)
+            for name, place in places.items()
         }
         if changed := subgraph.changed(mended, None):
             reached |= errors_of(changed.expected, subgraph.expected) > 0

@@ -150,10 +150,8 @@ def _on_program_target(
         if program.taps:  # they would change what is quantized
             function = prepare(target, model.with_taps(()).content, pace)
         quantization: Quantization = function.quantization
-        model, target = (
-            _quantized(model, quantization, backend_for(getattr(function, "backend", None))),
-            quantization.target,
-        )
+        backend = backend_for(getattr(function, "backend", None))
+        model, target = _quantized(model, quantization, backend), quantization.target
         if choose_taps:
             return Deployment(capture_with_taps(model, target, choose(model.graph), pace), model, target)
         program = replace(program, graph=model.graph)
