@@ -19,6 +19,8 @@ def register_operator(op: str, implementation: Callable[..., Any]) -> None:
     every overload. "vendor::fused_gelu" works too. The implementation is called with the operator's arguments
     as keywords, under their names in its schema. It may write only to those that the schema marks as written,
     of which it gets copies.
+
+    An ONNX operator is "Gelu" or "com.example::Fused". It gets its inputs by position, and its attributes as keywords.
     """
     if not callable(implementation):
         raise TypeError(f"the implementation of {op} must be callable")

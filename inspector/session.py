@@ -16,6 +16,7 @@ from inspector.diffing.limits import Limits
 from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, warn, worded
 from inspector.io.writing import write_new
+from inspector.ir.graph import ONNX
 from inspector.ir.names import Name, covering_output, logged_output, module_output, output_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
@@ -217,7 +218,6 @@ class Session:
         self, name: Name, folder: str | os.PathLike[str], run: int, output: int, iteration: int, **policy: Any
     ) -> list[Path]:
         from inspector.accuracy.closeup import judged_output
-        from inspector.render.repro import repro_files
 
         trace = self.recording.trace(run)
         if not trace.graph.has_dataflow:
@@ -225,6 +225,10 @@ class Session:
         judged = judged_output(self.results(**policy), trace, covering_output(trace, name, output, iteration))
         if not judged.verdict.faulty:
             warn(f"{judged.subgraph.node.name} is not faulty in run {trace.run}, so its test passes")
+        if trace.graph.operators == ONNX:
+            from inspector.render.onnx_repro import repro_files
+        else:
+            from inspector.render.repro import repro_files
         return write_new(Path(folder), repro_files(judged))
 
 

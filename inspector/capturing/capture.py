@@ -83,7 +83,7 @@ def capture(
     if taps:
         raise InspectorError("taps need a target; give on=, or choose modules with modules=")
     if not isinstance(model, torch.nn.Module):
-        raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
+        raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module, or a target with on=")
     chosen, destination = _chosen(uncompiled(model), modules), CaptureFolder(folder)
     warn_of_training(model)
     weights: list[Any] = [*model.parameters()] or [*model.buffers()]

@@ -1,4 +1,4 @@
-"""Run a saved program on a target, and find the layer that goes wrong. Opening the file runs no code from it."""
+"""Run a .pt2 or .onnx file on a target, and find the layer that goes wrong. Opening the file runs no code from it."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -11,9 +11,16 @@ _TARGETS = ("executorch", "xnnpack", "onnxruntime", "compiled", "eager")
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL.pt2", type=Path, help="as torch.export.save wrote it")
+    parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file, or a .pt2 from torch.export.save")
     parser.add_argument("--on", required=True, choices=_TARGETS, type=str.lower, help="executorch is its CPU kernels")
-    parser.add_argument("--inputs", metavar="FILE", help=".pt, .npz or .safetensors (default: the export's example)")
+    parser.add_argument(
+        "--inputs",
+        metavar="FILE",
+        help=".pt, .npz, .safetensors or, for ONNX, Polygraphy's .json (default: a .pt2 file's example)",
+    )
+    parser.add_argument(
+        "--provider", metavar="NAME", action="append", help="for onnxruntime, such as CUDAExecutionProvider"
+    )
     parser.add_argument("--device", default="cpu", help="for eager, such as cuda or mps")
     parser.add_argument("--dtype", choices=("float16", "bfloat16"), help="for eager, in place of float32")
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, help="keep the captures there")
@@ -23,17 +30,23 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from inspector.io.pt2 import read_program
     from inspector.io.source import Source
     from inspector.locating.locate import located
     from inspector.models.running import TIMEOUT
 
     if arguments.on != "eager" and (arguments.dtype or arguments.device != "cpu"):
         raise InspectorError("--device and --dtype are for --on eager; convert the model before you export it")
+    if arguments.provider and arguments.on != "onnxruntime":
+        raise InspectorError("--provider is for --on onnxruntime")
     target, policy = _target(arguments), options.policy(arguments)
-    program = read_program(Source.at(arguments.model, "program"))
-    inputs, timeout = _inputs(program, arguments.inputs), TIMEOUT if arguments.timeout is None else arguments.timeout
-    findings, _ = located(program, inputs, target, arguments.output, timeout=timeout, **policy)
+    model, inputs = arguments.model, arguments.inputs
+    if arguments.model.suffix.lower() != ".onnx":
+        from inspector.io.pt2 import read_program
+
+        model = read_program(Source.at(arguments.model, "program"))
+        inputs = _inputs(model, arguments.inputs)
+    timeout = TIMEOUT if arguments.timeout is None else arguments.timeout
+    findings, _ = located(model, inputs, target, arguments.output, timeout=timeout, **policy)
     return diagnose.finish(arguments, findings, [str(arguments.model), arguments.inputs])
 
 
@@ -70,11 +83,13 @@ def _target(arguments: Namespace) -> Any:
     import torch
 
     from inspector import targets
-    from inspector.targets.runner import optional_module
+    from inspector.io.extras import optional_module
 
     if arguments.on == "eager":
         return targets.eager(device=arguments.device, dtype=arguments.dtype and getattr(torch, arguments.dtype))
     if arguments.on == "xnnpack":
         xnnpack = optional_module("executorch.backends.xnnpack.partition.xnnpack_partitioner", "executorch")
         return targets.executorch(partitioner=[xnnpack.XnnpackPartitioner()])
+    if arguments.provider:
+        return targets.onnxruntime(providers=arguments.provider)
     return getattr(targets, arguments.on)()

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 from inspector.ir.op_info import DEQUANTIZE, OpInfo
 
 COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
+ATEN, ONNX = "aten", "onnx"  # the operator sets
 TAP = "executorch_devtools.tap.Tensor"  # returns a value, or statistics of it, for debugging
 MOST_LAYERS = 3  # of one fused group, such as a convolution, its batch norm and its activation
 HALF_TYPES = ("float16", "bfloat16")
@@ -122,7 +123,7 @@ class Origin:
 @dataclass(frozen=True, eq=False)
 class Node:
     name: str
-    op: str  # "aten.add.Tensor"
+    op: str  # "aten.add.Tensor", or ONNX's "Add"
     arguments: tuple[tuple[str, Any], ...]  # positional ones have the name ""
     outputs: tuple[str, ...]
     handle: int | None = None
@@ -198,6 +199,7 @@ class Graph:
     delegate_calls: tuple[DelegateCall, ...] = ()  # in the order that they run
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)  # size symbol -> its least and greatest value
     has_dataflow: bool = True  # False if each node only stands for a module's recorded result, and reads no other
+    operators: str = ATEN
 
     @cached_property
     def state(self) -> dict[str, str]:
@@ -324,7 +326,9 @@ class Graph:
 
 
 def family_of(op: str) -> str:
-    """An operator's name without namespace and overload: "add"."""
+    """An operator's name without namespace and overload: "add", or "Add"."""
+    if "::" in op:
+        return op.rpartition("::")[2]
     return op.split(".")[1] if "." in op else op
 
 
@@ -395,7 +399,7 @@ def nodes_that_ran(nodes: list[Node], value: str, inside: Mapping[Node, Sequence
 
 def _feeding(flow: Node, wanted: Container[str]) -> set[Node]:
     """The nodes inside a branch or a loop that its `wanted` outputs may depend on."""
-    if flow.op == SCAN:  # one pass's results feed the next
+    if flow.op in (SCAN, "Scan", "Loop"):  # one pass's results feed the next
         return set(with_nested([flow]))
     feeding: set[Node] = set()
     for body in flow.bodies:

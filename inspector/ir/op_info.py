@@ -49,6 +49,7 @@ class IntegerRule(Enum):
 @dataclass(frozen=True)
 class OpInfo:
     alias: str | None = None  # a shorter name by which users may call it
+    is_layer: bool = False  # users know each such node by itself, as in a file, and not only by its module
 
     # What it does to values.
     is_exact: bool = False  # it moves or chooses values and computes none
@@ -74,6 +75,8 @@ class OpInfo:
     is_quantized: bool = False  # it is a quantizer, or computes on quantized values
     quantizer_role: str | None = None
     grid: Grid | None = None  # of a quantizer whose scale is one fixed number
+    requantizes: bool = False  # it takes integers, and rounds its result to integers of another scale
+    may_quantize: bool = False  # its kernel may round its float operands to 8 bits
 
     # What it sums over. Without any of these, the sizes of its operand and its results tell.
     left_factor: str | None = None  # of a matrix product, the argument whose last axis it sums over

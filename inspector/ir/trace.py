@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -101,6 +101,8 @@ class Trace:
     outputs: list[Any] = field(default_factory=list)  # what the method returned: stored tensors and numbers
     backends: dict[Node, str] = field(default_factory=dict)  # of the delegated nodes
     oracle: Evaluate = _no_oracle  # what each node should give, on the backend that ran it
+    # The names of the nodes for which the oracle has had to ask the runtime's own kernel. It adds to them as it works.
+    borrowed: Container[str] = ()
     arithmetic: Mapping[str, Arithmetic] = field(default_factory=dict)  # by backend
     notes: tuple[str, ...] = ()  # doubts about the above
     offered: Values = field(default_factory=dict)  # the user's inputs. `given` has the device's, where it logged them

@@ -22,7 +22,7 @@ from inspector.targets.runner import Target
 @public
 def locate(
     model: AnyModel,
-    inputs: Any,
+    inputs: Any = None,
     *,
     on: Target,
     folder: str | os.PathLike[str] | None = None,
@@ -33,10 +33,11 @@ def locate(
     """Finds the layer at which a model goes wrong on a target, also inside a delegate. The model is left as it is.
 
     Args:
-        model: a module, quantized or not, or an ExportedProgram.
+        model: a module, quantized or not, or an ExportedProgram; or an .onnx file's path, or an onnx.ModelProto.
         inputs: a tensor, a tuple of arguments, a dictionary of keywords, or a pair of those two; or a list with one of
-            those a run.
-        on: one of `inspector.targets`, or any function from an ExportedProgram to a function of the inputs.
+            those a run. For ONNX, also an .npz file or Polygraphy's JSON.
+        on: one of `inspector.targets`, or any function from an ExportedProgram, or from an onnx.ModelProto, to a
+            function of the inputs.
         folder: where to keep the captures, one subfolder each, in place of those of an earlier search.
         allowed, precision: as for `Dump.diagnose`.
         timeout: the seconds that the target may take to compile the model, and to make each run.

@@ -121,7 +121,7 @@ class Search:
 
         If the faults do not stay, a group of many modules is parted at one border at a time, for as long as they do.
         """
-        suspects = {name for group in best.groups if group.modules > 1 for name in group.values}
+        suspects = {name for group in best.groups if group.layers > 1 for name in group.values}
         inner = set(inner_taps(self._graph, suspects)) - best.taps - set(self._layers)
         if not inner:
             return best
@@ -202,4 +202,4 @@ def _has_the_faults_of(step: Step, earlier: Step) -> bool:
 
 
 def _is_pinned(step: Step) -> bool:
-    return step.outcome is not Outcome.FOUND or (bool(step.groups) and all(group.modules == 1 for group in step.groups))
+    return step.outcome is not Outcome.FOUND or (bool(step.groups) and all(group.layers == 1 for group in step.groups))

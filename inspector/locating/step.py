@@ -1,5 +1,6 @@
 """One capture of a search, and what it shows."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -15,7 +16,7 @@ from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.policy import Allowed, Precision
 from inspector.backends.registry import backend_for
 from inspector.ir.arithmetic import Arithmetic, Basis
-from inspector.ir.graph import HALF_TYPES, MOST_LAYERS
+from inspector.ir.graph import HALF_TYPES, MOST_LAYERS, Graph, Node
 from inspector.ir.trace import loaded
 from inspector.numerics.magnitudes import errors_of, widened
 from inspector.numerics.regions import regions
@@ -136,8 +137,7 @@ class Step:
                 if check.faulty or check.is_misshapen:
                     nodes = observed[key].nodes
                     values = frozenset(name for node in nodes for name in node.outputs)
-                    modules = {node.origin.module for node in nodes if not node.info.quantizer_role}
-                    groups[values] = Group(values, len(modules - {None}))
+                    groups[values] = Group(values, _layer_count(self.capture.runs[run].graph, nodes))
         return list(groups.values())
 
     def distance_from(self, other: "Step") -> float:
@@ -161,6 +161,13 @@ class Step:
         return [check for explanation in self._explanations.values() for check in explanation.checks.values()]
 
 
+def _layer_count(graph: Graph, nodes: Iterable[Node]) -> int:
+    """Of modules, or of nodes where each is a layer to the user."""
+    own = [node for node in nodes if not node.info.quantizer_role]
+    modules = {node.origin.module for node in own if not node.info.is_layer} - {None}
+    return len(modules) + sum(node.info.is_layer and graph.foldable.isdisjoint(node.outputs) for node in own)
+
+
 def _is_negligibly_off(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return all(region.error(actual, expected) <= _NEGLIGIBLE for region in regions(expected))
 
@@ -178,8 +185,8 @@ class Group:
     """The nodes between some taps and a wrong one."""
 
     values: frozenset[str]
-    modules: int  # how many they belong to
+    layers: int  # how many they make up
 
     @property
     def is_pinned(self) -> bool:
-        return self.modules <= MOST_LAYERS
+        return self.layers <= MOST_LAYERS

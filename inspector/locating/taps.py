@@ -73,16 +73,19 @@ def _ends_a_layer(graph: Graph, name: str) -> bool:
     if role in (DEQUANTIZE, CHOOSE_QPARAMS):
         return False
     if role == QUANTIZE:  # a dynamic one is fused with the layer that reads it
-        is_static = len(node.inputs) == 1 and any(user.info.quantizer_role == DEQUANTIZE for user in users)
         is_last = not any(graph.users(user) for user in users)
-        return is_static and not is_last and not _only_moves(graph, node.inputs[0])
+        return _is_static(graph, node) and not is_last and not _only_moves(graph, node.inputs[0])
     if node.info.may_draw and not node.info.is_dropout:  # no replay can say what was drawn
         return True
-    if _only_moves(graph, name) or "float" not in graph.specs[name].dtype:
+    if not node.info.is_layer and (_only_moves(graph, name) or "float" not in graph.specs[name].dtype):
         return False
-    is_quantized = all(user.info.quantizer_role == QUANTIZE and len(user.inputs) == 1 for user in users)
+    is_quantized = all(user.info.quantizer_role == QUANTIZE and user.info.grid for user in users)
     is_fused = len(users) == 1 and users[0].info.is_fusable
     return not is_quantized and not is_fused
+
+
+def _is_static(graph: Graph, quantizer: Node) -> bool:
+    return bool(quantizer.info.grid) and any(user.info.quantizer_role == DEQUANTIZE for user in graph.users(quantizer))
 
 
 def _live_users(graph: Graph, name: str) -> list[Node]:

@@ -1,33 +1,50 @@
 """Puts a model of any kind that we know on a target."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+from torch.export import ExportedProgram
 
 from inspector import targets
 from inspector.exceptions import InspectorError
+from inspector.io.extras import optional_module
 from inspector.models.model import ChooseTaps, Deployment
 from inspector.models.running import Pace
-from inspector.models.torch import deploying as pytorch
 from inspector.targets.runner import Target
 
-AnyModel = pytorch.TorchModel
+if TYPE_CHECKING:
+    import onnx
+
+AnyModel: TypeAlias = "torch.nn.Module | ExportedProgram | onnx.ModelProto | str | os.PathLike[str]"
 
 
 def deploy(
     model: AnyModel, inputs: Any, target: Target, pace: Pace, choose_taps: ChooseTaps | None = None
 ) -> Deployment:
     """Without `choose_taps`, the first capture is the plain run: what the user would really ship."""
-    if not isinstance(model, AnyModel):
-        raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module or an ExportedProgram")
+    is_onnx = isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto"
+    if not (is_onnx or isinstance(model, torch.nn.Module | ExportedProgram)):
+        raise InspectorError(
+            f"the model is a {type(model).__name__}; give a torch.nn.Module, an ExportedProgram or an .onnx file's path"
+        )
     if not callable(target) or isinstance(target, torch.nn.Module):
         raise InspectorError(f"the target is a {type(target).__name__}; give one such as inspector.targets.eager()")
     if any(target is getattr(targets, name) for name in targets.__all__):
         raise InspectorError(f"that function makes a target, so call it: {target.__name__}()")
-    return pytorch.deploy(model, inputs, target, pace, choose_taps)
+    if isinstance(model, torch.nn.Module | ExportedProgram):
+        from inspector.models.torch import deploying as pytorch
+
+        if inputs is None:
+            raise InspectorError("there is nothing to run; give the model's inputs")
+        return pytorch.deploy(model, inputs, target, pace, choose_taps)
+    optional_module("onnx", "onnxruntime")
+    from inspector.models.onnx import deploying as onnx_file
+
+    return onnx_file.deploy(model, inputs, target, pace, choose_taps)
 
 
 @contextmanager

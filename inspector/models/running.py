@@ -191,4 +191,4 @@ def _run_program(model: Model, program: Program, function: Callable[..., Any], r
             unchecked.append(f"the model writes to its input {name}, and the target neither does nor returns it")
         else:
             values[graph.writes[name]] = on_host(tensor)
-    return Returned(results[extra:first_tap], values, nanoseconds, tuple(unchecked))
+    return Returned(results[extra:first_tap], values, nanoseconds, (*model.unchecked, *unchecked))

@@ -30,11 +30,12 @@ from inspector.ir.graph import (
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.replay import operators
+from inspector.replay.onnx import flow
 from inspector.replay.size_guard import check_size
 
 # Only a graph from before lowering has these: a `with` block in the model's code.
 _GRAD_MODE, _AUTOCAST = "higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"
-_FOLLOWED = (COND, MAP, SCAN, _GRAD_MODE, _AUTOCAST)
+_FOLLOWED = (COND, MAP, SCAN, _GRAD_MODE, _AUTOCAST, *flow.FLOWS)
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def in_float32(evaluate: Evaluate) -> Evaluate:
 
 def evaluate(node: Node, values: Values, implementation: operators.Implementation | None = None) -> list[Any]:
     """The node's outputs. An operator that is missing or fails makes them Unknown, and the replay goes on."""
-    if unknown := _first_unknown(node, values):
+    if unknown := first_unknown(node, values):
         return [unknown] * len(node.outputs)
     if node.implicit and node.inputs:
         return [values[node.inputs[0]]]
@@ -88,7 +89,7 @@ def evaluate(node: Node, values: Values, implementation: operators.Implementatio
         if len(results) < len(node.results):
             raise ValueError(f"returned {len(results)} values, not {len(node.results)}")
     except Exception as error:  # operators raise every kind, and one node's failure must cost only its own rows
-        return _failure(node, error)
+        return failure(node, error)
     return [*results[: len(node.results)], *(named[name] for name in node.mutates)]
 
 
@@ -186,7 +187,7 @@ class _Walk:
         if node.op not in _FOLLOWED:  # a registered operator gets each body as a function
             arguments = tuple((name, _as_function(value)) for name, value in node.arguments)
             return evaluate(replace(node, arguments=arguments), values)
-        if unknown := _first_unknown(node, values):
+        if unknown := first_unknown(node, values):
             return [unknown] * len(node.outputs)
         try:
             results = self._follow(node, [resolve(value, values) for _, value in node.arguments])
@@ -194,9 +195,12 @@ class _Walk:
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             if self._is_in_callback:
                 raise  # the caller's own error, and no failure of this node
-            return _failure(node, error)
+            return failure(node, error)
 
     def _follow(self, node: Node, arguments: list[Any]) -> list[Any]:
+        if node.op in flow.FLOWS:
+            names = (name for name, _ in node.arguments)
+            return flow.follow(node, dict(zip(names, arguments, strict=True)), self._counted_call)
         if node.op == COND:
             condition, then, otherwise, operands = arguments
             return self._call(then if condition else otherwise, operands)
@@ -211,9 +215,7 @@ class _Walk:
         body, carried, sequences = arguments[:3]
         extra = arguments[3] if len(arguments) > 3 else []
         passes = []
-        self._passes_left -= len(sequences[0])
-        if self._passes_left < 0:
-            raise ValueError(f"loops make over the limit of {limits.LOOP_PASSES:,} passes")
+        self._count_passes(len(sequences[0]))
         for slices in zip(*sequences, strict=True):
             results = self._call(body, [*carried, *slices, *extra])
             carried = results[: len(carried)]
@@ -221,6 +223,15 @@ class _Walk:
         if not passes:
             return [Unknown("the loop ran no pass")] * len(node.outputs)
         return [*carried, *map(_stacked, zip(*passes, strict=True))]
+
+    def _count_passes(self, passes: int) -> None:
+        self._passes_left -= passes
+        if self._passes_left < 0:
+            raise ValueError(f"loops make over the limit of {limits.LOOP_PASSES:,} passes")
+
+    def _counted_call(self, body: Graph, operands: Sequence[Any]) -> list[Any]:
+        self._count_passes(1)
+        return self._call(body, operands)
 
     def _call(self, body: Graph, operands: Sequence[Any]) -> list[Any]:
         values = self.run(body, _passed(body, operands), body.nodes)
@@ -242,7 +253,8 @@ def _aligned(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) and value.data_ptr() % value.itemsize else value
 
 
-def _failure(node: Node, error: Exception) -> list[Any]:
+def failure(node: Node, error: Exception) -> list[Any]:
+    """The outputs of a node whose reference raised."""
     message = str(error).strip().partition("\n")[0][:120]
     # torch raises the same class for most mistakes, so only its words tell a bad index from the rest.
     refusal = Refusal(message, is_out_of_range=bool(re.search("out of (range|bound)", message, re.IGNORECASE)))
@@ -250,7 +262,7 @@ def _failure(node: Node, error: Exception) -> list[Any]:
     return [unknown] * len(node.outputs)
 
 
-def _first_unknown(node: Node, values: Values) -> Unknown | None:
+def first_unknown(node: Node, values: Values) -> Unknown | None:
     for name in node.inputs:
         if isinstance(value := values.get(name, Unknown(f"{name} is not in the graph")), Unknown):
             return value

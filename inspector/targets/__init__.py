@@ -1,7 +1,8 @@
 """Where `capture` and `locate` can run a model.
 
 A target is any callable that takes an `ExportedProgram` and returns a function of the model's inputs, which returns
-the program's outputs. These functions make such callables, so they can be wrapped.
+the program's outputs. For an .onnx file it takes an `onnx.ModelProto`. These functions make such callables, so they
+can be wrapped.
 """
 
 from inspector.targets.on_executorch.target import executorch

@@ -21,7 +21,7 @@ from inspector.render.text import reason
 from inspector.targets.calls import Call
 from inspector.targets.converting import convert, needs_converting
 from inspector.targets.program_io import traced_inputs, traced_outputs
-from inspector.targets.runner import Runner, Target
+from inspector.targets.runner import Runner, Target, require_program
 
 
 def eager(*, device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Target:
@@ -50,6 +50,7 @@ class TorchTarget:
     compile: Callable[[torch.nn.Module], Callable[..., Any]] = lambda module: module
 
     def __call__(self, program: ExportedProgram) -> Runner:
+        require_program(program)
         module = (move_to_device_pass(program, self.device) if self.device else program).module()
         if self.dtype is None or not needs_converting(module, traced_inputs(program), self.dtype):
             function = self.compile(module)

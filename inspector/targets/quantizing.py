@@ -10,10 +10,11 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves
 
 from inspector.exceptions import InspectorError
+from inspector.io.extras import optional_module
 from inspector.render.text import reason
 from inspector.targets.calls import as_calls
 from inspector.targets.program_io import traced_inputs
-from inspector.targets.runner import Target, optional_module
+from inspector.targets.runner import Target
 
 
 @dataclass(frozen=True)

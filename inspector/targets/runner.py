@@ -1,10 +1,10 @@
-"""What a built-in target returns, and how it asks for its runtime."""
+"""What a built-in target returns, and what it takes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 from typing import Any
+
+from torch.export import ExportedProgram
 
 from inspector.exceptions import InspectorError
 
@@ -23,10 +23,10 @@ class Runner:
 Target = Callable[[Any], Callable[..., Any]]  # from a model, in its format's own terms, to a function of the inputs
 
 
-def optional_module(name: str, extra: str) -> ModuleType:
-    try:
-        return import_module(name)
-    except ImportError as error:
+def require_program(model: Any) -> None:
+    """For a target that runs only PyTorch's models."""
+    if not isinstance(model, ExportedProgram):
         raise InspectorError(
-            f'this target needs {name} ({error}); in a clone of inspector, run pip install ".[{extra}]"'
-        ) from None
+            f"this target runs PyTorch's models, and was given a {type(model).__name__}; "
+            "for an ONNX model, use inspector.targets.onnxruntime()"
+        )

@@ -32,7 +32,7 @@ def nan_handling(subgraph: Subgraph, mismatch: Mismatch, is_reached: bool) -> Ca
     if not len(actual) or not (is_reached or not expected.isfinite().any()):
         return None
     where = "a NaN or Inf that it is given reaches" if is_reached else "the result should be NaN or Inf"
-    example = f"the device has {actual[0]:.6g} where torch has {expected[0]:.6g}"
+    example = f"the device has {actual[0]:.6g} where the reference has {expected[0]:.6g}"
     return Cause(
         "NaN handling",
         f"it is wrong only where {where}, in {len(actual):,} of {mismatch.wrong.numel():,} elements: {example}",

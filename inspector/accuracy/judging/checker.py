@@ -104,7 +104,8 @@ class Checker:
         )
         judged = self._outputs.judge(subgraph)
         if not judged.verdict.faulty:
-            return _checked(judged, expected, reads)
+            is_waived = judged.doubt is not None and self._is_waived(judged.doubt, ran)
+            return _checked(judged, expected, reads, is_waived=is_waived)
         if assumed:
             return input_unknown
         if trace.is_own:
@@ -137,7 +138,11 @@ class Checker:
 
 
 def _checked(
-    output: JudgedOutput, expected: torch.Tensor, reads: frozenset[str], finding: Finding | None = None
+    output: JudgedOutput,
+    expected: torch.Tensor,
+    reads: frozenset[str],
+    finding: Finding | None = None,
+    is_waived: bool = False,
 ) -> Checked:
     verdict = output.verdict
     check = Check(
@@ -150,6 +155,7 @@ def _checked(
         narrow_type=output.narrow_type,
         has_nonfinite=verdict.has_nonfinite,
         should_be_zero=not numeric(expected).ne(0).any(),
+        is_waived=is_waived,
         finding=finding,
     )
     return Checked(check, output)

@@ -42,6 +42,8 @@ class JudgedOutput:
         """Why its pass does not count, if it does not."""
         if self.took_liberties and self.subgraph.arithmetic.basis is Basis.UNKNOWN:
             return _PRECISION_UNKNOWN
+        if not self.verdict.faulty and (op := self.subgraph.borrowed_op):
+            return Unknown(f"no reference for {op} but the runtime's own kernel", Need.REFERENCE, op)
         return _TOO_WIDE if self.verdict.is_too_wide else None
 
     def wrong_elements(self) -> torch.Tensor:

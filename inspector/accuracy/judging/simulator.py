@@ -31,12 +31,15 @@ def simulate(subgraph: Subgraph, value: str, seed: int, strength: float = 1) -> 
 
 
 def requantizers(subgraph: Subgraph) -> set[Node]:
-    """The quantizers with fixed scales that round the results of arithmetic inside a delegate or a fused kernel."""
+    """The quantizers with fixed scales that round the results of arithmetic inside a delegate or a fused kernel.
+
+    An integer layer that rounds its own result is one too.
+    """
     computed: set[str] = set()
     found = set()
     for node in subgraph.ran:
         reads_computed = not computed.isdisjoint(node.inputs)
-        if node.info.quantizer_role == QUANTIZE and reads_computed and node.info.grid:
+        if node.info.requantizes or (node.info.quantizer_role == QUANTIZE and reads_computed and node.info.grid):
             found.add(node)
         if reads_computed or not (node.info.is_exact or node.info.quantizer_role == QUANTIZE):
             computed.update(node.outputs)
@@ -60,7 +63,7 @@ class _Device:
         operands = {name: self._stored(name, values[name], rounding) for name in node.inputs}
         if not (node.info.is_exact or node.info.is_step):
             operands = {name: self._jittered(name, one, self._unrounded.get(name, 0)) for name, one in operands.items()}
-        if node in self._requantizers:
+        if node in self._requantizers and not node.info.requantizes:
             return self._oracle(node, self._dithered(node, operands))
         if node.info.quantizer_role == CHOOSE_QPARAMS:
             return self._oracle(node, operands)
@@ -70,7 +73,9 @@ class _Device:
             operands = self._noisy_operands(node, operands, rounding)
         results = self._oracle(node, operands)
         if node.inputs and _is_stepwise(node, results[0]):
-            results = [self._across_ties(node, operands, results[0], carried)]
+            results = [self._across_ties(node, operands, results[0], carried), *results[1:]]
+        elif node.info.requantizes and torch.is_tensor(results[0]) and not is_inexact(results[0]):
+            results = [self._with_flips(node, results[0])]
         elif computes:
             results = [self._noisy_result(node, *one, rounding) for one in zip(node.outputs, results, strict=True)]
         return [self._stored(name, result, rounding) for name, result in zip(node.outputs, results, strict=True)]
@@ -135,12 +140,22 @@ class _Device:
         value = operands[name]
         if grid is None or not torch.is_tensor(value):
             return operands
+        return operands | {name: value + self._step_noise(quantizer, value) * grid.scale}
+
+    def _with_flips(self, node: Node, levels: torch.Tensor) -> torch.Tensor:
+        """An integer kernel does not show where between two steps each result lay, so that is drawn too."""
+        between = torch.rand(levels.shape, generator=self._generator) - 0.5
+        limit = torch.iinfo(levels.dtype)
+        flips = (between + self._step_noise(node, levels)).round().clamp(-1, 1)
+        return (levels.float() + flips).clamp(limit.min, limit.max).to(levels.dtype)
+
+    def _step_noise(self, quantizer: Node, value: torch.Tensor) -> torch.Tensor:
         steps = min(0.5, max(self._subgraph.arithmetic.step_noise, _FEWEST_FLIPS / max(value.numel(), 1)))
         noise = self._noise(value.shape) * steps
         # Any element of a last quantizer may be the one that flips, and what follows, such as a softmax, may weigh it.
         if quantizer in self._last_steps and (self._strength > 1 or self._last_steps[quantizer]):
-            noise = noise.sign() * self._strength / 2
-        return operands | {name: value + noise * grid.scale}
+            return noise.sign() * self._strength / 2
+        return noise
 
     def _across_ties(self, node: Node, operands: Values, result: torch.Tensor, carried: float) -> torch.Tensor:
         """The result with every element that lies near a step on the step's other side."""

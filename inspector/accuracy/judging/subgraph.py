@@ -38,6 +38,11 @@ class Subgraph:
     def value(self) -> str:
         return self.observation.key[0]
 
+    @property
+    def borrowed_op(self) -> str | None:
+        """An operator in it whose only reference is the runtime's own kernel."""
+        return next((node.op for node in self.ran if node.name in self.trace.borrowed), None)
+
     @cached_property
     def arithmetic(self) -> Arithmetic:
         """Of the backend that made the output."""

@@ -36,7 +36,8 @@ def suspects_of(graph: Graph, observation: Observation, ran: list[Node]) -> Susp
     main = main_layer(nodes) if len(modules) <= MOST_LAYERS else None
     if main:
         modules += [owner for owner in _weight_owners(graph, main) if owner not in modules]
-        return Suspects(modules, replace(place, op=main.op, origin=main.origin), is_narrowed=True)
+        name = main.name if main.info.is_layer else place.node
+        return Suspects(modules, replace(place, node=name, op=main.op, origin=main.origin), is_narrowed=True)
     whole = replace(place, op=f"{observation.backend} delegate", origin=Origin(common_module(modules)))
     return Suspects(modules, whole, is_narrowed=False)
 

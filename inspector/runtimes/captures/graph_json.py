@@ -1,22 +1,36 @@
 """A Graph as JSON, and back."""
 
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
-from inspector.aten.facts import described
+from inspector.aten import facts as aten
 from inspector.io import limits
-from inspector.ir.graph import Graph, Node, Origin, Placeholder, Ref, TensorSpec, TorchName, Unsupported, check_flow
+from inspector.ir.graph import (
+    ATEN,
+    ONNX,
+    Graph,
+    Node,
+    Origin,
+    Placeholder,
+    Ref,
+    TensorSpec,
+    TorchName,
+    Unsupported,
+    check_flow,
+)
+from inspector.onnx import facts as onnx
 
 Json = dict[str, Any]
 
 _NAMED = {"ref": Ref, "torch": TorchName, "unsupported": Unsupported}
+_DESCRIBERS = {ATEN: aten.described, ONNX: onnx.described}
 _KINDS = ("weight", "input", "literal", "opaque")
 
 
 def graph_to_json(graph: Graph) -> Json:
     return _body_to_json(graph) | {
-        "operators": "aten",
+        "operators": graph.operators,
         "specs": {name: astuple(spec) for name, spec in graph.specs.items()},
         "sizes": graph.sizes,
         "writes": graph.writes,
@@ -32,7 +46,7 @@ def graph_from_json(stored: Json) -> Graph:
         for name, (dtype, shape, order) in stored["specs"].items()
     }
     sizes = {name: str(text) for name, text in stored["sizes"].items()}
-    body = _body_from_json(stored, specs, sizes, depth=0)
+    body = _body_from_json(stored, Graph(specs=specs, sizes=sizes, operators=stored["operators"]), depth=0)
     graph = Graph(
         body.placeholders,
         body.nodes,
@@ -44,6 +58,7 @@ def graph_from_json(stored: Json) -> Graph:
             name: (int(low), math.inf if high is None else int(high)) for name, (low, high) in stored["bounds"].items()
         },
         has_dataflow=bool(stored["has_dataflow"]),
+        operators=body.operators,
     )
     check_flow(graph)
     return graph
@@ -77,7 +92,8 @@ def _argument_to_json(value: Any) -> Any:
     return {"unsupported": value.kind} if isinstance(value, Unsupported) else value
 
 
-def _body_from_json(stored: Json, specs: dict[str, TensorSpec], sizes: dict[str, str], depth: int) -> Graph:
+def _body_from_json(stored: Json, shared: Graph, depth: int) -> Graph:
+    """`shared` has what a graph has in common with those nested in it."""
     if len(stored["nodes"]) > limits.NODES or depth > limits.NESTING:
         raise ValueError(f"over the limit of {limits.NODES:,} nodes or {limits.NESTING} levels of nesting")
 
@@ -88,7 +104,7 @@ def _body_from_json(stored: Json, specs: dict[str, TensorSpec], sizes: dict[str,
             return value
         ((key, content),) = value.items()
         if key == "graph":
-            return _body_from_json(content, specs, sizes, depth + 1)
+            return _body_from_json(content, shared, depth + 1)
         return complex(*content) if key == "complex" else _NAMED[key](str(content))
 
     nodes = [
@@ -107,7 +123,8 @@ def _body_from_json(stored: Json, specs: dict[str, TensorSpec], sizes: dict[str,
         for node in stored["nodes"]
     ]
     placeholders = tuple(_placeholder(*entry) for entry in stored["placeholders"])
-    return Graph(placeholders, tuple(map(described, nodes)), tuple(argument(stored["results"])), specs, sizes)
+    described = tuple(map(_DESCRIBERS[shared.operators], nodes))
+    return replace(shared, placeholders=placeholders, nodes=described, results=tuple(argument(stored["results"])))
 
 
 def origin_from_json(stored: list[Any]) -> Origin:

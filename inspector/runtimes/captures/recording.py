@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import io
 import math
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from inspector.backends.backend import Backend
 from inspector.backends.registry import backend_for
 from inspector.exceptions import InspectorError
+from inspector.io.extras import optional_module
 from inspector.io.source import Source
-from inspector.ir.graph import Graph, Node, Unknown, Values, main_layer
+from inspector.ir.graph import ATEN, Evaluate, Graph, Node, Unknown, Values, main_layer
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.recording import Recording, Run, Timings
 from inspector.ir.trace import DELEGATE, Observation, Trace
@@ -174,8 +177,6 @@ class CaptureRecording(Recording):
         return run
 
     def _trace(self, number: int, with_tensors: bool) -> Trace:
-        from inspector.replay.interpreter import AtenOracle
-
         capture, tensors = self._capture, self._capture.tensors()
         run, backend = capture.runs[number], backend_for(capture.backend)
         graph, inputs = run.graph, tensors.inputs[number]
@@ -183,6 +184,7 @@ class CaptureRecording(Recording):
         if capture.is_converted:  # what is still float32 in its graph is so on the target
             arithmetic = replace(arithmetic, narrow_type=None)
         follows_a_failure = any(earlier.failure for earlier in capture.runs[:number])
+        oracle, borrowed = _oracle(graph, backend)
         return Trace(
             run=number,
             method=_METHOD,
@@ -193,7 +195,8 @@ class CaptureRecording(Recording):
             observations=_observations(run, capture.backend) if with_tensors else [],
             outputs=list(run.outputs),
             backends=dict(self.runs[number].backends),
-            oracle=AtenOracle(backend.replacements(graph, graph.nodes, [])),
+            oracle=oracle,
+            borrowed=borrowed,
             arithmetic={capture.backend: arithmetic},
             offered=inputs,
             is_own=True,
@@ -202,6 +205,19 @@ class CaptureRecording(Recording):
             unchecked=run.unchecked,
             bounds=run.bounds,
         )
+
+
+def _oracle(graph: Graph, backend: Backend) -> tuple[Evaluate, Container[str]]:
+    """With the nodes for which it borrows the runtime's kernels."""
+    from inspector.replay.interpreter import AtenOracle
+
+    if graph.operators == ATEN:
+        return AtenOracle(backend.replacements(graph, graph.nodes, [])), ()
+    optional_module("onnx", "onnxruntime")
+    from inspector.replay.onnx.oracle import OnnxOracle
+
+    oracle = OnnxOracle()
+    return oracle, oracle.borrowed
 
 
 def _file_names(saved: SavedFiles | None) -> dict[str, str | None]:

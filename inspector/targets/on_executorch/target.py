@@ -7,13 +7,14 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from inspector.exceptions import InspectorError
+from inspector.io.extras import optional_module
 from inspector.io.source import Source
 from inspector.targets.on_executorch.elsewhere import Elsewhere, shape_witness
 from inspector.targets.on_executorch.here import Here, Workers
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered, lower_to_files
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.quantizing import quantizing
-from inspector.targets.runner import Target, optional_module
+from inspector.targets.runner import Target, require_program
 
 
 def executorch(
@@ -50,6 +51,7 @@ def executorch(
         return edge.to_executorch()
 
     def target(program: ExportedProgram) -> _Function:
+        require_program(program)
         io = ProgramIO.of(program)
         if run is None:
             workers.warm_up()  # a process starts during the lowering

@@ -1,1 +1,1 @@
-"""Converts a program to ONNX, and runs it on ONNX Runtime."""
+"""Runs an ONNX model, or a program that is converted to one, on ONNX Runtime."""

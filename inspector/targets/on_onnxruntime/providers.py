@@ -25,14 +25,14 @@ def check_installed(runtime: ModuleType, options: Mapping[str, Any]) -> None:
             )
 
 
-def open_session(runtime: ModuleType, path: Path, options: Mapping[str, Any]) -> Any:
+def open_session(runtime: ModuleType, model: Path | bytes, options: Mapping[str, Any]) -> Any:
     accelerator = _accelerator(options)
     settings = {**options, "enable_fallback": False}
     can_list_nodes = hasattr(runtime.InferenceSession, "get_provider_graph_assignment_info")
     if accelerator and can_list_nodes:
         settings["sess_options"] = _recording_assignment(options.get("sess_options") or runtime.SessionOptions())
     try:
-        session = runtime.InferenceSession(str(path), **settings)
+        session = runtime.InferenceSession(model, **settings)
     except (ValueError, RuntimeError) as error:  # those that it would fall back on; a bad model raises others
         if not accelerator:
             raise

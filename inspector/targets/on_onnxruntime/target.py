@@ -1,8 +1,6 @@
-"""ONNX Runtime, through torch's ONNX exporter."""
+"""ONNX Runtime, for an ONNX model or through torch's ONNX exporter."""
 
-import threading
-import time
-from concurrent.futures import Future, wait
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,39 +8,45 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, TensorArgument
 
-from inspector.backends import qualcomm
-from inspector.exceptions import InspectorError
-from inspector.render.text import first_line
+from inspector.io.extras import optional_module
 from inspector.targets.on_onnxruntime.export import save_as_onnx
-from inspector.targets.on_onnxruntime.providers import CPU_PROVIDER, check_installed, open_session
+from inspector.targets.on_onnxruntime.providers import CPU_PROVIDER, check_installed
+from inspector.targets.on_onnxruntime.session import Session
 from inspector.targets.on_onnxruntime.values import to_tensor, to_value
 from inspector.targets.program_io import ProgramIO, traced_outputs
-from inspector.targets.runner import Target, optional_module
+from inspector.targets.runner import Target
 from inspector.targets.scratch import ScratchFolder
-
-_WAKE_SECONDS = 0.05  # a signal does not end a wait without a timeout on every system
-_STOP_SECONDS = 1
 
 
 def onnxruntime(**options: Any) -> Target:
-    """Runs the program in an `onnxruntime.InferenceSession(**options)`, by default on its CPU provider.
+    """Runs an ONNX model, or a program that it converts to one, in an `onnxruntime.InferenceSession(**options)`.
 
-    It refuses to run on the CPU in place of a provider that was asked for. Buffers that the program writes to, such as
-    a KV cache, become inputs and outputs of the ONNX model, and are carried from run to run.
+    The default provider is the CPU's. It refuses to run on that in place of a provider that was asked for. Buffers that
+    a program writes to, such as a KV cache, become inputs and outputs of the ONNX model, and are carried from run to run.
     """
     runtime = optional_module("onnxruntime", "onnxruntime")
-    optional_module("onnxscript", "onnxruntime")
+    optional_module("onnx", "onnxruntime")
     if "sess_options" not in options:
         options.setdefault("providers", [CPU_PROVIDER])
     check_installed(runtime, options)
 
-    def target(program: ExportedProgram) -> _Function:
-        return _Function(runtime, program, options)
+    def target(model: Any) -> Callable[..., list[Any]]:
+        if isinstance(model, ExportedProgram):
+            optional_module("onnxscript", "onnxruntime")
+            return _Function(runtime, model, options)
+        from inspector.targets.on_onnxruntime.file import FileFunction
 
-    # Models ask torch.onnx.is_in_onnx_export(), and must get the answer that they do in torch.onnx.export.
-    flags = optional_module("torch.onnx._internal.exporter._flags", "onnxruntime")
-    target.exporter = flags.set_onnx_exporting_flag(torch.export.export)  # type: ignore[attr-defined]
+        return FileFunction(runtime, model, options)
+
+    target.exporter = _export  # type: ignore[attr-defined]
     return target
+
+
+def _export(*arguments: Any, **keywords: Any) -> ExportedProgram:
+    """Models ask torch.onnx.is_in_onnx_export(), and must get the answer that they do in torch.onnx.export."""
+    flags = optional_module("torch.onnx._internal.exporter._flags", "onnxruntime")
+    program: ExportedProgram = flags.set_onnx_exporting_flag(torch.export.export)(*arguments, **keywords)
+    return program
 
 
 class _Function:
@@ -55,20 +59,16 @@ class _Function:
         self._folder = ScratchFolder()  # the session maps large weights from their file
         path = self._folder.path / "model.onnx"
         self._positions = save_as_onnx(program, self._io, path)
-        self._session = open_session(runtime, path, options)
+        self._session = Session(runtime, path, options)
+        self.backend = self._session.backend
         self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
-        self.backend = "onnxruntime"
-        if "QNNExecutionProvider" in self._session.get_providers():
-            self.backend = qualcomm.BACKEND.name
-        elif "CUDAExecutionProvider" in self._session.get_providers():
-            self.backend = "onnxruntime on cuda"
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
         leaves = self._io.flatten(arguments, keywords)
         given = [*leaves, *self._state]
         feeds = {name: to_value(self._runtime, given[position]) for name, position in self._positions.items()}
         self.nanoseconds = None
-        values, self.nanoseconds = self._run(feeds)
+        values, self.nanoseconds = self._session.run(feeds)
 
         results = map(to_tensor, values)
         state = [next(results) for _ in self._state]
@@ -84,38 +84,6 @@ class _Function:
         self._io.write_back(leaves, written)
         self._state = state
         return outputs
-
-    def _run(self, feeds: dict[str, Any]) -> tuple[list[Any], int]:
-        """Runs in a thread that can be abandoned, since Python handles no signal during a native call."""
-        run_options = self._runtime.RunOptions()
-        outcome: Future[tuple[list[Any], int]] = Future()
-
-        def run() -> None:
-            try:
-                start = time.perf_counter_ns()
-                values = self._session.run_with_ort_values(None, feeds, run_options)
-                outcome.set_result((values, time.perf_counter_ns() - start))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        try:
-            threading.Thread(target=run, name="onnxruntime", daemon=True).start()
-            while not outcome.done():
-                wait([outcome], _WAKE_SECONDS)
-        except BaseException:
-            run_options.terminate = True  # takes effect between two operators
-            wait([outcome], _STOP_SECONDS)
-            raise
-
-        error = outcome.exception()
-        if error is None:
-            return outcome.result()
-        if type(error).__name__ == "EPFail":
-            raise InspectorError(
-                f"{self._session.get_providers()[0]} stopped working ({first_line(error)}), where ONNX Runtime would "
-                "fall back to another provider; check the device and its driver, or choose another provider"
-            ) from error
-        raise RuntimeError(str(error)) from error
 
 
 def _complex_outputs(program: ExportedProgram) -> set[int]:

@@ -1,0 +1,83 @@
+"""Learns the type and the shape of each value by replaying the graph. What a file declares is often absent or stale."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from inspector.ir.graph import Graph, Node, TensorSpec, Unknown, Values
+from inspector.numerics.names import dtype_name
+from inspector.replay.interpreter import Computed, replay
+from inspector.replay.onnx.oracle import OnnxOracle
+
+_SIZED_BY_DATA = ("Range", "Unique")  # although they read floats and make floats
+_SIZES = ("Shape", "Size")
+
+
+@dataclass
+class Survey:
+    """What the replays of all runs showed."""
+
+    forms: dict[str, set[TensorSpec]] = field(default_factory=dict)  # that each tensor took
+    branches: dict[str, set[bool | None]] = field(default_factory=dict)  # that each If took, outside loops
+    unreplayed: dict[str, None] = field(default_factory=dict)  # the values that no reference could make
+
+
+def survey(graph: Graph, weights: Values, runs: list[tuple[Values, Values]]) -> Survey:
+    """Each run has its inputs, and the target's values for any nodes that have no reference."""
+    found, oracle, outermost = Survey(), OnnxOracle(draws=True), set(graph.nodes)
+
+    def note(values: Values) -> None:
+        for name, value in values.items():
+            if torch.is_tensor(value):
+                found.forms.setdefault(name, set()).add(TensorSpec(dtype_name(value.dtype), tuple(value.shape)))
+
+    def visit(computed: Computed) -> Values:
+        node, read = computed.node, {name: computed.at_hand.get(name) for name in computed.node.inputs}
+        results = {name: lent.get(name, value) for name, value in computed.results.items()}
+        note(results if node in outermost else read | results)
+        if node in outermost and node.op == "If":
+            condition = read[node.inputs[0]]
+            found.branches.setdefault(node.name, set()).add(bool(condition) if torch.is_tensor(condition) else None)
+        for name, value in results.items() if node in outermost else ():
+            if isinstance(value, Unknown) and ("::" in node.op or not computed.reads(value)):
+                found.unreplayed[name] = None
+        return results
+
+    for inputs, lent in runs:  # noqa: B007  (visit reads it)
+        note(weights | inputs)
+        replay(graph, weights | inputs, oracle, on_node=visit)
+    return found
+
+
+def specs_of(graph: Graph, found: Survey) -> dict[str, TensorSpec]:
+    """A size is symbolic if runs differ in it, or if the target's rounding could change it."""
+    specs, unsure = {}, _sized_by_data(graph, found)
+    for name, forms in found.forms.items():
+        if len({(form.dtype, len(form.shape)) for form in forms}) == 1:
+            by_axis = enumerate(zip(*(form.shape for form in forms), strict=True))
+            shape = [
+                sizes[0] if len(set(sizes)) == 1 and name not in unsure else _symbol(graph, name, axis)
+                for axis, sizes in by_axis
+            ]
+            specs[name] = TensorSpec(next(iter(forms)).dtype, tuple(shape))
+    return specs
+
+
+def _symbol(graph: Graph, name: str, axis: int) -> str:
+    return f"{name}.{axis}" if name in graph.inputs else "?"
+
+
+def _sized_by_data(graph: Graph, found: Survey) -> set[str]:
+    def are_floats(names: tuple[str, ...]) -> list[bool]:
+        return ["float" in form.dtype for name in names for form in found.forms.get(name, ())]
+
+    def decides(node: Node) -> bool:
+        if node.op in _SIZES or node.info.is_quantized or graph.foldable.issuperset(node.outputs):
+            return False
+        return any(are_floats(node.inputs)) and (node.op in _SIZED_BY_DATA or not all(are_floats(node.outputs)))
+
+    unsure: set[str] = set()
+    for node in graph.nodes:
+        if node.bodies or node.info.may_draw or decides(node) or not unsure.isdisjoint(node.inputs):
+            unsure.update(node.outputs)
+    return unsure.union(name for node in graph.nodes for body in node.bodies for name in body.producers)

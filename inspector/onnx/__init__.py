@@ -1,0 +1,1 @@
+"""Reads ONNX files as graphs, and writes graphs as ONNX. Only `facts` and `nodes` work without the onnx package."""

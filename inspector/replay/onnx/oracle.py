@@ -1,0 +1,140 @@
+"""What an ONNX node should give. The first of these that can say so does:
+
+1. the function that the user registered;
+2. one of ours, on torch;
+3. onnx.reference, on NumPy;
+4. ONNX Runtime's CPU kernel, alone and unoptimised. That is no witness against itself, so such a node is `borrowed`.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from inspector.io.extras import optional_module
+from inspector.ir.graph import HALF_TYPES, Node, TorchName, Unknown, Values, no_reference
+from inspector.numerics.names import dtype_name
+from inspector.onnx.arrays import to_numpy, to_torch, unpacked
+from inspector.onnx.nodes import OPSET, UNPACK, attributes, domain_and_type, operands, slots
+from inspector.onnx.protos import model_of
+from inspector.replay.interpreter import failure, first_unknown, resolve
+from inspector.replay.onnx import fused, quantized, recurrent, standard, windows
+from inspector.replay.operators import REGISTERED
+
+_OURS = standard.OPERATORS | windows.OPERATORS | recurrent.OPERATORS | quantized.OPERATORS | fused.OPERATORS
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
+_READS_FILES = "com.microsoft::EPContext"
+_TYPE_BOUND = ("BitCast", "CastLike")  # their result depends on the types of their inputs
+_WITH_WIDE_STATISTICS = ("LayerNormalization", "SimplifiedLayerNormalization")
+
+Witness = Callable[[Node, Values], list[Any]]
+
+
+class OnnxOracle:
+    def __init__(self, draws: bool = False) -> None:
+        """With `draws`, a random node gives a sample, and not an Unknown."""
+        self._draws = draws
+        self._evaluators: dict[object, Any] = {}
+        self.borrowed: set[str] = set()  # the names of nodes
+
+    def __call__(self, node: Node, values: Values) -> list[Any]:
+        if unknown := first_unknown(node, values):
+            return [unknown] * len(node.outputs)
+        if not self._draws and _is_random(node, values):
+            return [Unknown(f"random: {node.op}", op=node.op, is_arbitrary=True)] * len(node.outputs)
+        given, errors = {name: values[name] for name in node.inputs}, []
+        for witness in self._witnesses(node):
+            try:
+                with torch.no_grad(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                    return witness(node, given)
+            except Exception as error:  # operators raise every kind, and the next witness may do better
+                errors.append(error)
+        return failure(node, errors[0]) if errors else [no_reference(node.op)] * len(node.outputs)
+
+    def _witnesses(self, node: Node) -> list[Witness]:
+        domain = domain_and_type(node.op)[0]
+        if registered := REGISTERED.get(node.op.replace("::", ".")):
+            return [lambda node, given: _called(registered, node, given)]
+        if node.op == UNPACK:
+            return [lambda node, given: [unpacked(*given.values())]]
+        witnesses: list[Witness] = [_by_ours] if node.op in _OURS else []
+        if domain in _STANDARD_DOMAINS:
+            witnesses.append(self._by_reference)
+        if domain in (*_STANDARD_DOMAINS, "com.microsoft") and node.op != _READS_FILES:
+            witnesses.append(self._by_runtime)
+        return [_in_float32(witness) for witness in witnesses]
+
+    def _by_reference(self, node: Node, given: Values) -> list[Any]:
+        from onnx.reference import ReferenceEvaluator
+
+        feeds = {ref.name: to_numpy(given[ref.name]) for ref in operands(node) if ref}
+        # What an operator expands to may depend on the types and the shapes of its inputs.
+        forms = [(getattr(value, "dtype", None), getattr(value, "shape", None)) for value in given.values()]
+        key = node.name, repr(node.arguments), *forms
+        if key not in self._evaluators:
+            self._evaluators[key] = ReferenceEvaluator(model_of([node], given, feeds, node.outputs, {}))
+        return [to_torch(result) for result in self._evaluators[key].run(None, feeds)]
+
+    def _by_runtime(self, node: Node, given: Values) -> list[Any]:
+        runtime = optional_module("onnxruntime", "onnxruntime")
+        options = runtime.SessionOptions()
+        options.graph_optimization_level, options.log_severity_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
+        model = model_of([node], given, (), node.outputs, {}).SerializeToString()
+        results = runtime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, {})
+        self.borrowed.add(node.name)
+        return [to_torch(result) for result in results]
+
+
+def _is_random(node: Node, values: Values) -> bool:
+    if node.op == "Dropout" and node.info.may_draw:
+        _, ratio, training = resolve(operands(node), values)
+        return bool(training) and (ratio is None or bool(ratio))
+    return node.info.may_draw
+
+
+def _by_ours(node: Node, given: Values) -> list[Any]:
+    if node.op in quantized.WIDENING:
+        given = {name: _widened_integers(value) for name, value in given.items()}
+    function = _OURS[node.op]
+    return _called(function, node, given, **({"opset": node.argument(OPSET)} if _takes_opset(function) else {}))
+
+
+@cache
+def _takes_opset(function: Callable[..., Any]) -> bool:
+    return "opset" in inspect.signature(function).parameters
+
+
+def _called(function: Callable[..., Any], node: Node, given: Values, **more: Any) -> list[Any]:
+    named = {name: resolve(value, given) for name, value in attributes(node).items()}
+    result = function(*resolve(operands(node), given), **named, **more)
+    results = list(result) if isinstance(result, list | tuple) else [result]
+    return [results[slot] for slot in slots(node)]
+
+
+def _widened_integers(value: Any) -> Any:
+    is_narrow = isinstance(value, np.ndarray) and "int" in value.dtype.name
+    return torch.from_numpy(value.astype(np.int8)) if is_narrow else value
+
+
+def _in_float32(witness: Witness) -> Witness:
+    """Half types are computed in float32 and rounded once, as torch does. NumPy would round at every step."""
+
+    def is_half(value: Any) -> bool:
+        return torch.is_tensor(value) and dtype_name(value.dtype) in HALF_TYPES
+
+    def widened(node: Node, given: Values) -> list[Any]:
+        names_a_type = node.op in _TYPE_BOUND or any(isinstance(value, TorchName) for _, value in node.arguments)
+        if node.info.is_exact or names_a_type or not any(map(is_half, given.values())):
+            return witness(node, given)
+        results = witness(node, {name: value.float() if is_half(value) else value for name, value in given.items()})
+        floats = (one for one in given.values() if is_half(one) or getattr(one, "dtype", None) == torch.float32)
+        dtype = next(floats).dtype  # the results have that of the first
+        count = 1 if node.op in _WITH_WIDE_STATISTICS else len(results)
+        narrowed = [one.to(dtype) if getattr(one, "dtype", None) == torch.float32 else one for one in results[:count]]
+        return narrowed + results[count:]
+
+    return widened

@@ -1,0 +1,52 @@
+"""Runs a model that is ONNX already."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import onnx
+import torch
+
+from inspector.onnx.arrays import to_numpy, to_torch
+from inspector.onnx.files import all_tensors
+from inspector.onnx.graph import model_inputs
+from inspector.onnx.types import TORCH_NAMES
+from inspector.targets.on_onnxruntime.session import Session
+from inspector.targets.on_onnxruntime.values import to_tensor, to_value
+from inspector.targets.scratch import ScratchFolder
+
+_MOST_BYTES = 1 << 30  # of weights in one message. Protobuf holds under twice that
+
+
+class FileFunction:
+    """It takes the inputs by position or by name. It returns torch's tensors if it is given any, and else NumPy's."""
+
+    def __init__(self, runtime: ModuleType, model: onnx.ModelProto, options: dict[str, Any]) -> None:
+        self._runtime, self._inputs = runtime, [value.name for value in model_inputs(model)]
+        if sum(map(_bytes_of, all_tensors(model))) <= _MOST_BYTES:
+            self._session = Session(runtime, model.SerializeToString(), options)
+        else:
+            self._folder, copy = ScratchFolder(), onnx.ModelProto()  # the session maps its weights from their file
+            copy.CopyFrom(model)  # saving moves them out of it
+            path = self._folder.path / "model.onnx"
+            onnx.save(copy, path, save_as_external_data=True, location="weights", convert_attribute=True)
+            self._session = Session(runtime, path, options)
+        self.backend = self._session.backend
+        self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        given = dict(zip(self._inputs, arguments, strict=False)) | keywords
+        feeds = {name: to_value(self._runtime, to_torch(value)) for name, value in given.items()}
+        self.nanoseconds = None
+        values, self.nanoseconds = self._session.run(feeds)
+        results = [to_tensor(value) if _is_torch_tensor(value) else None for value in values]
+        return results if any(map(torch.is_tensor, given.values())) else list(map(to_numpy, results))
+
+
+def _bytes_of(tensor: onnx.TensorProto) -> int:
+    return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _is_torch_tensor(value: Any) -> bool:
+    """A sequence, a map or a string is not."""
+    return bool(value.has_value() and value.is_tensor() and value.element_type() in TORCH_NAMES)
