@@ -17,6 +17,9 @@ _SAME_MODEL = 1e-3  # two float models agree within this, also with batch norms 
 _MARGIN = 0.1  # by which one error must exceed the other, beyond what chance gives
 # A better recipe may cost one region something. None may go beyond its tolerance with twice the baseline's error.
 _REGION_FACTOR = 2
+# Two builds of one type round about as much. So many times the baseline's error is a fault, unless it is also so many
+# times within the type's tolerance. That tolerance alone is too wide for a model that rounds little.
+_MUCH_FURTHER = 4
 
 
 class AccuracyComparison:
@@ -79,7 +82,9 @@ class AccuracyComparison:
             status = CLOSER
         # A candidate in a narrower type is meant to be further. With one recipe, a distance is the device's doing.
         is_new_recipe = self._tolerances[0] == QUANTIZED and _recipe(self._graphs[0]) != _recipe(self._graphs[1])
-        decides = is_new_recipe or status == CLOSER
+        is_alike = self._tolerances[0] == self._tolerances[1]
+        is_much_further = new > max(_MUCH_FURTHER * old, self._tolerances[1] / _MUCH_FURTHER)
+        decides = is_new_recipe or status == CLOSER or (is_alike and is_much_further)
         return {"baseline": old, "candidate": new, "status": status, "decides": decides, "region": hidden}
 
 

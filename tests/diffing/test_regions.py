@@ -110,3 +110,18 @@ def test_better_boxes_do_not_excuse_ruined_scores(together):
         return comparison.row()["status"]
 
     assert (status(scores * 1.03), status(-scores)) == ("closer", "further")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "passed"), (0, "regressed")])
+def test_a_shared_offset_hides_no_broken_layer_between_two_bfloat16_builds(tmp_path, factor, verdict):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 64)).bfloat16(), torch.randn(8, 16).bfloat16()
+    model[0].bias.data -= 20
+
+    def scaled(program):
+        program.state_dict["0.weight"].data.mul_(factor)
+        return program.module()
+
+    baseline = inspector.capture(model, x, tmp_path / "old", on=lambda program: program.module())
+    found = inspector.diff(baseline, inspector.capture(model, x, tmp_path / "new", on=scaled))
+    assert (found.verdict, found.outputs["differs"].any()) == (verdict, False)
