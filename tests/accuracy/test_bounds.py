@@ -10,7 +10,7 @@ from test_judge import INT8, PRODUCT, QUANTIZE, changed, quantized, summed_in_or
 
 from inspector.accuracy.judging import verdict
 from inspector.ir.arithmetic import Arithmetic, Basis
-from inspector.ir.graph import Need
+from inspector.ir.graph import Need, TorchName
 
 DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 HALVES = [torch.float16, torch.bfloat16]
@@ -165,6 +165,17 @@ def test_a_kernel_that_works_in_float16_may_round_a_few_times():
     x, nodes = normal(32, 64).half(), [node("y", "mul.Tensor", self="x", other=0.7)]
     y = (x.float() * 0.7 * (1 + 2 * roundoff(torch.float16) * normal(32, 64, seed=1).sign())).half()
     assert [check(nodes, {"x": x}, y, backend=name).faulty for name in ("XnnpackBackend", TORCH)] == [False, True]
+
+
+def test_small_float16_values_keep_their_allowance_when_they_are_cast_to_float32():
+    inputs = {"x": (normal(64) * 1e-3).half(), "w": (normal(64, seed=1) * 1e-3).half()}
+    nodes = [
+        node("y", "mul.Tensor", self="x", other="w"),
+        node("z", "_to_copy.default", self="y", dtype=TorchName("float32")),
+    ]
+    unrounded = inputs["x"].float() * inputs["w"].float()
+    found = [check(nodes, inputs, one, backend="torch.compile").faulty for one in (unrounded, -unrounded)]
+    assert found == [False, True]
 
 
 # Each part at its own scale

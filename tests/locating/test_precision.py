@@ -205,3 +205,13 @@ def test_an_underflow_in_a_small_head_is_found_beside_a_large_one():
     torch.manual_seed(0)
     diagnosis = inspector.locate(Heads(), torch.randn(16, 8), on=eager(dtype=torch.float16))
     assert diagnosis.findings["cause"].tolist() == ["underflow"]
+
+
+def test_a_mask_does_not_move_the_blame_for_a_loss_to_the_weights():
+    class Masked(nn.Module):
+        def forward(self, x):
+            return ((x + 300) - 300).masked_fill(torch.arange(16) == 0, -1e9)
+
+    torch.manual_seed(0)
+    findings = inspector.locate(Masked(), torch.randn(8, 16), on=eager(dtype=torch.bfloat16)).findings
+    assert findings[["op", "cause"]].values.tolist() == [["aten.sub.Tensor", "rounding"]]

@@ -59,8 +59,9 @@ class Bounds:
         """The absolute error of keeping the smallest values of the type, or of flushing them to zero."""
         if not is_inexact(self._expected):
             return 0.0
-        info = torch.finfo(self._expected.dtype)
-        keeps_subnormals = self._expected.dtype == torch.float16 and not self._subgraph.arithmetic.works_in_float16
+        dtype = max(self._expected.dtype, self._subgraph.cast_from or self._expected.dtype, key=_least_normal)
+        info = torch.finfo(dtype)
+        keeps_subnormals = dtype == torch.float16 and not self._subgraph.arithmetic.works_in_float16
         return info.tiny * info.eps if keeps_subnormals else info.tiny
 
     def add(self, result: torch.Tensor, is_amplified: bool) -> float:
@@ -163,6 +164,10 @@ class Bounds:
         axis = self._subgraph.channel_axis % tensor.ndim
         others = [other for other in range(tensor.ndim) if other != axis]
         return tensor.sum(others) if others else tensor
+
+
+def _least_normal(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).tiny
 
 
 def _least_over_axes(tensor: torch.Tensor, summary: Callable[..., torch.Tensor]) -> torch.Tensor:

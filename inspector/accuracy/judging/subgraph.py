@@ -49,6 +49,12 @@ class Subgraph:
         return {node: rounding_of(node, self.work[node], self._arithmetic_of(node)) for node in working}
 
     @property
+    def cast_from(self) -> torch.dtype | None:
+        """If the last thing that it does to floats is to cast them, the coarser of the two types."""
+        working = [node for node in self.ran if node in self.work and not self.work[node].is_exact]
+        return self.work[working[-1]].dtype if working and working[-1].info.is_cast else None
+
+    @property
     def channel_axis(self) -> int:
         """The second for images and convolutions, else the last."""
         axes = [node.info.channel_axis for node in self.ran if node.info.channel_axis]

@@ -45,12 +45,18 @@ def conversion_finding(
         return finding
     if math.isinf(error):
         return Finding(PRECISION, Place(), "unknown", f"{effect}, and no layer shows why", RANGE_REMEDY)
-    # The reference has the converted weights and inputs too. If it is about as far off, no operator loses anything.
-    own_error = max((row.get("rel_l2", 0.0) for row in accumulated.outputs), default=0.0)
-    if trace.graph.has_dataflow and not own_error > min(error, 1) / 4:
+    if trace.graph.has_dataflow and _is_lost_before_any_operator(trace, start, actual, wrong, error):
         evidence = f"{effect}, and rounding the weights and the inputs alone does that"
         return Finding(PRECISION, Place(), "rounding", evidence, "keep the weights and the inputs in float32")
     return growth_finding(trace, accumulated.observations, effect)
+
+
+def _is_lost_before_any_operator(trace: Trace, start: Values, actual: Values, names: Values, error: float) -> bool:
+    """A replay in float32 has the converted weights and inputs too. If the target is near that, they lose it all."""
+    wide = replay(trace.graph, start, in_float32(trace.oracle), keep=names)
+    if not all(torch.is_tensor(wide[name]) for name in names):
+        return False
+    return max(unmasked_error(actual[name], wide[name]) for name in names) <= min(error, 1) / 4
 
 
 def module_finding(observation: Observation, cause: str, evidence: str) -> Finding:
