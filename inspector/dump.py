@@ -47,9 +47,11 @@ def load(
     Args:
         path: the dump or an Arm console log, as a file or bytes; or a folder or zip file, which is also searched
             for whichever of the next four are not given. Any file may be gzipped. Ascend's op_statistic.csv
-            gives a Dump that answers only `profile`.
-        record: the ETRecord. It names operators, modules and source lines, and holds the reference.
-        program: the .pte file that ran. It is optional, and makes the pairing of instructions with nodes exact.
+            gives a Dump that answers only `profile`, and the JSON of ONNX Runtime's profiler one that has only times.
+        record: the ETRecord. It names operators, modules and source lines, and holds the reference. For ONNX Runtime's
+            profile, the .onnx file.
+        program: the .pte file that ran, or ONNX Runtime's optimized model. It is optional, and makes the pairing of
+            instructions with nodes exact.
         buffer: the debug buffer, which holds the logged tensors.
         inputs: a list with one tuple of arguments a run, one tuple for all runs, or a .pt, .npz or
             .safetensors file. Without it, the record's inputs are assumed, and checked against the dump.

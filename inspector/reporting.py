@@ -121,7 +121,8 @@ def _has_values(recording: Recording, unchecked: list[str]) -> bool:
     lacking = [role for role, is_held in held.items() if not is_held]
     try:
         if not any(run.has_values for run in recording.runs):
-            unchecked.append(f"Values: {recording.salvage or 'no tensors were logged; capture with a debug buffer'}.")
+            reason = recording.salvage or f"no tensors were logged; {recording.how_to_log}"
+            unchecked.append(f"Values: {reason}.")
         elif any(run.times_modules for run in recording.runs):
             reason = "a dump of modules can only be held against a baseline"
             unchecked.append(f"Values, NaN included, against a reference: {reason}.")
@@ -234,8 +235,7 @@ def _headroom(session: Session) -> Card:
 def _quantization(
     session: Session, float_model: FloatSource, wanted: bool, unchecked: list[str]
 ) -> Quantization | None:
-    graphs = {run.graph for run in session.recording.runs if run.graph}
-    if not any(node.info.quantizer_role for graph in graphs for node in graph.walk()):
+    if not session.has_layers_to_rank(float_model):
         return None
     if not wanted:
         unchecked.append("Quantization: left out on request.")

@@ -15,6 +15,7 @@ from inspector.diffing.changes import Changes, find_changes
 from inspector.diffing.limits import Limits
 from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, warn, worded
+from inspector.io.extras import optional_module
 from inspector.io.writing import write_new
 from inspector.ir.graph import ONNX
 from inspector.ir.names import Name, covering_output, logged_output, module_output, output_named
@@ -35,7 +36,10 @@ if TYPE_CHECKING:
     from inspector.accuracy.judging.policy import Allowed, Policy, Precision
     from inspector.accuracy.run_results import RunResults
     from inspector.quantization.analysis import FloatSource, Names, QuantizationAnalysis
+    from inspector.quantization.two_files import TwoFiles
     from inspector.tokens.drift import RunComparison
+
+    Analysis = QuantizationAnalysis | TwoFiles
 
 
 class Session:
@@ -44,7 +48,7 @@ class Session:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self._explanations: dict[Policy, Explanations] = {}
-        self._quantization: dict[tuple[str | None, str | None], QuantizationAnalysis] = {}
+        self._quantization: dict[tuple[str | None, str | None], Analysis] = {}
         self._generations: dict[tuple[bool, str | None], Generation] = {}
         self._extensions: object = None
 
@@ -53,6 +57,17 @@ class Session:
         """Whether the model computes in float16, and has no quantizers."""
         graphs = {run.graph for run in self.recording.runs if run.graph}
         return any("float16" in graph.dtypes for graph in graphs) and not any(graph.is_quantized for graph in graphs)
+
+    def has_layers_to_rank(self, float_model: FloatSource) -> bool:
+        """Whether `quantization` is a question for it. A float16 file can be ranked against its float one."""
+        graphs = {run.graph for run in self.recording.runs if run.graph}
+        if self._is_of_a_file:
+            return float_model is not None or any(graph.is_quantized for graph in graphs)
+        return any(node.info.quantizer_role for graph in graphs for node in graph.walk())
+
+    @property
+    def _is_of_a_file(self) -> bool:
+        return any(run.graph.operators == ONNX for run in self.recording.runs if run.graph)
 
     def card(self) -> Card:
         recording = self.recording
@@ -120,17 +135,15 @@ class Session:
             return analysis.output_errors(run, keep_float)
 
     @contextmanager
-    def quantization(self, float_model: FloatSource = None, inputs: Any = None) -> Iterator[QuantizationAnalysis]:
+    def quantization(self, float_model: FloatSource = None, inputs: Any = None) -> Iterator[Analysis]:
         """Warns of its new doubts after use. The latest is kept, unless it was given an object, which could change."""
-        from inspector.quantization.analysis import QuantizationAnalysis
-
-        results = self.results()
+        self.results()  # forgets it if an extension was registered since
         if isinstance(float_model, str | None) and isinstance(inputs, str | None):
             key = float_model, inputs
-            self._quantization = {key: self._quantization.get(key) or QuantizationAnalysis(results, *key)}
+            self._quantization = {key: self._quantization.get(key) or self._analysis(*key)}
             analysis = self._quantization[key]
         else:
-            analysis = QuantizationAnalysis(results, float_model, inputs)
+            analysis = self._analysis(float_model, inputs)
         known = analysis.notes
         try:
             yield analysis
@@ -139,24 +152,26 @@ class Session:
                 if note not in known:
                     warn(note)
 
+    def _analysis(self, float_model: FloatSource, inputs: Any = None) -> Analysis:
+        if self._is_of_a_file:
+            optional_module("onnx", "onnxruntime")
+            from inspector.quantization.two_files import TwoFiles
+
+            return TwoFiles(self.results(), float_model, inputs)
+        from inspector.quantization.analysis import QuantizationAnalysis
+
+        return QuantizationAnalysis(self.results(), float_model, inputs)
+
     def suggest_float(
         self, target: float | None, layers: int | None, float_model: FloatSource, inputs: Any
     ) -> pd.DataFrame:
-        from inspector.quantization.suggestion import suggest
-
         most, times = 6 if target is None and layers is None else layers, profile(self.recording, Query())
         with self.quantization(float_model, inputs) as analysis:
-            tables = [suggest(sensitivity, target, most, times) for sensitivity in analysis.sensitivities()]
-        return pd.concat(tables, ignore_index=True)
+            return analysis.suggest_float(target, most, times)
 
     def changes_from(self, baseline: Session, limits: Limits, float_model: FloatSource = None) -> Changes:
         def build(session: Session) -> Build:
-            def analysis() -> QuantizationAnalysis:
-                from inspector.quantization.analysis import QuantizationAnalysis
-
-                return QuantizationAnalysis(session.results(), float_model)
-
-            made = cache(analysis)  # its doubts are the diff's notes, and no warnings
+            made = cache(partial(session._analysis, float_model))
             return Build(session.recording, lambda run: made().true_outputs(run))
 
         return find_changes(build(baseline), build(self), limits)
@@ -178,7 +193,7 @@ class Session:
             self._generations[key] = found
         return found
 
-    def _compared_run(self, analysis: Callable[[], QuantizationAnalysis] | None, run: int) -> RunComparison:
+    def _compared_run(self, analysis: Callable[[], Analysis] | None, run: int) -> RunComparison:
         from inspector.tokens.drift import RunComparison
 
         trace, results = self.recording.trace(run), self.results()

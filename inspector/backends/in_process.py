@@ -11,6 +11,9 @@ UNNAMED = Backend(
     "target", arithmetic=Arithmetic(Basis.UNKNOWN, narrow_type="bfloat16", truncates=True, skips_roundings=True)
 )
 
+# Where it has no float16 kernel, it casts to float32 and stays there for as long as it can.
+ONNX_RUNTIME = Backend("onnxruntime", arithmetic=Arithmetic(skips_roundings=True))
+
 _TORCH = Arithmetic(Basis.STATED, works_in_float16=False)  # its kernels sum half types in float32
 
 BACKENDS = (
@@ -21,8 +24,7 @@ BACKENDS = (
     Backend("torch in bfloat16", arithmetic=replace(_TORCH, narrow_type="bfloat16")),
     # On CUDA, convolutions round to TF32 by default, which has the digits of float16.
     Backend("torch on cuda", arithmetic=replace(_TORCH, narrow_type="float16")),
-    # Where it has no float16 kernel, it casts to float32 and stays there for as long as it can.
-    Backend("onnxruntime", arithmetic=Arithmetic(skips_roundings=True)),
+    ONNX_RUNTIME,
     Backend("onnxruntime on cuda", arithmetic=Arithmetic(Basis.STATED, narrow_type="float16", skips_roundings=True)),
 )
 

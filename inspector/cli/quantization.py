@@ -33,7 +33,8 @@ def run(arguments: Namespace) -> int:
         )
     dump, given = options.open_dump(arguments), {"float_model": arguments.float_model}
     is_plain = not (kept or asks_suggestion or arguments.suggest)
-    if arguments.headroom or (is_plain and session_of(dump).is_plain_float16):
+    session = session_of(dump)
+    if arguments.headroom or (is_plain and session.is_plain_float16 and not session.has_layers_to_rank(**given)):
         frame = dump.headroom()
         text = card_text(headroom_card(frame), arguments.top)
     elif arguments.suggest:

@@ -18,7 +18,7 @@ from inspector.diffing.workloads import workloads
 from inspector.exceptions import InspectorError
 from inspector.ir.memory import ARENA, STATE, WEIGHTS
 from inspector.ir.recording import Recording
-from inspector.ir.trace import CPU
+from inspector.ir.trace import CPUS
 from inspector.numerics.names import METRIC_TYPES, METRICS
 from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, profile
@@ -67,7 +67,7 @@ class Changes:
     @property
     def fallbacks(self) -> pd.DataFrame:
         """The operators that have left a delegate for the CPU."""
-        return self.operators[self.operators["moved"] & (self.operators["candidate_backend"] == CPU)]
+        return self.operators[self.operators["moved"] & self.operators["candidate_backend"].isin(CPUS)]
 
     # A check that cannot be made is skipped only if the dumps were not made for it, and the user set no limit for it.
 

@@ -15,10 +15,19 @@ class Basis(Enum):
     UNKNOWN = "unknown"
 
 
+class Quantizes(Enum):
+    """What a target rounds to 8 bits, with scales that no graph shows."""
+
+    NOTHING = "nothing"
+    PRODUCTS = "products"  # their operands, and the tables of embeddings
+    EVERYTHING = "everything"
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     basis: Basis = Basis.DOCUMENTED
     narrow_type: str | None = None  # what it computes float32 values in, if not float32
+    quantizes: Quantizes = Quantizes.NOTHING
     truncates: bool = False  # it may round narrow values toward zero, and not to the nearest
     works_in_float16: bool = True  # it may sum float16 values in float16, and flush the smallest to zero
     # It may hand a half-precision result on to the next operator unrounded, though a tap shows it rounded.
@@ -31,7 +40,11 @@ class Arithmetic:
     @property
     def at_best(self) -> "Arithmetic":
         """With none of the liberties that it may take."""
-        return replace(self, narrow_type=None, truncates=False, works_in_float16=False)
+        return replace(self, narrow_type=None, quantizes=Quantizes.NOTHING, truncates=False, works_in_float16=False)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.quantizes is not Quantizes.NOTHING
 
     def sums_in_float16(self, node: Node) -> bool:
         """A grouped convolution has kernels of its own."""

@@ -82,6 +82,7 @@ class Recording:
     """A runtime overrides what its files can answer. Every other question is refused with `lacking`."""
 
     lacking = "its files cannot answer this"
+    how_to_log = "capture with a debug buffer"  # for a run that has no tensors
     totals: pd.DataFrame | None = None  # times by operator type, for a recording that has no runs
     salvage: str | None = None  # what became of damaged files, in words
     notes: tuple[str, ...] = ()  # what the reader of a diagnosis should know of how it was made

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from inspector.ir.finding import Finding
 
 CPU = "cpu"  # the backend of a kernel
+CPUS = (CPU, "CPUExecutionProvider")  # what an accelerator falls back to
 # What made an observation. A backend's own is a tensor from inside a delegate, which is compared but not judged.
 KERNEL, DELEGATE, INSIDE_DELEGATE, MODULE = "kernel", "delegate", "backend", "module"
 UNKNOWN_TYPE = "unknown element type"  # the problem of a tensor that cannot be read

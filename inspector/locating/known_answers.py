@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from inspector.exceptions import InspectorError
-from inspector.ir.arithmetic import Arithmetic, Basis
+from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
 from inspector.ir.graph import HALF_TYPES
 from inspector.models.model import Model
 from inspector.models.running import Pace, capture_with_taps
@@ -21,6 +21,8 @@ _STEPS = {name: torch.finfo(getattr(torch, name)).eps for name in ("bfloat16", "
 _EXCESSES = [0.0, *(quarters * step / 4 for step in _STEPS.values() for quarters in (1, 3))]
 _PLACES = 3  # at which digits can be lost: the input, the weight and the result
 _LONG_SUM = len(_EXCESSES) * _PLACES  # the row in which each of many terms is too small to add to 1 in float16
+# In the two rows after it, the answer is a small input or a small weight, which any float keeps and 8 bits do not.
+_LONE_SMALL, _SMALL_NUMBER = _LONG_SUM + 1, 2.0**-10
 _SMALL_TERM = _STEPS["float16"] / 4
 
 
@@ -40,6 +42,9 @@ def measure_arithmetic(model: Model, target: Target, known: Arithmetic, pace: Pa
     answers = [output.diagonal().double() for output in outputs]
     if not all(((answer[:_LONG_SUM] - 1).abs() < 0.1).all() for answer in answers):
         return None
+
+    if any((answer[_LONE_SMALL : _LONE_SMALL + 2] == 0).any() for answer in answers):
+        return replace(known, basis=Basis.MEASURED, narrow_type=None, quantizes=Quantizes.PRODUCTS)
 
     by_type = [answers[start : start + len(families)] for start in range(0, len(answers), len(families))]
     narrow_type = next((name for name, step in _STEPS.items() if _drops(by_type[0], step / 4)), None)
@@ -68,6 +73,8 @@ def _operands() -> tuple[torch.Tensor, torch.Tensor]:
         weights[row + 1, 0] += excess
         inputs[row + 2, 1], weights[row + 2, 1] = excess, 1
     inputs[_LONG_SUM, 1:], weights[_LONG_SUM] = _SMALL_TERM, 1
+    inputs[_LONE_SMALL, :2], weights[_LONE_SMALL, :2] = torch.tensor([[1, _SMALL_NUMBER], [0, 1]])
+    inputs[_LONE_SMALL + 1, :2], weights[_LONE_SMALL + 1, :2] = torch.tensor([[0, 1], [1, _SMALL_NUMBER]])
     return inputs, weights
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from inspector.accuracy.judging.policy import Allowed, Precision
 from inspector.accuracy.judging.verdict import SPOILT
-from inspector.ir.arithmetic import Arithmetic, Basis
+from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
 from inspector.ir.graph import Graph, Need
 from inspector.locating.known_answers import measure_arithmetic
 from inspector.locating.step import TIGHT, Outcome, Step
@@ -48,7 +48,8 @@ class Search:
 
     def run(self) -> Located:
         best = plain = self._step(self._deployment.first, ())
-        if not plain.failure and not plain.leaves_no_doubt:
+        is_cheap_to_tap = self._deployment.model and self._deployment.model.is_cheap_to_tap
+        if not plain.failure and (is_cheap_to_tap or not plain.leaves_no_doubt):
             plain, best = self._by_taps(plain)
             is_open = best is plain or best.outcome is Outcome.UNJUDGED
             has_only_modules = self._deployment.model is None and plain.has_a_stray_element
@@ -71,7 +72,7 @@ class Search:
         if tapped and tapped.outcome is Outcome.FOUND:
             return plain, self._split(self._noting_change(tapped, change))
         taps_may_hide_a_fault = tapped is None or change > 0 or plain.outcome is Outcome.FOUND
-        if taps_may_hide_a_fault and (found := self._with_fewer_taps(plain)):
+        if taps_may_hide_a_fault and not plain.leaves_no_doubt and (found := self._with_fewer_taps(plain)):
             best = self._split(found)
             if tapped and best is not plain:
                 self._notes.append("The fault vanishes with a tap between these layers, so it needs them to be fused.")
@@ -172,11 +173,13 @@ class Search:
         return self._in_measured_arithmetic(step)
 
     def _measure(self, model: Model, step: Step) -> Arithmetic | None:
-        """A target may take only the user's model. Then its other layers can still show that it has full precision."""
+        """A target may take only the user's model. Then its layers can show if it quantizes, or has full precision."""
         if not self._has_tried_to_measure:
             self._has_tried_to_measure = True
             if measured := measure_arithmetic(model, self._deployment.target, step.arithmetic, self._pace):
                 return measured
+        if step.has_quantized_results:
+            return replace(step.arithmetic, basis=Basis.MEASURED, narrow_type=None, quantizes=Quantizes.EVERYTHING)
         if step.arithmetic.basis is Basis.UNKNOWN and step.has_exact_products:
             return replace(step.arithmetic, basis=Basis.MEASURED, narrow_type=None)
         return None

@@ -14,6 +14,7 @@ from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.policy import Allowed, Precision
+from inspector.backends.in_process import ONNX_RUNTIME
 from inspector.backends.registry import backend_for
 from inspector.ir.arithmetic import Arithmetic, Basis
 from inspector.ir.graph import HALF_TYPES, MOST_LAYERS, Graph, Node
@@ -70,7 +71,7 @@ class Step:
         is_checked = self.findings.checked and not self.findings.gaps
         return Outcome.CLEAR if is_checked else Outcome.UNJUDGED
 
-    @property
+    @cached_property
     def leaves_no_doubt(self) -> bool:
         """Whether it is clear by so tight a bound, and of so much, that no tap could show a fault."""
         saw_all_writes = all(write in run.values for run in self.capture.runs for write in run.graph.writes.values())
@@ -108,7 +109,8 @@ class Step:
         """Whether a verdict could change if the target's arithmetic were measured."""
         graph = self.capture.runs[0].graph
         is_narrow = self.arithmetic.narrow_type or not graph.dtypes.isdisjoint(HALF_TYPES)
-        if self.arithmetic.basis is Basis.STATED or not is_narrow or not graph.has_dataflow:
+        may_quantize = self.capture.backend == ONNX_RUNTIME.name and not graph.is_quantized  # a wrapper of it may
+        if self.arithmetic.basis is Basis.STATED or not (is_narrow or may_quantize) or not graph.has_dataflow:
             return False
         checks = self._checks()
         has_small_fault = any(check.faulty and 0 < check.introduced < _COARSEST for check in checks)
@@ -126,6 +128,18 @@ class Step:
                 if any(node.info.is_product for node in observed[key].nodes)
             ]
         return 2 * sum(products) >= len(products) > 0
+
+    @property
+    def has_quantized_results(self) -> bool:
+        """Whether most of its products' results take only 256 evenly spaced values, which no float kernel's do."""
+        run = self.capture.runs[0]
+        products = (
+            one
+            for one in self.session.recording.trace(0).observations
+            if any(node.info.is_product for node in one.nodes)
+        )
+        on_grid = [_is_on_a_grid(loaded(one.tensor)) for one in products] if not run.graph.is_quantized else []
+        return 2 * sum(on_grid) >= len(on_grid) > 0
 
     @cached_property
     def groups(self) -> list["Group"]:
@@ -166,6 +180,14 @@ def _layer_count(graph: Graph, nodes: Iterable[Node]) -> int:
     own = [node for node in nodes if not node.info.quantizer_role]
     modules = {node.origin.module for node in own if not node.info.is_layer} - {None}
     return len(modules) + sum(node.info.is_layer and graph.foldable.isdisjoint(node.outputs) for node in own)
+
+
+def _is_on_a_grid(tensor: torch.Tensor) -> bool:
+    values = tensor.double().unique()
+    if not (tensor.dtype == torch.float32 and 16 <= len(values) <= 256):
+        return False
+    steps = (values - values[0]) / values.diff().min()
+    return bool(steps[-1] < 256 and ((steps - steps.round()).abs() < 0.05).all())
 
 
 def _is_negligibly_off(actual: torch.Tensor, expected: torch.Tensor) -> bool:

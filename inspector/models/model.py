@@ -33,6 +33,7 @@ class Model(ABC):
     findings: dict[int, tuple[Finding, ...]] = field(default_factory=dict)  # by run: where it is not the user's model
     notes: tuple[str, ...] = ()
     is_converted: bool = False  # it is the user's model in another float type
+    is_cheap_to_tap: bool = False  # so that even a run that leaves no doubt is looked into
     unchecked: tuple[str, ...] = ()  # what of each run's results cannot be seen
 
     @abstractmethod

@@ -31,6 +31,7 @@ from inspector.quantization.recipe import suggest_changes
 from inspector.quantization.sensitivity import Sensitivity
 from inspector.quantization.sources import FloatSource, GivenFloat
 from inspector.quantization.stand_in import NOT_THE_REAL_ONE, disagreement
+from inspector.quantization.suggestion import suggest
 from inspector.quantization.table import quantizer_table
 
 __all__ = ["FloatSource", "Names", "QuantizationAnalysis"]
@@ -174,6 +175,9 @@ class QuantizationAnalysis:
             loss, rows = self._real.device_loss(runs), table["method"] == sensitivity.method
             table.loc[rows, "device_error"] = math.nan if loss is None else loss
         return table
+
+    def suggest_float(self, target: float | None, most: int | None, profile: pd.DataFrame) -> pd.DataFrame:
+        return pd.concat([suggest(one, target, most, profile) for one in self.sensitivities()], ignore_index=True)
 
     def changes(self) -> pd.DataFrame:
         tables = []

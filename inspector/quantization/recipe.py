@@ -23,7 +23,7 @@ COLUMNS = ("method", "change", "layers", "output_error", "error_now", "added_byt
 UNKNOWN_CHANGE = "unknown"  # nothing can be predicted, as the rebuilt float model is not the real one
 
 # Any change reshuffles the rounding after it, which moves the error by a few percent either way.
-_LEAST_SAVING = 0.05
+LEAST_SAVING = 0.05
 # A change counts as adding at least this share of the weights, or any free one would come first, however slight.
 _LEAST_COST = 0.05
 # A range that is fitted to a few inputs always does somewhat better on those. Only a clear gain shows a bad range.
@@ -53,7 +53,7 @@ def suggest_changes(sensitivity: Sensitivity, backends: set[str]) -> pd.DataFram
         *simulation.sixteen_bits(),
         *simulation.in_float(),
     ]
-    changes = [change for change in changes if simulation.saving(change) >= _LEAST_SAVING]
+    changes = [change for change in changes if simulation.saving(change) >= LEAST_SAVING]
     changes.sort(key=lambda change: (change.kind not in recipe.lacks, simulation.worth(change)), reverse=True)
     rows = [
         (
@@ -155,9 +155,9 @@ class _Simulation:
             nodes = frozenset(node for node in self._graph.walk() if node.origin.module in modules - {None})
             layers = [module for module in self._graph.modules if module in modules]
             changes.append(_Change(KEEP_FLOAT, layers, self._sensitivity.predict(nodes)[0], search.added_bytes(nodes)))
-        if helpful := [change for change in changes if self.saving(change) >= _LEAST_SAVING]:
+        if helpful := [change for change in changes if self.saving(change) >= LEAST_SAVING]:
             yield (best := max(helpful, key=self.worth))
-            if (closest := min(helpful, key=lambda change: change.error)).error < (1 - 2 * _LEAST_SAVING) * best.error:
+            if (closest := min(helpful, key=lambda change: change.error)).error < (1 - 2 * LEAST_SAVING) * best.error:
                 yield closest
 
     def _with_arguments(self, kind: str, arguments: dict[Quantizer, dict[str, Any]], added_bytes: int) -> _Change:

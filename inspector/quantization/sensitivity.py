@@ -148,7 +148,7 @@ class Sensitivity:
         if any(node.bodies for node in nodes):
             values = given
         else:
-            nodes = _downstream(nodes, set(quantizer.outputs))
+            nodes = downstream(nodes, set(quantizer.outputs))
         return self._measure(self._outputs(graph, self._replay(graph, values, nodes)), wanted).rel_l2
 
     def _replay(self, graph: Graph, given: Values, nodes: Sequence[Node], on_node: OnNode | None = None) -> Values:
@@ -186,7 +186,8 @@ class Sensitivity:
         return 1 if tensor.ndim > 3 or any(node.info.is_convolution for node in beside) else -1
 
 
-def _downstream(nodes: list[Node], changed: set[str]) -> list[Node]:
+def downstream(nodes: list[Node], changed: set[str]) -> list[Node]:
+    """The nodes that depend on the `changed` values. Their outputs are added to those."""
     found = []
     for node in nodes:
         if not changed.isdisjoint(node.inputs):

@@ -20,8 +20,7 @@ _SHORT_LIST = 4
 
 def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, profile: pd.DataFrame) -> pd.DataFrame:
     """One row a layer. Each has the error predicted with it and all above it in float."""
-    if target is not None and not target >= 0:
-        raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
+    check_target(target)
     if sensitivity.disagreement:
         return pd.DataFrame([], columns=COLUMNS)
     search = LayerSearch(sensitivity)
@@ -49,6 +48,11 @@ def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, pr
         for index, layer in enumerate(chosen)
     ]
     return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def check_target(target: float | None) -> None:
+    if target is not None and not target >= 0:
+        raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
 
 
 class LayerSearch:

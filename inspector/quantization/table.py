@@ -25,8 +25,7 @@ _COLUMNS = (
 
 
 def quantizer_table(sensitivities: list[Sensitivity], kept: frozenset[Node], by: str) -> pd.DataFrame:
-    if by not in GROUPINGS:
-        raise InspectorError(f"quantizers cannot be grouped by {by!r}; choose from {', '.join(GROUPINGS)}")
+    check_grouping(by)
     rows = [
         {
             "method": sensitivity.method,
@@ -39,6 +38,15 @@ def quantizer_table(sensitivities: list[Sensitivity], kept: frozenset[Node], by:
         for sensitivity in sensitivities
         for quantizer in sensitivity.model.quantizers
     ]
+    return ranked(rows, by)
+
+
+def check_grouping(by: str) -> None:
+    if by not in GROUPINGS:
+        raise InspectorError(f"quantizers cannot be grouped by {by!r}; choose from {', '.join(GROUPINGS)}")
+
+
+def ranked(rows: list[dict[str, Any]], by: str) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=_COLUMNS).astype({"bits": "Int64", "zero_point": "Int64"})
     table = table if by == "quantizer" else grouped(table, by)
     return table.sort_values("impact", ascending=False, kind="stable", ignore_index=True)

@@ -9,7 +9,7 @@ KINDS = {
     "backend": ("inside delegates", BLUE),
     "framework": ("framework", GREY),
 }
-QUANTIZED = {"weights": ("weights", BLUE), "activations": ("activations", ORANGE)}
+QUANTIZED = {"weights": ("weights", BLUE), "activations": ("activations", ORANGE), "whole layer": ("whole layer", SKY)}
 MEMORY = {"activations": ("activations", SKY), "peak": ("live at the peak", ORANGE), "state": ("state", BLUE)}
 VERDICTS = dict.fromkeys(("healthy", "passed"), BLUE)
 VERDICTS |= dict.fromkeys(("faulty", "failed", "regressed", "NaN in the output"), VERMILION)

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from inspector.exceptions import option
+from inspector.ir.trace import CPU, CPUS
 from inspector.profiling.profile import costliest_first
 from inspector.render.text import (
     Card,
@@ -78,13 +79,24 @@ def _run_times(runs: pd.DataFrame) -> str:
 def _delegation(rows: pd.DataFrame) -> list[tuple[str, str]]:
     shares = rows.groupby("kind")["share"].sum()
     if "delegate" not in shares:
-        return [("", "Nothing is delegated.")] if "kernel" in shares else []
+        return _placement(rows[rows["kind"] == "kernel"]) if "kernel" in shares else []
     if rows["share"].isna().all():
         return []
     delegated, on_cpu = shares["delegate"] + shares.get("backend", 0), shares.get("kernel", 0)
     calls = counted(int((rows["kind"] == "delegate").sum()), "delegate")
     facts = [("", f"{percent(delegated)} of the time is in {calls}, and {percent(on_cpu)} in CPU kernels.")]
     return facts + [("falls back", text) for text in _costliest(rows[rows["kind"] == "kernel"])]
+
+
+def _placement(kernels: pd.DataFrame) -> list[tuple[str, str]]:
+    """Where each operator runs by itself, on the CPU or on an accelerator."""
+    backends, on_cpu = kernels["backend"].dropna().unique().tolist(), kernels["backend"].isin(CPUS)
+    if on_cpu.all() or not on_cpu.any():
+        is_named = backends and backends != [CPU]
+        return [("", f"Every operator ran on {', '.join(backends)}." if is_named else "Nothing is delegated.")]
+    shares = kernels.groupby("backend")["share"].sum().sort_values(ascending=False)
+    text = ", ".join(f"{percent(share)} on {backend}" for backend, share in shares.items())
+    return [("", f"The time is {text}."), *(("falls back", place) for place in _costliest(kernels[on_cpu]))]
 
 
 def _foldable(rows: pd.DataFrame) -> list[tuple[str, str]]:
@@ -112,8 +124,9 @@ def _stall(rows: pd.DataFrame) -> list[tuple[str, str]]:
 
 
 def _costliest(rows: pd.DataFrame) -> list[str]:
-    """Each operator and source line with its share."""
-    places = rows.groupby(["op", "source"], dropna=False).agg(
+    """Each operator and source line with its share. Where no line is known, its module stands for that."""
+    rows = rows.assign(place=rows["source"].fillna(rows["module"]))
+    places = rows.groupby(["op", "source", "place"], dropna=False).agg(
         median=("self_p50", "sum"), share=("share", "sum"), count=("share", "size"), module=("module", "first")
     )
     texts = []

@@ -72,7 +72,8 @@ def quantization_cards(frame: pd.DataFrame, suggestion: pd.DataFrame | None, kep
     cards = []
     for method, rows in frame.groupby("method", sort=False):
         headline, is_ranked = _headline(rows.iloc[0], kept), rows["rebuilt_error"].isna().all()
-        count = counted(int(rows["quantizers"].sum()) if "quantizers" in rows else len(rows), "quantizer")
+        unit = "layer" if "granularity" in rows and rows["granularity"].isna().all() else "quantizer"
+        count = counted(int(rows["quantizers"].sum()) if "quantizers" in rows else len(rows), unit)
         tables = [(f"{count}, by the output error that each causes alone" if is_ranked else count, _columns(rows))]
         entries, notes = [], []
         if "evidence" in rows and len(troubled := rows[rows["trouble"].notna() & rows["twin_of"].isna()]):
@@ -119,7 +120,7 @@ def changes_card(changes: pd.DataFrame, most_code: int | None = None) -> Card:
         entries.append(Entry(title, facts))
     return Card(
         None,
-        "What to change, best first. Each is predicted on its own, and its code goes before prepare_pt2e.",
+        "What to change, best first. Each is predicted on its own, and its code goes before the model is quantized.",
         entries,
     )
 
@@ -150,6 +151,9 @@ def _columns(rows: pd.DataFrame) -> pd.DataFrame:
     if "kind" not in rows:
         return pd.concat([rows.iloc[:, 1].map(module_name), rows["quantizers"], figures, rows["trouble"]], axis=1)
     remarks = rows["status"].mask(rows["status"] == "measured").mask(rows["twin_of"].notna(), "twin")
+    if rows["granularity"].isna().all():  # the rows are whole layers
+        shown = rows[["layer", "kind", "bits", "impact", "sqnr_db"]]
+        return shown.assign(note=remarks.fillna("")) if remarks.notna().any() else shown
     labels = rows[["layer", "kind"]].assign(grid=rows["bits"].map(cell) + " bits by " + rows["granularity"].map(cell))
     shown = pd.concat([labels, figures, rows["rmse_over_scale"].rename("rmse/scale")], axis=1)
     return shown.assign(note=remarks.fillna("")) if remarks.notna().any() else shown

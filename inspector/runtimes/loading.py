@@ -23,6 +23,8 @@ from inspector.runtimes.executorch.etrecord.record import Record, is_record
 from inspector.runtimes.executorch.program.reader import Program, is_program
 from inspector.runtimes.executorch.recording import Companions, ETDumpRecording, ProgramAlone
 from inspector.runtimes.folder import Folder
+from inspector.runtimes.onnxruntime.events import is_profile
+from inspector.runtimes.onnxruntime.recording import ProfileRecording
 
 
 def open_recording(
@@ -39,6 +41,11 @@ def open_recording(
     assert given is not None
     if is_op_statistics(given) and not is_dump(given.head(12)):
         return OpStatistics(given)
+    if is_profile(given) and not is_dump(given.head(12)):
+        named = (files.get(role) and Source.at(files[role], "model") for role in ("record", "program"))
+        return ProfileRecording(given, *named)
+    if given.name.lower().endswith(".onnx"):
+        raise InspectorError(f"{given.name}: a model, not a dump; run it with locate, or give it as a profile's record")
 
     log = None if is_dump(given.head(12)) else read_log(given)
     events = read_dump(given) if log is None else read_dumps(given.name, _placed(log))

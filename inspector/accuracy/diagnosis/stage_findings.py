@@ -12,7 +12,7 @@ from inspector.accuracy.stages.conversion import conversion_finding
 from inspector.accuracy.stages.export import ExportCheck, ExportGap
 from inspector.accuracy.stages.failure import failure_finding
 from inspector.accuracy.stages.inputs import logged_input_finding, size_finding
-from inspector.accuracy.stages.precision import precision_finding, rounding_finding
+from inspector.accuracy.stages.precision import precision_finding, quantizing_finding, rounding_finding
 from inspector.accuracy.stages.stored_outputs import stored_outputs_finding, unreplayed_finding
 from inspector.ir.finding import INPUT, Finding, Note
 from inspector.ir.inputs import leaves
@@ -55,8 +55,8 @@ def _export(export: ExportCheck, judgement: Judgement, checks: list[Check]) -> F
     return None if is_listed_as_unchecked else outcome.note
 
 
-def _precision(results: RunResults, judgement: Judgement, checks: list[Check]) -> list[Finding | None]:
-    trace, found = judgement.trace, []
+def _precision(results: RunResults, judgement: Judgement, checks: list[Check]) -> list[Finding | Note | None]:
+    trace, found = judgement.trace, list[Finding | Note | None]()
     is_sound = not any(check.faulty or check.finding for check in checks)
     if trace.is_converted:
         if not is_sound:  # a faulty kernel is reason enough for a wrong output
@@ -68,7 +68,10 @@ def _precision(results: RunResults, judgement: Judgement, checks: list[Check]) -
         return [conversion_finding(trace, judgement.start, expected, accumulated, results.policy.overall)]
     if not any(check.refutes or check.is_misshapen for check in checks):
         found.append(precision_finding(trace, judgement.start))
-    if is_sound and any(check.narrow_type for check in checks):
+    if any(one.is_quantized for one in trace.arithmetic.values()) and not results.policy.states_precision:
+        accumulated = results.accumulated(trace.run)
+        found.append(quantizing_finding(trace, accumulated.observations, accumulated.outputs, is_sound))
+    elif is_sound and any(check.narrow_type for check in checks):
         accumulated = results.accumulated(trace.run)
         found.append(rounding_finding(trace, accumulated.observations, accumulated.outputs))
     return found

@@ -97,5 +97,7 @@ class OutputJudge:
 
 
 def _has_liberties(subgraph: Subgraph, at_best: Subgraph) -> bool:
+    if subgraph.arithmetic.is_quantized:
+        return True
     is_narrow = any(one.stored for one in subgraph.roundings.values())
     return subgraph.roundings != at_best.roundings or (is_narrow and subgraph.arithmetic.truncates)

@@ -12,6 +12,7 @@ import torch
 
 from inspector.accuracy.judging.rounding import Rounding, operator_error, roundoff
 from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.arithmetic import Quantizes
 from inspector.ir.graph import HALF_TYPES, Node, Values, outside_inputs
 from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE
 from inspector.numerics.magnitudes import is_inexact, spread, typical
@@ -71,7 +72,7 @@ class _Device:
         computes = bool(rounding.total) and not node.info.is_exact
         if computes and node.info.quantizer_role != DEQUANTIZE:
             operands = self._noisy_operands(node, operands, rounding)
-        results = self._oracle(node, operands)
+        results = self._in_eight_bits(node, operands) if self._quantizes(node) else self._oracle(node, operands)
         if node.inputs and _is_stepwise(node, results[0]):
             results = [self._across_ties(node, operands, results[0], carried), *results[1:]]
         elif node.info.requantizes and torch.is_tensor(results[0]) and not is_inexact(results[0]):
@@ -79,6 +80,33 @@ class _Device:
         elif computes:
             results = [self._noisy_result(node, *one, rounding) for one in zip(node.outputs, results, strict=True)]
         return [self._stored(name, result, rounding) for name, result in zip(node.outputs, results, strict=True)]
+
+    def _quantizes(self, node: Node) -> bool:
+        quantizes = self._subgraph.arithmetic.quantizes
+        if quantizes is Quantizes.PRODUCTS:
+            return node.info.is_product or node.info.looked_up is not None
+        return quantizes is Quantizes.EVERYTHING or node.info.may_quantize
+
+    def _in_eight_bits(self, node: Node, operands: Values) -> list[Any]:
+        """Each tensor gets the noise of one scale that just covers it. A bias keeps more bits."""
+        if node.info.looked_up:  # only the rows that it takes need any
+            return [self._on_grid(node.outputs[0], *self._oracle(node, operands), like=operands[node.inputs[0]])]
+        rounded = {
+            name: self._on_grid(name, value, like=value)
+            for name, value in operands.items()
+            if torch.is_tensor(value)
+            and not (name in self._graph.constants and (value.ndim < 2 or node.info.may_quantize))
+        }
+        results = self._oracle(node, operands | rounded)
+        if self._subgraph.arithmetic.quantizes is not Quantizes.EVERYTHING:
+            return results
+        return [self._on_grid(name, result, like=result) for name, result in zip(node.outputs, results, strict=True)]
+
+    def _on_grid(self, name: str, value: Any, like: torch.Tensor) -> Any:
+        if not (_takes_noise(value) and value.numel()):
+            return value
+        step = 2 * float(self._subgraph.unmasked(like, name).nan_to_num(0, 0, 0).abs().max()) / 255
+        return value + self._noise(value.shape) * (step / math.sqrt(12))
 
     def _noisy_operands(self, node: Node, operands: Values, rounding: Rounding) -> Values:
         """Noise in the terms of a sum shows how much they cancel."""

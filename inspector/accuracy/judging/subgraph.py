@@ -9,7 +9,7 @@ import torch
 
 from inspector.accuracy.judging.masks import without_mask
 from inspector.accuracy.judging.rounding import Rounding, Work, rounding_of
-from inspector.ir.arithmetic import Arithmetic, Basis
+from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
 from inspector.ir.graph import Evaluate, Node, Values, outside_inputs
 from inspector.ir.trace import Observation, Trace
 from inspector.numerics.names import dtype_name
@@ -76,7 +76,7 @@ class Subgraph:
         if stated is None:
             return arithmetic
         narrow_type = None if stated == torch.float32 else dtype_name(stated)
-        return replace(arithmetic, basis=Basis.STATED, narrow_type=narrow_type)
+        return replace(arithmetic, basis=Basis.STATED, narrow_type=narrow_type, quantizes=Quantizes.NOTHING)
 
     def unmasked(self, tensor: torch.Tensor, value: str | None = None) -> torch.Tensor:
         """The output, or another `value`, with NaN in place of what a mask has blanked out."""

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from inspector.accuracy.judging.masks import masked_values, unmasked_error, without_mask
 from inspector.accuracy.judging.verdict import SPOILT
 from inspector.accuracy.tables import Row, error_growth
-from inspector.ir.finding import PRECISION, Finding, Place
+from inspector.ir.finding import PRECISION, Finding, Note, Place
 from inspector.ir.graph import Node, Ref, Values
 from inspector.ir.trace import Trace, loaded
 from inspector.replay.interpreter import in_float32, replay
@@ -77,6 +78,22 @@ def rounding_finding(trace: Trace, accumulated: dict[int, Row], outputs: list[Ro
     if (error := max((row.get("rel_l2", 0.0) for row in outputs), default=0.0)) <= SPOILT or math.isnan(error):
         return None
     return growth_finding(trace, accumulated, f"An output is off by {error:.3g}")
+
+
+def quantizing_finding(trace: Trace, accumulated: dict[int, Row], outputs: list[Row], is_sound: bool) -> Finding | Note:
+    """For a target that quantizes what it is given. That is no fault, unless it spoils an output."""
+    error = max((row.get("rel_l2", math.nan) for row in outputs), default=math.nan)
+    advice = "save the quantized model as a file, and give that to locate"
+    if is_sound and (finding := rounding_finding(trace, accumulated, outputs)):
+        remedy = f"keep this layer in float. To rank all layers, {advice}, and its dump to quantization()"
+        return replace(
+            finding, cause="quantization", evidence=f"the target quantizes, and {finding.evidence}", remedy=remedy
+        )
+    loss = "" if math.isnan(error) else f", and its outputs are off by up to {error:.3g}"
+    return (
+        f"The target quantizes the model to 8 bits{loss}. Its layers are allowed that much rounding, which hides "
+        f"smaller faults. To judge them exactly, {advice}."
+    )
 
 
 def growth_finding(trace: Trace, accumulated: dict[int, Row], effect: str) -> Finding:

@@ -14,12 +14,12 @@ from inspector.exceptions import InspectorError
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Values
 from inspector.models.model import ChooseTaps, Deployment
-from inspector.models.onnx.inputs import bound, runs_of
 from inspector.models.onnx.model import OnnxModel
 from inspector.models.running import Pace, TargetError, attempt_runs, capture_with_taps, prepare
 from inspector.onnx.arrays import to_numpy, to_torch
 from inspector.onnx.files import external_tensors, read_model
 from inspector.onnx.graph import model_inputs
+from inspector.onnx.inputs import bound, runs_of
 from inspector.targets.runner import Target
 
 

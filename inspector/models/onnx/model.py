@@ -10,14 +10,13 @@ from onnx import helper, numpy_helper
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Values
 from inspector.models.model import Model, Program
-from inspector.models.onnx.shapes import specs_of, survey
 from inspector.models.onnx.taps import add_outputs
 from inspector.models.running import own_random_state
-from inspector.numerics.metrics import digest
 from inspector.numerics.names import dtype_name
-from inspector.onnx.arrays import to_numpy, weights_of
-from inspector.onnx.graph import Address, read_graph
+from inspector.onnx.arrays import to_numpy
+from inspector.onnx.graph import Address
 from inspector.onnx.types import NUMBERS
+from inspector.replay.onnx.survey import surveyed_graph
 from inspector.runtimes.captures.capture import ModelTensors
 from inspector.targets.calls import Call
 
@@ -33,36 +32,26 @@ class OnnxModel(Model):
     @classmethod
     def of(cls, proto: onnx.ModelProto, name: str, runs: list[Values], lent: list[Values] | None = None) -> "OnnxModel":
         """`lent` has, by run, the target's values for those that were `unreplayed`."""
-        pairs = zip(runs, lent or [Values()] * len(runs), strict=True)
-        distinct = list({digest(list(inputs.values())): (inputs, values) for inputs, values in pairs}.values())
-        branches: dict[str, bool] = {}
-        while True:  # an If that always goes one way is written out, which may bring others to light
-            read = read_graph(proto, name, branches)
-            weights = weights_of(read.constants, name)
-            with own_random_state():
-                found = survey(read.graph, weights, distinct)
-            settled = {node: True in taken for node, taken in found.branches.items() if taken in ({True}, {False})}
-            if not settled:
-                break
-            branches |= settled
-
-        specs = specs_of(read.graph, found)
+        with own_random_state():
+            read = surveyed_graph(proto, name, runs, lent)
+        specs = read.graph.specs
         outputs = [result.name for result in read.graph.results]
         if len(set(outputs)) < len(outputs):
             raise InspectorError(f"{name}: lists an output twice; check it with onnx.checker")
         results = tuple(result for result in read.graph.results if result.name in specs)
         return cls(
-            replace(read.graph, specs=specs, results=results),
-            ModelTensors(weights, runs, expected=[]),
+            replace(read.graph, results=results),
+            ModelTensors(read.weights, runs, expected=[]),
             [Call(tuple(inputs.values()), {}) for inputs in runs],
             unchecked=tuple(
                 f"the output {output} is no tensor of one of torch's types, or could not be replayed"
                 for output in outputs
                 if output not in specs
             ),
+            is_cheap_to_tap=True,
             proto=proto,
             addresses=read.addresses,
-            unreplayed=list(found.unreplayed),
+            unreplayed=read.unreplayed,
         )
 
     @property

@@ -21,9 +21,10 @@ def layer_impacts(frame: pd.DataFrame) -> pd.DataFrame:
     if not {"layer", "kind", "twin_of"} <= set(frame) or frame.empty:
         raise InspectorError("this plots the table of quantizers; give it quantization(), ungrouped")
     several = frame["method"].nunique() > 1
+    is_whole = frame["granularity"].isna() & frame["impact"].notna()
     frame = frame.assign(
         layer=frame["method"] + ": " + frame["layer"] if several else frame["layer"],
-        kind=np.where(frame["kind"] == WEIGHT, "weights", "activations"),
+        kind=np.select([is_whole, frame["kind"] == WEIGHT], ["whole layer", "weights"], "activations"),
     )
     order = grouped(frame, "layer").sort_values("impact", ascending=False)["layer"]
     return grouped(frame, ["layer", "kind"]).pivot(index="layer", columns="kind", values="impact").loc[order]
@@ -34,7 +35,7 @@ def impact_by_layer(frame: pd.DataFrame, top: int, ax: Axes | None) -> Figure:
     parts = layers.head(top)
     figure, ax = style.axes_for(ax, 9, 1.4 + 0.3 * len(parts))
     rows = np.arange(len(parts))
-    for (kind, colour), shift in zip(palette.QUANTIZED.values(), (-0.2, 0.2), strict=True):
+    for (kind, colour), shift in zip(palette.QUANTIZED.values(), (-0.2, 0.2, 0), strict=True):
         if kind in parts and parts[kind].notna().any():
             ax.barh(rows + shift, parts[kind], 0.38, color=colour, label=kind)
     ax.set_yticks(rows, [style.label(layer) for layer in parts.index], fontsize=8)

@@ -15,6 +15,3 @@ def is_capture(source: Source) -> bool:
     """The manifest is the first or the second member, so its name is among the first headers."""
     head = source.head(256)
     return head.startswith(b"PK") and MANIFEST.encode() in head
-
-
-MEASURED = ("narrow_type", "truncates", "float32_sums")  # what the manifest keeps of a measured arithmetic

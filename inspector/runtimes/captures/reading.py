@@ -14,7 +14,7 @@ from inspector.backends.registry import backend_for
 from inspector.exceptions import InspectorError
 from inspector.io.members import ZipMembers
 from inspector.io.source import Source
-from inspector.ir.arithmetic import Arithmetic, Basis
+from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
 from inspector.ir.finding import Finding, Place
 from inspector.ir.graph import HALF_TYPES, Values
 from inspector.ir.trace import StoredTensor
@@ -80,6 +80,7 @@ def _measured(backend: str, stored: Json | None) -> Arithmetic | None:
         backend_for(backend).arithmetic,
         basis=Basis.MEASURED,
         narrow_type=stored["narrow_type"],
+        quantizes=Quantizes(stored.get("quantizes", Quantizes.NOTHING)),
         truncates=bool(stored["truncates"]),
         float32_sums=tuple(map(str, stored["float32_sums"])),
     )

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 
 from inspector.io.writing import WholeFiles
+from inspector.ir.arithmetic import Arithmetic
 from inspector.ir.graph import Graph
 from inspector.runtimes.captures import layout
 from inspector.runtimes.captures.capture import Capture, CapturedRun
@@ -93,7 +94,7 @@ def _write_graph_file(file: BinaryIO, capture: Capture, weights: _Weights, check
         "backend": capture.backend,
         "taps": capture.taps,
         "is_converted": capture.is_converted,
-        "measured": capture.measured and {name: getattr(capture.measured, name) for name in layout.MEASURED},
+        "measured": capture.measured and _measured_to_json(capture.measured),
         "notes": capture.notes,
         "weights": astuple(weights),
         "checksums": checksums,
@@ -108,6 +109,11 @@ def _write_graph_file(file: BinaryIO, capture: Capture, weights: _Weights, check
         if weights.sibling is None:
             with archive.open(layout.WEIGHTS, "w", force_zip64=True) as member:
                 torch.save(tensors.weights, member)
+
+
+def _measured_to_json(arithmetic: Arithmetic) -> dict[str, Any]:
+    plain = {name: getattr(arithmetic, name) for name in ("narrow_type", "truncates", "float32_sums")}
+    return plain | {"quantizes": arithmetic.quantizes.value}
 
 
 def _run_to_json(run: CapturedRun, graphs: list[Graph]) -> dict[str, Any]:

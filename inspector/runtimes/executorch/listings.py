@@ -51,7 +51,7 @@ def list_nodes(record: Record, matches: list[MethodMatch]) -> pd.DataFrame:
     return node_table(rows)
 
 
-def node_row(method: str, graph: Graph, node: Node, places: dict[Node, tuple[int, str]]) -> tuple[Any, ...]:
+def node_row(method: str | None, graph: Graph, node: Node, places: dict[Node, tuple[int, str]]) -> tuple[Any, ...]:
     """`places` has the instruction and the backend of the nodes that ran."""
     (instruction, backend), origin = places.get(node, (None, None)), node.origin
     outputs = [str(graph.specs[name]) for name in node.outputs if name in graph.specs]

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from inspector.backends import qualcomm
+from inspector.backends.in_process import ONNX_RUNTIME
 from inspector.exceptions import InspectorError
 from inspector.render.text import first_line
 from inspector.targets.on_onnxruntime.providers import open_session
@@ -19,7 +20,7 @@ _STOP_SECONDS = 1
 class Session:
     def __init__(self, runtime: ModuleType, model: Path | bytes, options: dict[str, Any]) -> None:
         self._runtime, self._session = runtime, open_session(runtime, model, options)
-        self.backend = "onnxruntime"
+        self.backend = ONNX_RUNTIME.name
         if "QNNExecutionProvider" in self._session.get_providers():
             self.backend = qualcomm.BACKEND.name
         elif "CUDAExecutionProvider" in self._session.get_providers():

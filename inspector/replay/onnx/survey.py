@@ -1,11 +1,18 @@
-"""Learns the type and the shape of each value by replaying the graph. What a file declares is often absent or stale."""
+"""Reads a model's graph as some runs go through it, and learns each value's type and shape by replaying those.
 
-from dataclasses import dataclass, field
+What a file declares of its values is often absent or stale.
+"""
 
+from dataclasses import dataclass, field, replace
+
+import onnx
 import torch
 
 from inspector.ir.graph import Graph, Node, TensorSpec, Unknown, Values
+from inspector.numerics.metrics import digest
 from inspector.numerics.names import dtype_name
+from inspector.onnx.arrays import weights_of
+from inspector.onnx.graph import Address, read_graph
 from inspector.replay.interpreter import Computed, replay
 from inspector.replay.onnx.oracle import OnnxOracle
 
@@ -13,18 +20,44 @@ _SIZED_BY_DATA = ("Range", "Unique")  # although they read floats and make float
 _SIZES = ("Shape", "Size")
 
 
+@dataclass(frozen=True)
+class SurveyedGraph:
+    graph: Graph  # with specs for its tensors
+    weights: Values
+    addresses: dict[str, Address]
+    branches: dict[str, bool]  # that were written out, by the names of their If nodes
+    unreplayed: list[str]  # the values that no reference could make
+
+
+def surveyed_graph(
+    model: onnx.ModelProto, name: str, runs: list[Values], lent: list[Values] | None = None
+) -> SurveyedGraph:
+    """`runs` has the inputs. `lent` has, by run, a target's values for those that no reference can make."""
+    pairs = zip(runs, lent or [Values()] * len(runs), strict=True)
+    distinct = list({digest(list(inputs.values())): (inputs, values) for inputs, values in pairs}.values())
+    branches: dict[str, bool] = {}
+    while True:  # an If that always goes one way is written out, which may bring others to light
+        read = read_graph(model, name, branches)
+        weights = weights_of(read.constants, name)
+        found = _survey(read.graph, weights, distinct)
+        settled = {node: True in taken for node, taken in found.branches.items() if taken in ({True}, {False})}
+        if not settled:
+            graph = replace(read.graph, specs=_specs(read.graph, found))
+            return SurveyedGraph(graph, weights, read.addresses, branches, list(found.unreplayed))
+        branches |= settled
+
+
 @dataclass
-class Survey:
+class _Survey:
     """What the replays of all runs showed."""
 
     forms: dict[str, set[TensorSpec]] = field(default_factory=dict)  # that each tensor took
     branches: dict[str, set[bool | None]] = field(default_factory=dict)  # that each If took, outside loops
-    unreplayed: dict[str, None] = field(default_factory=dict)  # the values that no reference could make
+    unreplayed: dict[str, None] = field(default_factory=dict)
 
 
-def survey(graph: Graph, weights: Values, runs: list[tuple[Values, Values]]) -> Survey:
-    """Each run has its inputs, and the target's values for any nodes that have no reference."""
-    found, oracle, outermost = Survey(), OnnxOracle(draws=True), set(graph.nodes)
+def _survey(graph: Graph, weights: Values, runs: list[tuple[Values, Values]]) -> _Survey:
+    found, oracle, outermost = _Survey(), OnnxOracle(draws=True), set(graph.nodes)
 
     def note(values: Values) -> None:
         for name, value in values.items():
@@ -49,7 +82,7 @@ def survey(graph: Graph, weights: Values, runs: list[tuple[Values, Values]]) -> 
     return found
 
 
-def specs_of(graph: Graph, found: Survey) -> dict[str, TensorSpec]:
+def _specs(graph: Graph, found: _Survey) -> dict[str, TensorSpec]:
     """A size is symbolic if runs differ in it, or if the target's rounding could change it."""
     specs, unsure = {}, _sized_by_data(graph, found)
     for name, forms in found.forms.items():
@@ -67,7 +100,7 @@ def _symbol(graph: Graph, name: str, axis: int) -> str:
     return f"{name}.{axis}" if name in graph.inputs else "?"
 
 
-def _sized_by_data(graph: Graph, found: Survey) -> set[str]:
+def _sized_by_data(graph: Graph, found: _Survey) -> set[str]:
     def are_floats(names: tuple[str, ...]) -> list[bool]:
         return ["float" in form.dtype for name in names for form in found.forms.get(name, ())]
 

@@ -1,0 +1,1 @@
+"""Reads the JSON file of ONNX Runtime's profiler."""
