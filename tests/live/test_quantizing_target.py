@@ -74,6 +74,18 @@ def test_dynamic_quantization_is_held_to_what_the_backend_loses():
     assert inspector.locate(model, x, on=target).verdict == "healthy"
 
 
+def test_a_fault_in_a_tapped_integer_layer_has_its_impact():
+    model = model_with(nn.ReLU)
+    quantized = int8()(torch.export.export(model, (IMAGES[0],))).quantization.program
+
+    def zeroing(program):
+        next(weight for weight in program.state_dict.values() if weight.dtype == torch.int8).data[:4].zero_()
+        return targets.executorch(partitioner=[XnnpackPartitioner()])(program)
+
+    culprits = inspector.locate(quantized, IMAGES[0], on=zeroing).culprits
+    assert culprits["impact"].tolist() == pytest.approx([1], abs=0.05)
+
+
 def test_one_without_the_other():
     with pytest.raises(inspector.InspectorError, match="go together"):
         targets.executorch(quantizer=XNNPACKQuantizer())

@@ -215,3 +215,13 @@ def test_a_mask_does_not_move_the_blame_for_a_loss_to_the_weights():
     torch.manual_seed(0)
     findings = inspector.locate(Masked(), torch.randn(8, 16), on=eager(dtype=torch.bfloat16)).findings
     assert findings[["op", "cause"]].values.tolist() == [["aten.sub.Tensor", "rounding"]]
+
+
+def test_a_fault_before_a_random_draw_has_no_impact_figure():
+    class Sampling(nn.Module):
+        def forward(self, x):
+            return torch.multinomial(x.softmax(-1), 1)
+
+    model, x = perceptron(layers=1)
+    culprits = inspector.locate(nn.Sequential(model, Sampling()), x, on=scaling(-1, eager())).culprits
+    assert (culprits["module"].tolist(), culprits["impact"].isna().all()) == (["0.0"], True)

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from inspector.accuracy.judging.judge import on_grid
 from inspector.accuracy.reference import Reference, replay_reference
+from inspector.ir.graph import Graph
 from inspector.ir.trace import StoredTensor, ValueKey
 from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import is_inexact, norm
@@ -31,6 +33,11 @@ def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> float:
     trace = sound.setup.trace
     if len(trace.outputs) != len(sound.outputs) or not trace.graph.has_dataflow:
         return math.nan
+    # Where the reference borrows the device's result, such as a random draw, no fault before that shows in it.
+    borrowed = [name for node in trace.graph.walk() if node.op in sound.lenders for name in node.inputs]
+    if any((name, 0) in faults for node in trace.graph.upstream(borrowed) for name in node.outputs):
+        return math.nan
+    faults = _in_integers(trace.graph, faults) or faults
 
     def plant(key: ValueKey, value: Any) -> Any:
         return faults[key].planted_in(value) if key in faults and torch.is_tensor(value) else value
@@ -52,6 +59,17 @@ def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> float:
         return min(1.0, sum(count for count, _ in alone) / broken)
     whole = math.hypot(*(size for _, size in total))
     return min(1.0, math.hypot(*(size for _, size in alone)) / whole) if whole else 0.0
+
+
+def _in_integers(graph: Graph, faults: dict[ValueKey, Fault]) -> dict[ValueKey, Fault]:
+    """Nothing reads a tap on a quantized value, so its fault is planted in the integers that it shows."""
+    integers, found = graph.shared_quantizers(name for name, _ in faults), {}
+    for (name, iteration), fault in faults.items():
+        if name in integers and (grid := graph.producers[name].info.grid):
+            dtype = getattr(torch, graph.specs[integers[name]].dtype)
+            sides = (on_grid(side, grid).to(dtype) for side in (fault.actual, fault.expected))
+            found[integers[name], iteration] = Fault(*sides)
+    return found
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> tuple[int, float]:

@@ -163,7 +163,7 @@ class _Judge:
             return MISSHAPEN
         if not torch.is_tensor(expected) or expected.shape != actual.shape:
             return expected
-        integers = _quantized(actual, grid).to(expected.dtype)
+        integers = on_grid(actual, grid).to(expected.dtype)
         self._checker.learn_integers(name, integers)
         return integers
 
@@ -183,7 +183,8 @@ class _Judge:
         return not any(check.faulty and check.reads & inputs.keys() for check in retrial.checks.values())
 
 
-def _quantized(tensor: torch.Tensor, grid: Grid) -> torch.Tensor:
+def on_grid(tensor: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """The integers that these real values stand for."""
     steps = (tensor.double() / grid.scale).nan_to_num().round() + grid.zero_point
     return steps.clamp(grid.lowest, grid.highest)
 
