@@ -23,6 +23,7 @@ _PLACES = 3  # at which digits can be lost: the input, the weight and the result
 _LONG_SUM = len(_EXCESSES) * _PLACES  # the row in which each of many terms is too small to add to 1 in float16
 # In the two rows after it, the answer is a small input or a small weight, which any float keeps and 8 bits do not.
 _LONE_SMALL, _SMALL_NUMBER = _LONG_SUM + 1, 2.0**-10
+_LARGE_PAIR = _LONE_SMALL + 2  # 1 + 1, whose terms in 8 bits are as large as they can be
 _SMALL_TERM = _STEPS["float16"] / 4
 
 
@@ -44,7 +45,8 @@ def measure_arithmetic(model: Model, target: Target, known: Arithmetic, pace: Pa
         return None
 
     if any((answer[_LONE_SMALL : _LONE_SMALL + 2] == 0).any() for answer in answers):
-        return replace(known, basis=Basis.MEASURED, narrow_type=None, quantizes=Quantizes.PRODUCTS)
+        saturates = any(answer[_LARGE_PAIR] < 1.5 for answer in answers)
+        return replace(known, basis=Basis.MEASURED, narrow_type=None, quantizes=Quantizes.PRODUCTS, saturates=saturates)
 
     by_type = [answers[start : start + len(families)] for start in range(0, len(answers), len(families))]
     narrow_type = next((name for name, step in _STEPS.items() if _drops(by_type[0], step / 4)), None)
@@ -75,6 +77,7 @@ def _operands() -> tuple[torch.Tensor, torch.Tensor]:
     inputs[_LONG_SUM, 1:], weights[_LONG_SUM] = _SMALL_TERM, 1
     inputs[_LONE_SMALL, :2], weights[_LONE_SMALL, :2] = torch.tensor([[1, _SMALL_NUMBER], [0, 1]])
     inputs[_LONE_SMALL + 1, :2], weights[_LONE_SMALL + 1, :2] = torch.tensor([[0, 1], [1, _SMALL_NUMBER]])
+    inputs[_LARGE_PAIR, 1] = weights[_LARGE_PAIR, 1] = 1
     return inputs, weights
 
 

@@ -22,7 +22,8 @@ _MOVES = _VIEWS | _CASTS | _names("""
     SplitToSequence Tile Transpose Trilu Unpack
 """)  # fmt: skip
 _CHOOSES = _names("""
-    Abs ArgMax ArgMin Clip Gather GlobalMaxPool Max MaxPool Min Neg OneHot Pad ReduceMax ReduceMin Relu TopK Unique Where
+    Abs ArgMax ArgMin Clip Gather GlobalMaxPool Max MaxPool Min Neg OneHot Pad ReduceMax ReduceMin Relu TopK Unique
+    Where
 """)
 _FUSABLE = _names("BatchNormalization Clip Relu")
 _DRAWS = _names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

@@ -41,6 +41,7 @@ def _candidates(output: JudgedOutput, mismatch: Mismatch, older: OlderTensors) -
     subgraph = output.subgraph
     yield semantics.nan_handling(subgraph, mismatch, output.mishandles_nan)
     yield semantics.dim_order_ignored(subgraph, mismatch)
+    yield semantics.pair_saturation(subgraph, mismatch)
     yield semantics.integer_semantics(subgraph, mismatch)
     yield semantics.cancellation(subgraph, mismatch)
     yield patterns.all_zeros(mismatch)

@@ -25,6 +25,9 @@ _REMEDIES = {
     "integer semantics": _then_report("write the rounding out with other operators, or run it on another backend"),
     "cancellation": _then_report("subtract the mean before this operator"),
     "missing clamp": _then_report("the activation was lost, most likely when it was fused with the layer before"),
+    "int8 saturation": Remedy(
+        "x86 CPUs without VNNI do that. Quantize the weights to 7 bits, as reduce_range=True does, or to uint8"
+    ),
     "overflow": Remedy("keep this layer in a wider type, or rescale what it reads"),
     "reduced precision": Remedy("if the backend is meant to compute in that type, state it as the precision"),
     "stale data": _then_report("look for a missing synchronisation or cache flush around it"),

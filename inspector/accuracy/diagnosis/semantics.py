@@ -19,6 +19,8 @@ from inspector.numerics.magnitudes import is_inexact, norm
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import resolve
 
+PAIR_SATURATION = "int8 saturation"
+
 _MOST_OPERANDS = 3  # each doubles the ways in which a kernel can ignore their dim orders
 _LARGE_MEAN = 100  # the least ratio of a squared mean to a variance that counts: it costs two digits
 _UNLUCKY = 10  # how many times the expected loss a kernel may have
@@ -99,6 +101,26 @@ def _groups(variance: Variance, tensor: Any) -> torch.Tensor | None:
         return tensor.transpose(0, 1).flatten(1)
     dims = list(variance.axes or range(tensor.ndim))
     return tensor.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims)) if tensor.ndim else None
+
+
+def pair_saturation(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
+    """An x86 CPU without VNNI adds the products of uint8 and int8 in pairs, and clips each pair to 16 bits."""
+    if not any(node.info.is_product for node in subgraph.ran):
+        return None
+    if subgraph.arithmetic.saturates:
+        return Cause(PAIR_SATURATION, "likely, since the target also clips a test program's 8-bit products in pairs")
+    given = subgraph.given()
+    left, right, *_ = *(given.get(name) for name in subgraph.node.inputs), None, None
+    types = [getattr(one, "dtype", None) for one in (left, right, subgraph.expected)]
+    if not (subgraph.node.info.left_factor and types == [torch.uint8, torch.int8, torch.int32] and right.ndim == 2):
+        return None
+    clipped, limit = subgraph.expected.clone(), torch.iinfo(torch.int16)
+    for columns, rows in zip(left.float().split(2, -1), right.float().split(2), strict=True):
+        pairs = columns @ rows
+        clipped += (pairs.clamp(limit.min, limit.max) - pairs).int()
+    if not mismatch.explained_by(clipped.double()):
+        return None
+    return Cause(PAIR_SATURATION, "it is right if each pair of products is clipped to 16 bits")
 
 
 def integer_semantics(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:

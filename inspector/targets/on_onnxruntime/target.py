@@ -22,7 +22,8 @@ def onnxruntime(**options: Any) -> Target:
     """Runs an ONNX model, or a program that it converts to one, in an `onnxruntime.InferenceSession(**options)`.
 
     The default provider is the CPU's. It refuses to run on that in place of a provider that was asked for. Buffers that
-    a program writes to, such as a KV cache, become inputs and outputs of the ONNX model, and are carried from run to run.
+    a program writes to, such as a KV cache, become inputs and outputs of the ONNX model, and are carried from run to
+    run.
     """
     runtime = optional_module("onnxruntime", "onnxruntime")
     optional_module("onnx", "onnxruntime")

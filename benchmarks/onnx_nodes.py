@@ -1,0 +1,75 @@
+"""`locate` on ONNX's own node tests, on ONNX Runtime. Their stored outputs say whether the runtime is right.
+
+Give parts of names to run only some.
+"""
+
+import sys
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+from tabulate import tabulate
+
+import inspector
+
+NEWEST_IR = 13  # that the runtime reads. A test's own is that of the onnx package, whatever its operators need
+
+
+def arrays(values):
+    return [numpy_helper.to_array(one) if isinstance(one, TensorProto) else one for one in values]
+
+
+def agrees(actual, expected, case):
+    if isinstance(expected, list):
+        return len(actual) == len(expected) and all(agrees(*pair, case) for pair in zip(actual, expected, strict=True))
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if actual.shape != expected.shape or expected.dtype.kind in "OU":
+        return np.array_equal(actual, expected)
+    rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol  # as in ONNX's own runner
+    return np.allclose(actual.astype(float), expected.astype(float), rtol, case.atol, equal_nan=True)
+
+
+def trial(case, target):
+    """Whether the runtime is right, and our verdict."""
+    inputs, expected = map(arrays, case.data_sets[0])
+    feeds = dict(zip((value.name for value in case.model.graph.input), inputs, strict=True))
+    case.model.ir_version = min(case.model.ir_version, NEWEST_IR)
+    try:
+        session = onnxruntime.InferenceSession(case.model.SerializeToString())
+    except Exception:
+        return "cannot load it", None
+    try:
+        diagnosis = inspector.locate(case.model, feeds, on=target)
+    except inspector.InspectorError as error:
+        return "not run", ("refused", str(error))
+    try:
+        try:
+            outputs = session.run(None, {name: np.asarray(value) for name, value in feeds.items()})
+        except RuntimeError:  # it takes and gives only NumPy's own types that way
+            outputs = target(case.model)(**feeds)
+        truth = "right" if agrees(outputs, expected, case) else "wrong"
+    except Exception:
+        truth = "raises"
+    is_random = any("random" in reason for reason in diagnosis.unchecked["reason"])
+    return "random" if is_random else truth, (diagnosis.verdict, repr(diagnosis))
+
+
+def main(parts):
+    warnings.simplefilter("ignore")
+    onnxruntime.set_default_logger_severity(4)
+    target, counts = inspector.targets.onnxruntime(), Counter()
+    for case in collect_testcases(None):
+        if not parts or any(part in case.name for part in parts):
+            truth, found = trial(case, target)
+            counts[truth, found and found[0]] += 1
+            if found and (truth, found[0]) not in (("right", "healthy"), ("wrong", "faulty")):
+                print(f"{case.name}: {truth}, {found[0]}:", found[1] if parts else " ".join(found[1].split())[:400])
+    print(tabulate([(*key, count) for key, count in counts.most_common()], ["the runtime", "verdict", "tests"]))
+    return any(counts[key] for key in (("right", "faulty"), ("wrong", "healthy"), ("raises", "healthy")))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
