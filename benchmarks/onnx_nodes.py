@@ -4,9 +4,11 @@ Give parts of names to run only some.
 """
 
 import sys
+import traceback
 import warnings
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, numpy_helper
@@ -22,14 +24,23 @@ def arrays(values):
     return [numpy_helper.to_array(one) if isinstance(one, TensorProto) else one for one in values]
 
 
-def agrees(actual, expected, case):
+def standing(actual, expected, case):
+    """A result is "near" if it fails the test's own tolerance by no more than the rounding of its type."""
     if isinstance(expected, list):
-        return len(actual) == len(expected) and all(agrees(*pair, case) for pair in zip(actual, expected, strict=True))
+        own = [standing(*pair, case) for pair in zip(actual, expected, strict=True)]
+        return max(own, key=["right", "near", "not compared", "wrong"].index, default="right")
+    if actual is None:
+        return "not compared"
     actual, expected = np.asarray(actual), np.asarray(expected)
-    if actual.shape != expected.shape or expected.dtype.kind in "OU":
-        return np.array_equal(actual, expected)
-    rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol  # as in ONNX's own runner
-    return np.allclose(actual.astype(float), expected.astype(float), rtol, case.atol, equal_nan=True)
+    if actual.shape != expected.shape or expected.dtype.kind in "OUiub":
+        return "right" if np.array_equal(actual, expected) else "wrong"
+    ours, theirs = actual.astype(float), expected.astype(float)
+    if np.allclose(ours, theirs, case.rtol, case.atol, equal_nan=True):
+        return "right"
+    rounding = (
+        4 * float(ml_dtypes.finfo(expected.dtype).eps) * max(np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(), 1)
+    )
+    return "near" if expected.itemsize > 1 and np.allclose(ours, theirs, 0, rounding, equal_nan=True) else "wrong"
 
 
 def trial(case, target):
@@ -45,12 +56,13 @@ def trial(case, target):
         diagnosis = inspector.locate(case.model, feeds, on=target)
     except inspector.InspectorError as error:
         return "not run", ("refused", str(error))
+    except Exception:
+        return "not run", ("crashed", traceback.format_exc(-2))
     try:
-        try:
-            outputs = session.run(None, {name: np.asarray(value) for name, value in feeds.items()})
-        except RuntimeError:  # it takes and gives only NumPy's own types that way
-            outputs = target(case.model)(**feeds)
-        truth = "right" if agrees(outputs, expected, case) else "wrong"
+        # A session takes and gives only NumPy's own types as arrays.
+        is_plain = all(getattr(one, "dtype", np.dtype(float)).isbuiltin == 1 for one in (*inputs, *expected))
+        feeds = {name: np.asarray(value) for name, value in feeds.items()}
+        truth = standing(session.run(None, feeds) if is_plain else target(case.model)(**feeds), expected, case)
     except Exception:
         truth = "raises"
     is_random = any("random" in reason for reason in diagnosis.unchecked["reason"])
@@ -65,10 +77,13 @@ def main(parts):
         if not parts or any(part in case.name for part in parts):
             truth, found = trial(case, target)
             counts[truth, found and found[0]] += 1
-            if found and (truth, found[0]) not in (("right", "healthy"), ("wrong", "faulty")):
+            if found and (truth, found[0]) not in (("right", "healthy"), ("near", "healthy"), ("wrong", "faulty")):
                 print(f"{case.name}: {truth}, {found[0]}:", found[1] if parts else " ".join(found[1].split())[:400])
     print(tabulate([(*key, count) for key, count in counts.most_common()], ["the runtime", "verdict", "tests"]))
-    return any(counts[key] for key in (("right", "faulty"), ("wrong", "healthy"), ("raises", "healthy")))
+    return any(
+        counts[key]
+        for key in (("right", "faulty"), ("wrong", "healthy"), ("raises", "healthy"), ("not run", "crashed"))
+    )
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ _ELEMENTWISE = _APPROXIMATED | _CASTS | (_STEPS - {"Hardmax"}) | _names("""
     Abs Add Clip Cosh Div Exp LeakyRelu Max Mean Min Mod Mul Neg Pow PRelu Reciprocal Relu Softsign Sqrt Sub Sum Where
 """)  # fmt: skip
 _SOFTMAXES = _names("Softmax LogSoftmax")
+_ON_APPROXIMATIONS = _names("BlackmanWindow GRU HammingWindow HannWindow LSTM RNN")
 _INTEGER_RULES = {
     "Div": IntegerRule.QUOTIENT,
     "Mod": IntegerRule.REMAINDER,
@@ -99,7 +100,7 @@ def _operator_facts(op: str) -> OpInfo:
         is_view=family in _VIEWS,
         is_cast=family in _CASTS,
         is_elementwise=family in _ELEMENTWISE,
-        is_approximated=family in _APPROXIMATED | _SOFTMAXES | {"GRU", "LSTM", "RNN"},
+        is_approximated=family in _APPROXIMATED | _SOFTMAXES | _ON_APPROXIMATIONS,
         is_fusable=family in _FUSABLE,
         may_draw=family in _DRAWS,
         looked_up="1" if family == "Gather" else None,

@@ -9,7 +9,7 @@ import torch
 from inspector.accuracy.judging.check import Check
 from inspector.ir.graph import Node, Values, outside_inputs, references
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
-from inspector.numerics.magnitudes import is_inexact
+from inspector.numerics.magnitudes import is_inexact, widened
 from inspector.replay.interpreter import replay
 
 NAN, INF = "NaN", "Inf"
@@ -101,12 +101,12 @@ class _Trail:
     def _contributors(self, node: Node, output: str) -> list[str]:
         """The inputs whose NaN or Inf gets through the node. `where` may discard one, for example."""
         values = {name: self._look(name)[0] for name in node.inputs}
-        clean = {name: value.nan_to_num(1, 1, 1) for name, value in values.items() if kind_in(value)}
+        clean = {name: _without_nonfinite(value) for name, value in values.items() if kind_in(value)}
 
         def count(dirty: str | None) -> float:
             inputs = values | {name: value for name, value in clean.items() if name != dirty}
             result = replay(self._graph, inputs, self._evaluate, nodes=[node], keep=[output])[output]
-            return int((~result.isfinite()).sum()) if torch.is_tensor(result) else math.nan
+            return int((~widened(result).isfinite()).sum()) if torch.is_tensor(result) else math.nan
 
         own = count(None)
         through = [name for name in node.inputs if name in self._handed or (name in clean and not count(name) <= own)]
@@ -139,3 +139,8 @@ class _Trail:
         info = start.node.info
         fills = (info.is_fill or info.fill_value is not None) and start.given is None
         return fills or self._is_constant(start.given or start.node.outputs[0])
+
+
+def _without_nonfinite(tensor: torch.Tensor) -> torch.Tensor:
+    """torch has few operators for the float8 types."""
+    return (tensor.float() if tensor.itemsize == 1 else tensor).nan_to_num(1, 1, 1).to(tensor.dtype)

@@ -50,7 +50,7 @@ def unmasked_error(actual: Any, expected: Any) -> float:
     """As `scaled_error`, between two forms of a model that may each have a mask of their own."""
     are_floats = all(torch.is_tensor(side) and side.is_floating_point() for side in (actual, expected))
     if are_floats and actual.shape == expected.shape and (masked := are_masks(actual, expected)).any():
-        actual, expected = actual.masked_fill(masked, 0), expected.masked_fill(masked, 0)
+        actual, expected = actual.double().masked_fill(masked, 0), expected.double().masked_fill(masked, 0)
     return scaled_error(actual, expected)
 
 

@@ -14,6 +14,7 @@ from inspector.accuracy.tables import Row, error_growth
 from inspector.ir.finding import PRECISION, Finding, Note, Place
 from inspector.ir.graph import Node, Ref, Values
 from inspector.ir.trace import Trace, loaded
+from inspector.numerics.magnitudes import widened
 from inspector.replay.interpreter import in_float32, replay
 
 _HALF = torch.finfo(torch.float16)
@@ -37,7 +38,7 @@ def precision_finding(trace: Trace, start: Values) -> Finding | None:
         return None
     exact, errors = _RangeReplay(trace, start, limited=(), keep=()).final, {}
     for result, output in zip(trace.graph.results, map(loaded, trace.outputs), strict=True):
-        if isinstance(result, Ref) and torch.is_tensor(output) and output.isfinite().all():
+        if isinstance(result, Ref) and torch.is_tensor(output) and widened(output).isfinite().all():
             errors[result.name] = unmasked_error(output, exact[result.name])
     wrong = {name: exact[name] for name, error in errors.items() if error > _WRONG}
     if not wrong:
@@ -147,7 +148,7 @@ def _without_guard(operand: Any, result: Any) -> Any:
     """Undoes a clamp near float16's largest value. A model such as T5 has one to hide an overflow."""
     if not (torch.is_tensor(operand) and torch.is_tensor(result) and operand.shape == result.shape):
         return result
-    if not (result.is_floating_point() and result.numel() and operand.isfinite().all()):
+    if not (result.dtype == operand.dtype == torch.float32 and result.numel() and operand.isfinite().all()):
         return result
     bound = float(result.abs().max())
     is_guard = _HALF.max / 2 < bound <= _HALF.max and torch.equal(operand.clamp(-bound, bound), result)

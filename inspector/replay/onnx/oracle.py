@@ -51,6 +51,8 @@ class OnnxOracle:
             try:
                 with torch.no_grad(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                     return witness(node, given)
+            except windows.UnspecifiedError as error:
+                return failure(node, error)
             except Exception as error:  # operators raise every kind, and the next witness may do better
                 errors.append(error)
         return failure(node, errors[0]) if errors else [no_reference(node.op)] * len(node.outputs)

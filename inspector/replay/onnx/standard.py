@@ -72,6 +72,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LogSoftmax": partial(_on_rows, torch.log_softmax),
     "LRN": _lrn,
     "MatMul": lambda a, b: a @ b,
+    "Scatter": lambda x, indices, updates, axis=0: x.scatter(axis, indices.long() % x.shape[axis], updates),
     "Sigmoid": lambda x: x.sigmoid(),
     "Softmax": partial(_on_rows, torch.softmax),
     "Softplus": lambda x: x.logaddexp(torch.zeros_like(x)),

@@ -12,6 +12,10 @@ from torch.nn import functional
 Sizes = Sequence[int]
 
 
+class UnspecifiedError(Exception):
+    """Implementations disagree on a node's result, and the standard does not settle it. So none is a witness."""
+
+
 @dataclass(frozen=True)
 class _Axis:
     """How a window slides along one axis."""
@@ -111,6 +115,8 @@ def _max_pool(x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **slidin
 
 def average_pool(x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Any) -> Tensor:
     axes = _axes(x, **sliding)
+    if count_include_pad and any(axis.overhang(ceil_mode) > 0 for axis in axes):
+        raise UnspecifiedError("ONNX's tests count what a window has beyond the padding, and PyTorch does not")
     counts = _windows(torch.ones_like(x[:1, :1]), axes, ceil_mode, count_include_pad, 0).sum(-1)
     return _windows(x, axes, ceil_mode, 0, 0).sum(-1) / counts
 
@@ -142,7 +148,7 @@ def _resize(
             scale, length = sizes[index] / old, sizes[index].float()
         else:
             assert scales is not None
-            scale, length = scales[index], scales[index] * old
+            scale, length = scales[index], (scales[index] * old).floor()
         if scale != 1:
             places = _COORDINATES[coordinate_transformation_mode](torch.arange(int(length)), scale, old, length)
             if mode == "nearest":

@@ -37,4 +37,5 @@ def to_tensor(value: Any) -> torch.Tensor:
             if tensor.numel():
                 ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)  # a run's outputs are on the host
             return tensor
-    return torch.from_numpy(value.numpy().copy())
+    array = value.numpy()
+    return torch.from_numpy(array.view(array.dtype.name).copy())  # NumPy has two uint64, and torch knows one
