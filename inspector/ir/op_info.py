@@ -63,6 +63,7 @@ class OpInfo:
     is_fusable: bool = False  # backends fuse it into the layer before it
     is_dropout: bool = False  # one that is off
     may_draw: bool = False  # random numbers
+    settings: tuple[str, ...] = ()  # the float arguments that say what it does, and that no kernel rounds
     looked_up: str | None = None  # of an embedding, the argument with the rows to take
     indices: Indices | None = None
     integer_rule: IntegerRule | None = None

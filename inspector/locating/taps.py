@@ -81,7 +81,7 @@ def _ends_a_layer(graph: Graph, name: str) -> bool:
         return False
     is_quantized = all(user.info.quantizer_role == QUANTIZE and user.info.grid for user in users)
     is_fused = len(users) == 1 and users[0].info.is_fusable
-    return not is_quantized and not is_fused
+    return not (is_quantized or is_fused or _is_moved_to_a_quantizer(graph, name))
 
 
 def _is_static(graph: Graph, quantizer: Node) -> bool:
@@ -108,4 +108,17 @@ def _layer_end(graph: Graph, name: str, ends: list[str]) -> str:
 
 def _is_by_a_quantizer(graph: Graph, name: str) -> bool:
     """A backend does not compute the floats between an integer layer and its quantizers."""
-    return any(node.info.quantizer_role for node in (graph.producers[name], *graph.consumers.get(name, ())))
+    neighbours = graph.producers[name], *graph.consumers.get(name, ())
+    return any(node.info.quantizer_role for node in neighbours) or _is_moved_to_a_quantizer(graph, name)
+
+
+def _is_moved_to_a_quantizer(graph: Graph, name: str) -> bool:
+    """A runtime may quantize such a value early, so as to move integers. A tap would then show it rounded."""
+    pending = [graph.producers[name]] if graph.is_quantized and graph.producers[name].info.is_layer else []
+    while pending:
+        node = pending.pop()
+        if node.info.quantizer_role == QUANTIZE and node.info.grid:
+            return True
+        if node.info.is_exact and not node.info.is_cast:
+            pending += (user for user in graph.users(node) if user.inputs[0] in node.outputs)
+    return False

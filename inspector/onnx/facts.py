@@ -5,7 +5,7 @@ from functools import cache
 
 from inspector.ir.graph import Node, family_of
 from inspector.ir.op_info import DEQUANTIZE, QUANTIZE, Grid, Indices, IntegerRule, OpInfo, Variance
-from inspector.onnx.nodes import GRID, domain_and_type, operands
+from inspector.onnx.nodes import GRID, ON_INTEGER_WEIGHTS, domain_and_type, operands
 
 
 def _names(text: str) -> frozenset[str]:
@@ -39,6 +39,7 @@ _ELEMENTWISE = _APPROXIMATED | _CASTS | (_STEPS - {"Hardmax"}) | _names("""
 """)  # fmt: skip
 _SOFTMAXES = _names("Softmax LogSoftmax")
 _ON_APPROXIMATIONS = _names("BlackmanWindow GRU HammingWindow HannWindow LSTM RNN")
+_SETTINGS = {"Range": ("0", "1", "2"), "Resize": ("1", "2"), "Upsample": ("1",)}
 _INTEGER_RULES = {
     "Div": IntegerRule.QUOTIENT,
     "Mod": IntegerRule.REMAINDER,
@@ -80,7 +81,7 @@ def described(node: Node) -> Node:
         summed_axis=node.argument("axis", -1) if info.is_softmax or family in _LAYER_NORMS else None,
         sums_several_axes=info.sums_several_axes or bool(node.argument("transA")),
         grid=Grid(*grid) if grid else None,
-        may_quantize=node.argument("accuracy_level") == _INT8_ACCURACY,
+        may_quantize=node.argument("accuracy_level") == _INT8_ACCURACY or bool(node.argument(ON_INTEGER_WEIGHTS)),
         indices=_indices(node),
         variance=_variance(node),
     )
@@ -103,6 +104,7 @@ def _operator_facts(op: str) -> OpInfo:
         is_approximated=family in _APPROXIMATED | _SOFTMAXES | _ON_APPROXIMATIONS,
         is_fusable=family in _FUSABLE,
         may_draw=family in _DRAWS,
+        settings=_SETTINGS.get(family, ()),
         looked_up="1" if family == "Gather" else None,
         integer_rule=_INTEGER_RULES.get(family),
         is_step=family in _STEPS | _DIVIDING_STEPS,

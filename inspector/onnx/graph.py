@@ -17,7 +17,7 @@ from inspector.exceptions import InspectorError
 from inspector.io import limits
 from inspector.ir.graph import ONNX, Graph, Node, Origin, Placeholder, Ref, TorchName, Unsupported, renamed
 from inspector.onnx.facts import described
-from inspector.onnx.nodes import CAPTURED, GRID, OPSET, SLOTS, UNPACK, op_name
+from inspector.onnx.nodes import CAPTURED, GRID, ON_INTEGER_WEIGHTS, OPSET, SLOTS, UNPACK, op_name
 from inspector.onnx.origins import origin_of
 from inspector.onnx.types import TORCH_NAMES
 
@@ -88,6 +88,8 @@ class _Reader:
         self._constants: dict[str, TensorProto] = {}
         self._opaque: list[str] = []
         self._addresses: dict[str, Address] = {}
+        self._stored: set[str] = set()  # the constants of every type
+        self._dequantized: dict[str, bool] = {}  # whether each is a weight
         self._node_names: set[str] = set()
         # Values of the main graph keep their names, so an inner one must not take any of them.
         self._value_names = {name for node in model.graph.node for name in node.output}
@@ -155,7 +157,11 @@ class _Reader:
         arguments[OPSET] = scope.opsets.get(_domain(proto.domain), 1)
         if not all(proto.output):
             arguments[SLOTS] = [slot for slot, value in enumerate(proto.output) if value]
+        if op in ("MatMul", "Gemm") and self._dequantized.get(inputs[1]) and inputs[0] not in self._dequantized:
+            arguments[ON_INTEGER_WEIGHTS] = True
         outputs = tuple(self._define(value, scope) for value in proto.output if value)
+        if proto.op_type == "DequantizeLinear":
+            self._dequantized[outputs[0]] = inputs[0] in self._stored
         return scope.nodes.append(described(Node(name, op, tuple(arguments.items()), outputs, origin=origin)))
 
     def _hand_over(self, results: list[str], proto: NodeProto, name: str, origin: Origin, scope: _Scope) -> None:
@@ -177,6 +183,7 @@ class _Reader:
         return ours
 
     def _constant(self, name: str, tensor: TensorProto, scope: _Scope) -> None:
+        self._stored.add(name)
         if tensor.data_type in TORCH_NAMES:
             self._constants[name] = tensor
         else:

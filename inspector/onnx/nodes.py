@@ -12,6 +12,8 @@ OPSET = ":opset"  # the version of the node's domain
 SLOTS = ":slots"  # the position of each output, if some are left out
 CAPTURED = ":captured"  # the outer values that its subgraphs read. Each subgraph takes them after its own inputs
 GRID = ":grid"  # of a quantizer with one fixed scale: that, its zero point, and its least and greatest integer
+# Of a product of floats and dequantized weights. By default ONNX Runtime makes it a MatMulNBits that works in 8 bits.
+ON_INTEGER_WEIGHTS = ":on integer weights"
 
 # Stands for a constant of a type that torch lacks, such as int4 or string. Its input has the bytes of a TensorProto.
 UNPACK = "inspector::Unpack"

@@ -19,8 +19,6 @@ from inspector.numerics.magnitudes import is_inexact, norm
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import resolve
 
-PAIR_SATURATION = "int8 saturation"
-
 _MOST_OPERANDS = 3  # each doubles the ways in which a kernel can ignore their dim orders
 _LARGE_MEAN = 100  # the least ratio of a squared mean to a variance that counts: it costs two digits
 _UNLUCKY = 10  # how many times the expected loss a kernel may have
@@ -105,10 +103,6 @@ def _groups(variance: Variance, tensor: Any) -> torch.Tensor | None:
 
 def pair_saturation(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
     """An x86 CPU without VNNI adds the products of uint8 and int8 in pairs, and clips each pair to 16 bits."""
-    if not any(node.info.is_product for node in subgraph.ran):
-        return None
-    if subgraph.arithmetic.saturates:
-        return Cause(PAIR_SATURATION, "likely, since the target also clips a test program's 8-bit products in pairs")
     given = subgraph.given()
     left, right, *_ = *(given.get(name) for name in subgraph.node.inputs), None, None
     types = [getattr(one, "dtype", None) for one in (left, right, subgraph.expected)]
@@ -120,7 +114,7 @@ def pair_saturation(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
         clipped += (pairs.clamp(limit.min, limit.max) - pairs).int()
     if not mismatch.explained_by(clipped.double()):
         return None
-    return Cause(PAIR_SATURATION, "it is right if each pair of products is clipped to 16 bits")
+    return Cause("int8 saturation", "it is right if each pair of products is clipped to 16 bits")
 
 
 def integer_semantics(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:

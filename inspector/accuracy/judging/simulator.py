@@ -13,7 +13,7 @@ import torch
 from inspector.accuracy.judging.rounding import Rounding, operator_error, roundoff
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.arithmetic import Quantizes
-from inspector.ir.graph import HALF_TYPES, Node, Values, outside_inputs
+from inspector.ir.graph import HALF_TYPES, Node, Values, outside_inputs, references
 from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE
 from inspector.numerics.magnitudes import is_inexact, spread, typical
 from inspector.replay.interpreter import in_float32
@@ -112,9 +112,11 @@ class _Device:
         """Noise in the terms of a sum shows how much they cancel."""
         # What is not elementwise may be done in several steps, with a rounding after each.
         relative = rounding.working if node.info.is_elementwise else rounding.total
-        noisy = [name for name in operands if name not in self._graph.weights]
+        settings = set(references([node.argument(name) for name in node.info.settings]))
+        data = [name for name in operands if name not in settings]
+        noisy = [name for name in data if name not in self._graph.weights]
         if not noisy or (rounding.stored and self._strength > 1):  # weights are rounded again if they are folded
-            noisy = list(operands)
+            noisy = data
         operands = operands | {name: self._jittered(name, operands[name], relative) for name in noisy}
         if node.info.is_attention and rounding.stored:
             # It rounds its scores and its weights on the way. Moving whole keys and values has the same effect.

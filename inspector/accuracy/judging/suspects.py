@@ -31,7 +31,8 @@ def suspects_of(graph: Graph, observation: Observation, ran: list[Node]) -> Susp
     nodes = layers([node for node in ran if node in own or not node.info.is_exact])
     modules = list(dict.fromkeys(node.origin.module for node in nodes if node.origin.module is not None))
     place = Place.observed(observation)
-    if observation.kind != DELEGATE:
+    is_own_flow = observation.node and observation.node.bodies and observation.node.info.is_layer
+    if observation.kind != DELEGATE or (is_own_flow and len(observation.nodes) == 1):
         return Suspects(modules, place, is_narrowed=True)
     main = main_layer(nodes) if len(modules) <= MOST_LAYERS else None
     if main:

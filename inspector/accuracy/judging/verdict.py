@@ -65,6 +65,10 @@ class _Trial:
     def errors(self) -> torch.Tensor:
         return errors_of(self._actual, self._expected)
 
+    @property
+    def _has_many_layers(self) -> bool:
+        return sum(not (node.info.is_exact or node.info.quantizer_role) for node in self._subgraph.ran) > MOST_LAYERS
+
     def by_stated_bound(self, allowed: float) -> Verdict:
         """The bound is on the whole, and on each region that the whole would hide. An element may have all of it."""
 
@@ -86,7 +90,8 @@ class _Trial:
             is_amplified = seed % 2 == 1
             result = simulate(seed, REACH if is_amplified else 1)
             if not torch.is_tensor(result) or result.shape != self._expected.shape:
-                break
+                # Rounding decides a size on the way, so the simulator has no bound to give.
+                return replace(verdict, faulty=False, is_too_wide=True) if self._has_many_layers else verdict
             farthest = max(farthest, self._bounds.add(result, is_amplified))
             if not is_amplified:  # rounding can take a value to the edge of a function's domain
                 self._may_be_nonfinite = self._may_be_nonfinite | (errors_of(real(result), self._expected) == math.inf)
@@ -133,8 +138,7 @@ class _Trial:
 
         A few layers get there only if their result cancels to nearly nothing, and no tap could tell more of those.
         """
-        layers = [node for node in self._subgraph.ran if not (node.info.is_exact or node.info.quantizer_role)]
-        if len(layers) <= MOST_LAYERS or not self._metrics.max_abs:
+        if not (self._has_many_layers and self._metrics.max_abs):
             return verdict
         if scaled_error(self._actual, self._expected) > SPOILT:
             return replace(verdict, is_too_wide=True)

@@ -193,7 +193,10 @@ def _renormalised(
             parts.append(torch.eye(count, dtype=offered.dtype).view(count, *sizes).expand(count, *offered.shape))
     for masks in parts:
         terms = torch.cat([masks * offered, masks])
-        effects = torch.stack([numeric(layer(term) - base).double().flatten() for term in terms], 1)
+        results = [base, *map(layer, terms)]
+        if not all(torch.is_tensor(result) and result.shape == actual.shape for result in results):
+            return  # the output's size depends on this input's values
+        effects = torch.stack([numeric(result - base).double().flatten() for result in results[1:]], 1)
         target = (numeric(actual).double() - numeric(base)).reshape(-1, 1)
         if len(target) < 4 * len(terms) or not (effects.isfinite().all() and target.isfinite().all()):
             continue

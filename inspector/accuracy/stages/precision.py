@@ -91,10 +91,16 @@ def quantizing_finding(trace: Trace, accumulated: dict[int, Row], outputs: list[
             finding, cause="quantization", evidence=f"the target quantizes, and {finding.evidence}", remedy=remedy
         )
     loss = "" if math.isnan(error) else f", and its outputs are off by up to {error:.3g}"
-    return (
+    note = (
         f"The target quantizes the model to 8 bits{loss}. Its layers are allowed that much rounding, which hides "
         f"smaller faults. To judge them exactly, {advice}."
     )
+    if not is_sound and any(arithmetic.saturates for arithmetic in trace.arithmetic.values()):
+        note += (
+            " A test program shows that its 8-bit products saturate, as on x86 CPUs without VNNI. That may be the "
+            "fault below; try weights of 7 bits, as reduce_range=True gives."
+        )
+    return note
 
 
 def growth_finding(trace: Trace, accumulated: dict[int, Row], effect: str) -> Finding:

@@ -1,0 +1,163 @@
+"""Quantized and float16 files, as ONNX Runtime's own tools make them."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+from onnx_models import X, normal, parsed, perceptron, places, runtime, saved, scaling
+from onnxruntime import quantization as tools
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import inspector
+
+UNSIGNED = {"weight_type": tools.QuantType.QUInt8}  # with signed weights, some CPUs saturate
+
+
+class Calibration(tools.CalibrationDataReader):
+    def __init__(self):
+        self.runs = iter([{"x": X}])
+
+    def get_next(self):
+        return next(self.runs, None)
+
+
+def static(form):
+    options = {"quant_format": form, "activation_type": tools.QuantType.QUInt8, "op_types_to_quantize": ["MatMul"]}
+    return lambda old, new, **more: tools.quantize_static(old, new, Calibration(), **options, **UNSIGNED, **more)
+
+
+def in_float16(old, new, nodes_to_exclude=None):
+    onnx.save(convert_float_to_float16(onnx.load(old), keep_io_types=True, node_block_list=nodes_to_exclude), new)
+
+
+FORMS = {
+    "dynamic": lambda old, new, **more: tools.quantize_dynamic(old, new, **UNSIGNED, **more),
+    "QDQ": static(tools.QuantFormat.QDQ),
+    "QOperator": static(tools.QuantFormat.QOperator),
+    "float16": in_float16,
+}
+
+
+@pytest.fixture
+def floating(tmp_path):
+    """One weight of its middle layer is far larger than the others."""
+    model, weight = perceptron(), normal(32, 32)
+    weight[0, 0] = 12
+    model.graph.initializer[2].CopyFrom(numpy_helper.from_array(weight, "w1"))
+    return saved(model, tmp_path / "float.onnx")
+
+
+def narrowed(floating, form, **options):
+    FORMS[form](floating, path := floating.with_name(f"{form}{len(options)}.onnx"), **options)
+    return path
+
+
+def error_of(path, floating):
+    actual, expected = (onnxruntime.InferenceSession(one).run(None, {"x": X})[0] for one in (path, floating))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("form", "op"),
+    [("dynamic", "MatMulInteger"), ("QDQ", "MatMul"), ("QOperator", "QLinearMatMul"), ("float16", "MatMul")],
+)
+def test_each_form_is_healthy_and_a_fault_in_it_is_named_alone(floating, form, op):
+    path = narrowed(floating, form)
+    sound = inspector.locate(path, X, on=runtime())
+    assert (sound.verdict, len(sound.unchecked)) == ("healthy", 0)
+    findings = inspector.locate(path, X, on=scaling("w2" if form == "float16" else "w2_quantized", 0.9)).findings
+    assert findings[["op", "module"]].values.tolist() == [[op, "layers.2.dense"]]
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_layers_are_ranked_and_the_advice_does_what_it_predicts(floating, form, tmp_path):
+    path = narrowed(floating, form)
+    dump = inspector.capture(path, X, tmp_path / "capture", on=runtime(), taps=True)
+    table = dump.quantization(float_model=floating)
+    assert (len(table), table["layer"][0]) == (3, "layers.1.dense")
+    assert table.loc[0, ["output_error", "device_error"]].tolist() == pytest.approx(
+        [error_of(path, floating)] * 2, rel=0.02
+    )
+
+    (kept,) = dump.suggest_float(layers=1, float_model=floating).itertuples()
+    better = narrowed(floating, form, nodes_to_exclude=["/layers.1/dense/MatMul"])
+    assert (kept.layer, kept.output_error) == ("layers.1.dense", pytest.approx(error_of(better, floating), rel=0.02))
+    assert "'/layers.1/dense/MatMul'," in dump.suggest_quantization(float_model=floating)["code"][0]
+    against_float = dump.errors(float_model=floating).set_index("node")["rel_l2"]
+    assert against_float["/layers.2/act/Tanh"] == pytest.approx(error_of(path, floating), rel=0.02)
+    assert dump.quantization(float_model=floating, inputs=[X[:1, :2]])["impact"][0] != table["impact"][0]
+
+
+def test_the_command_and_the_report_rank_a_float16_file(floating, tmp_path, command):
+    inspector.capture(narrowed(floating, "float16"), X, folder := tmp_path / "capture", on=runtime())
+    assert "6 layers, by the output error" in command("quantization", folder, "--float-model", floating)[1]
+    assert "No layer overflows float16" in command("quantization", folder)[1]
+    assert command("report", folder, "--float-model", floating, "-o", page := tmp_path / "report.html")[0] == 0
+    assert "whole layer" in page.read_text()
+
+
+def test_the_float_file_must_be_given_and_fit(floating, tmp_path):
+    dump = inspector.capture(narrowed(floating, "dynamic"), X, tmp_path / "capture", on=runtime())
+    with pytest.raises(inspector.InspectorError, match=r"give that \.onnx file with float_model="):
+        dump.quantization()
+    with pytest.raises(inspector.InspectorError, match="other inputs or outputs"):
+        dump.quantization(float_model=perceptron(layers=2))
+
+
+def test_a_quantizer_that_the_runtime_moves_before_a_reshape_is_no_fault():
+    model = parsed(
+        """g (float[2, 6, 32] x) => (float[32, 12] y) {
+            s = Sin(x)  r = Reshape(s, shape)  t = Transpose(r)
+            q = QuantizeLinear(t, scale, zero)  d = DequantizeLinear(q, scale, zero)  y = Cos(d)
+        }""",
+        shape=np.array([12, 32]),
+        scale=np.float32(0.01),
+        zero=np.uint8(128),
+    )
+    assert inspector.locate(model, X, on=runtime()).verdict == "healthy"
+
+
+def test_products_that_saturate_in_pairs_are_explained():
+    generator = np.random.default_rng(0)
+    x, weight = generator.integers(0, 256, (8, 32), np.uint8), generator.integers(-127, 128, (32, 16), np.int8)
+    model = parsed("g (uint8[8, 32] x) => (int32[8, 16] y) { y = MatMulInteger(x, w) }", w=weight)
+
+    def saturating(x):
+        products = x.astype(np.int32)[:, :, None] * weight
+        return products.reshape(8, 16, 2, 16).sum(2).clip(-(2**15), 2**15 - 1).sum(1, np.int32)
+
+    findings = inspector.locate(model, x, on=lambda model: saturating).findings
+    assert (findings["cause"].tolist(), "reduce_range" in findings["remedy"][0]) == (["int8 saturation"], True)
+
+
+@pytest.mark.parametrize("accuracy_level", [0, 4])
+def test_four_bit_weights(accuracy_level):
+    packed = np.random.default_rng(0).integers(0, 256, (16, 1, 16), np.uint8)
+    model = parsed(
+        f"""g (float[2, 6, 32] x) => (float[2, 6, 16] y) {{
+            p = com.microsoft.MatMulNBits<K = 32, N = 16, bits = 4, block_size = 32, accuracy_level = {accuracy_level}>
+                (x, w, scales, zeros)
+            y = Sin(p)
+        }}""",
+        w=packed,
+        scales=np.abs(normal(16)),
+        zeros=packed[:, 0, 0] % 16,
+    )
+    assert inspector.locate(model, X, on=runtime()).verdict == "healthy"
+    assert places(inspector.locate(model, X, on=scaling("scales", 0.9))) == [
+        ["com.microsoft::MatMulNBits", "MatMulNBits_0"]
+    ]
+
+
+def test_weights_of_a_type_that_torch_lacks(tmp_path):
+    model = parsed(
+        "g (float[2, 6, 32] x) => (float[2, 6, 32] y) { d = DequantizeLinear(w, scale)  y = MatMul(x, d) }",
+        opset=21,
+        scale=np.float32(0.1),
+    )
+    model.graph.initializer.append(
+        onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [32, 32], np.arange(1024) % 15 - 7)
+    )
+    assert inspector.capture(model, X, tmp_path, on=runtime(), taps=True).diagnose().verdict == "healthy"
+    assert places(inspector.locate(model, X, on=scaling("scale", 0.9))) == [["MatMul", "MatMul_1"]]
