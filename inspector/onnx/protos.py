@@ -75,8 +75,8 @@ def _subgraph(
     values = {inner: values[name] for inner, name in outer.items() if name in values}
     nodes = [helper.make_node("Identity", [name], [inner]) for inner, name in outer.items()]
     nodes += [_node(node, values, specs) for node in body.nodes]
-    inputs = [_declared(name, specs.get(name), with_shape=False) for name in body.inputs[:count]]
-    outputs = [_declared(result.name, specs.get(result.name), with_shape=False) for result in body.results]
+    inputs = [_declared(name, specs.get(name)) for name in body.inputs[:count]]
+    outputs = [_declared(result.name, specs.get(result.name)) for result in body.results]
     return helper.make_graph(nodes, name, inputs, outputs)
 
 
@@ -87,8 +87,8 @@ def _described(name: str, value: Any) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 
 
-def _declared(name: str, spec: TensorSpec | None, with_shape: bool = True) -> onnx.ValueInfoProto:
+def _declared(name: str, spec: TensorSpec | None) -> onnx.ValueInfoProto:
     if spec is None:
         return helper.make_empty_tensor_value_info(name)
-    shape = [size if isinstance(size, int) else None for size in spec.shape] if with_shape else None
+    shape = [size if isinstance(size, int) else None for size in spec.shape]
     return helper.make_tensor_value_info(name, NUMBERS.get(spec.dtype, TensorProto.UNDEFINED), shape)

@@ -54,6 +54,7 @@ def _stft(
 ) -> Tensor:
     window = torch.ones(int(length)) if window is None and length is not None else window
     assert window is not None
+    signal = signal[..., None] if signal.ndim == 2 else signal  # as torch exports it
     samples = signal[..., 0] if signal.shape[-1] == 1 else torch.view_as_complex(signal.contiguous())
     spectra = torch.fft.fft(samples.unfold(1, len(window), int(step)) * window)
     return torch.view_as_real(spectra[..., : len(window) // 2 + 1] if onesided else spectra)
