@@ -146,6 +146,16 @@ def test_shapes_that_depend_on_data_and_random_values():
     assert places(inspector.locate(model, ROWS, on=swapping("Sin", "Cos"))) == [["Sin", "Sin_6"]]
 
 
+def test_the_part_of_a_spectrum_that_is_zero_by_symmetry_has_rounding_too():
+    model = parsed(
+        "g (float[2, 192] x) => (float[2, ?, 11] y) { s = STFT(x, step, window)  y = Gather<axis = 3>(s, imaginary) }",
+        step=np.int64(5),
+        window=np.hanning(20).astype(np.float32),
+        imaginary=np.int64(1),
+    )
+    assert inspector.locate(model, 100 * X.reshape(2, -1), on=runtime()).verdict == "healthy"
+
+
 def test_unsorted_nodes_of_an_old_opset_with_weights_among_the_inputs():
     model = parsed(
         """g (float[2, 6, 32] x, float[32, 32] w) => (float[2, 3, 32] y) {

@@ -130,6 +130,8 @@ class _Device:
         if node.info.is_approximated:
             # Such a function is accurate beside 1, and not beside its own tail: 1 + erf(x) cancels.
             result = result + self._noise(result.shape) * (min(typical(result), 1) * rounding.total)
+        if node.info.is_fourier:
+            result = result + self._noise(result.shape) * (typical(result) * rounding.total)
         if self._strength > 1 and not node.info.mixes_channels:
             # A constant that is rounded scales all elements alike.
             result = self._jittered(name, result, rounding.stored, *range(result.ndim))
