@@ -64,6 +64,7 @@ class OpInfo:
     is_fusable: bool = False  # backends fuse it into the layer before it
     is_dropout: bool = False  # one that is off
     may_draw: bool = False  # random numbers
+    divisor: str | None = None  # the argument that it divides by
     settings: tuple[str, ...] = ()  # the float arguments that say what it does, and that no kernel rounds
     looked_up: str | None = None  # of an embedding, the argument with the rows to take
     indices: Indices | None = None

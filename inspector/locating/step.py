@@ -183,7 +183,7 @@ def _layer_count(graph: Graph, nodes: Iterable[Node]) -> int:
 
 
 def _is_on_a_grid(tensor: torch.Tensor) -> bool:
-    values = tensor.double().unique()
+    values = torch.unique(tensor.double())
     if not (tensor.dtype == torch.float32 and 16 <= len(values) <= 256):
         return False
     steps = (values - values[0]) / values.diff().min()

@@ -105,6 +105,7 @@ def _operator_facts(op: str) -> OpInfo:
         is_fourier=family in ("DFT", "STFT"),
         is_fusable=family in _FUSABLE,
         may_draw=family in _DRAWS,
+        divisor={"Div": "1", "Reciprocal": "0"}.get(family),
         settings=_SETTINGS.get(family, ()),
         looked_up="1" if family == "Gather" else None,
         integer_rule=_INTEGER_RULES.get(family),

@@ -23,7 +23,7 @@ def read_model(location: Location | Source, *, with_weights: bool = True) -> onn
     if content.startswith(_LFS_POINTER):
         raise InspectorError(f"{source.name}: only a Git LFS pointer; fetch the model with git lfs pull")
     try:
-        model = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError:
         model = onnx.ModelProto()
     # The operator sets are written after the graph, so a file that is cut just there lacks them.

@@ -151,7 +151,7 @@ class _Reader:
             return self._hand_over(self._graph(attributes[branch].g, inner), proto, name, origin, scope)
 
         inputs = [_looked_up(value, scope) for value in proto.input]
-        arguments = {str(index): Ref(value) if value else None for index, value in enumerate(inputs)}
+        arguments: dict[str, Any] = {str(index): Ref(value) if value else None for index, value in enumerate(inputs)}
         arguments |= {key: self._attribute(name, key, attribute, scope) for key, attribute in attributes.items()}
         arguments |= self._subgraphs(op, name, attributes, scope) | self._grid(op, inputs, attributes)
         arguments[OPSET] = scope.opsets.get(_domain(proto.domain), 1)

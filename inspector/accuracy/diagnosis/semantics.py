@@ -103,10 +103,10 @@ def _groups(variance: Variance, tensor: Any) -> torch.Tensor | None:
 
 def pair_saturation(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
     """An x86 CPU without VNNI adds the products of uint8 and int8 in pairs, and clips each pair to 16 bits."""
-    given = subgraph.given()
-    left, right, *_ = *(given.get(name) for name in subgraph.node.inputs), None, None
-    types = [getattr(one, "dtype", None) for one in (left, right, subgraph.expected)]
-    if not (subgraph.node.info.left_factor and types == [torch.uint8, torch.int8, torch.int32] and right.ndim == 2):
+    if not (subgraph.node.info.left_factor and subgraph.expected.dtype == torch.int32):
+        return None
+    left, right = (subgraph.recompute(value=name) for name in (subgraph.node.inputs * 2)[:2])
+    if (left.dtype, right.dtype, right.ndim) != (torch.uint8, torch.int8, 2):
         return None
     clipped, limit = subgraph.expected.clone(), torch.iinfo(torch.int16)
     for columns, rows in zip(left.float().split(2, -1), right.float().split(2), strict=True):

@@ -12,6 +12,7 @@ from statistics import fmean, pstdev
 import torch
 
 from inspector.accuracy.judging.subgraph import Subgraph
+from inspector.ir.graph import references
 from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import errors_of, is_inexact, norm
 from inspector.numerics.regions import regions
@@ -101,7 +102,19 @@ class Bounds:
         # A few runs say little about one element, and more about many. Its own size explains a mask's error.
         shared = self._plain.where(self._plain > self._elements_by_formula, 0)
         pooled = _WHOLE * _least_over_axes(shared, torch.amax)
-        return self._elements_by_formula + moved.maximum(pooled)
+        limits = self._elements_by_formula + moved.maximum(pooled)
+        if not self._divides_by_its_own_result:
+            return limits
+        # Where noise takes much off a large quotient, its divisor is all rounding, and may as well be nearer to zero.
+        sizes = self.values.abs()
+        return limits.masked_fill((sizes >= sizes.median()) & (2 * moved > sizes) & (sizes > 0), math.inf)
+
+    @cached_property
+    def _divides_by_its_own_result(self) -> bool:
+        ran = self._subgraph.ran
+        made = {name for node in ran for name in node.outputs}
+        divisors = references([node.argument(node.info.divisor) for node in ran if node.info.divisor])
+        return not made.isdisjoint(divisors) and not any(node.info.is_quantized for node in ran)
 
     @cached_property
     def has_gains(self) -> bool:

@@ -90,7 +90,7 @@ class _Device:
     def _in_eight_bits(self, node: Node, operands: Values) -> list[Any]:
         """Each tensor gets the noise of one scale that just covers it. A bias keeps more bits."""
         if node.info.looked_up:  # only the rows that it takes need any
-            return [self._on_grid(node.outputs[0], *self._oracle(node, operands), like=operands[node.inputs[0]])]
+            return [self._on_grid(node.outputs[0], self._oracle(node, operands)[0], like=operands[node.inputs[0]])]
         rounded = {
             name: self._on_grid(name, value, like=value)
             for name, value in operands.items()

@@ -30,7 +30,7 @@ class _Exposer:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self._names = model, (f"inspector_tap_{number}" for number in count())
         self._functions: Mapping[object, onnx.FunctionProto] = {_key(one, one.name): one for one in model.functions}
-        self._slots: dict[object, int] = {}  # all calls of a function share its further outputs
+        self._slots: dict[tuple[object, object], int] = {}  # all calls of a function share its further outputs
 
     def exposed(self, nodes: Nodes, path: tuple[Entered, ...], name: str, element_type: int) -> str:
         """Returns what the value is called among these nodes."""
@@ -55,7 +55,7 @@ class _Exposer:
         return str(node.output[-1])
 
     def complete_calls(self) -> None:
-        changed = {key for key, _ in self._slots}  # type: ignore[misc]
+        changed = {key for key, _ in self._slots}
         for owner in (self._model.graph, *self._model.functions) if changed else ():
             for node in _with_nested(owner.node):
                 if (key := _key(node, node.op_type)) in changed:

@@ -82,8 +82,8 @@ def quantizer_findings(
                 return {run: (_changed_by_prepare(floating.graph, start, values, error),)}
         continuous = [result if _is_float(result) else None for result in results]
         if (error := _largest_error(continuous, expected)) > SPOILT:
-            values = _all_values(quantized.graph, quantized_start, oracle)
-            return {run: (_lost_in_quantizing(floating.graph, start, quantized.graph, values, error),)}
+            actual = _all_values(quantized.graph, quantized_start, oracle)
+            return {run: (_lost_in_quantizing(floating.graph, start, quantized.graph, actual, error),)}
     return {}
 
 

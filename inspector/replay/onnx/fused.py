@@ -95,7 +95,7 @@ def _embed_layer_norm(
 
 def _heads(x: Tensor, count: int) -> Tensor:
     """As [batch, head, token, width], which a tensor of four axes is already."""
-    return x if x.ndim == 4 else x.unflatten(-1, (count, -1)).transpose(1, 2)
+    return x if x.ndim == 4 else torch.unflatten(x, -1, (count, -1)).transpose(1, 2)
 
 
 def _after(past: Optional, new: Tensor) -> Tensor:

@@ -165,7 +165,8 @@ def _pool(x: Tensor, *, channels_last: int = 0, **sliding: Any) -> Tensor:
 
 def _fields(packed: Tensor, bits: int) -> Tensor:
     """The numbers in each byte of the last axis, the lowest bits first."""
-    return ((packed[..., None] >> torch.arange(0, 8, bits, dtype=torch.uint8)) & (2**bits - 1)).flatten(-2)
+    shifted = packed[..., None].bitwise_right_shift(torch.arange(0, 8, bits, dtype=torch.uint8))
+    return shifted.bitwise_and(2**bits - 1).flatten(-2)
 
 
 def _matmul_n_bits(

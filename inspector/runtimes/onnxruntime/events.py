@@ -111,7 +111,7 @@ def _own_times(nodes: pd.DataFrame) -> "np.ndarray[Any, Any]":
     has_subgraph |= nodes["op"].isin(["GreedySearch", "Sampling", "WhisperBeamSearch"])
     for rows in nodes.groupby(["run", "thread"]).indices.values() if has_subgraph.any() else ():
         outermost: list[int] = []
-        for row in rows:
+        for row in map(int, rows):
             while has_subgraph[row] and outermost and _is_within(outermost[-1], row, starts, durations):
                 own[row] -= durations[outermost.pop()]
             outermost.append(row)

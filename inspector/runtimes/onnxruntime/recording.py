@@ -28,7 +28,7 @@ class ProfileRecording(Recording):
     def __init__(self, source: Source, record: Source | None, optimized: Source | None) -> None:
         """`record` is the model, and `optimized` what the session wrote to its optimized_model_filepath."""
         files = {"dump": source, "record": record, "program": optimized}
-        super().__init__({role: file and file.name for role, file in files.items()}, Clock("us"))
+        super().__init__({role: file.name if file else None for role, file in files.items()}, Clock("us"))
         self._events, self.expects_graph = read_events(source), record is not None
         nodes = self._events.nodes
         self._nodes = nodes.assign(item=nodes.groupby(_KEYS, sort=False, dropna=False).ngroup())
