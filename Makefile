@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo notebook notebook-outputs test test-runtime properties test-install bindings bench bench-scale campaign campaign-locate campaign-verdicts constants margins fuzz
+.PHONY: demo notebook notebook-outputs test test-runtime properties test-install bindings bench bench-scale campaign campaign-locate campaign-onnx campaign-verdicts constants margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -57,6 +57,10 @@ campaign-locate: .venv-runtime/installed
 # Takes about an hour.
 campaign-verdicts: .venv-runtime/installed
 	for work in run score; do PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 python benchmarks/verdicts.py $$work || exit; done
+
+campaign-onnx: .venv-runtime/installed
+	$(RUNTIME)/python $(INSTALL) polygraphy
+	for name in onnx_nodes onnx_files; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 constants: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/constants.py

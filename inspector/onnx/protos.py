@@ -11,6 +11,8 @@ from inspector.onnx.arrays import to_numpy, unpacked
 from inspector.onnx.nodes import CAPTURED, OPSET, UNPACK, attributes, domain_and_type, operands, slots
 from inspector.onnx.types import NUMBERS
 
+_LOOP_COUNTERS = TensorSpec("int64", ()), TensorSpec("bool", ())  # a body need not read them, but must declare them
+
 
 def model_of(
     nodes: Sequence[Node],
@@ -50,7 +52,9 @@ def _node(node: Node, values: Values, specs: Mapping[str, TensorSpec]) -> onnx.N
     proto = helper.make_node(op_type, inputs, outputs, node.name, domain=domain)
     for name, value in attributes(node).items():
         if isinstance(value, Graph):
-            value = _subgraph(value, name, [ref.name for ref in node.argument(CAPTURED)], values, specs)
+            counters = dict(zip(value.inputs, _LOOP_COUNTERS, strict=False)) if node.op == "Loop" else {}
+            captured = [ref.name for ref in node.argument(CAPTURED)]
+            value = _subgraph(value, name, captured, values, {**counters, **specs})
         kind = AttributeProto.INTS if value == [] else None
         proto.attribute.append(helper.make_attribute(name, _attribute(value, values), attr_type=kind))
     return proto

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from inspector.io import limits
 from inspector.io.extras import optional_module
 from inspector.ir.graph import HALF_TYPES, Node, TorchName, Unknown, Values, no_reference
 from inspector.numerics.names import dtype_name
@@ -47,6 +48,8 @@ class OnnxOracle:
         if not self._draws and _is_random(node, values):
             return [Unknown(f"random: {node.op}", op=node.op, is_arbitrary=True)] * len(node.outputs)
         given, errors = {name: values[name] for name in node.inputs}, []
+        if _asked_elements(node, given) * 4 > limits.COMPUTED_BYTES:
+            return failure(node, ValueError(f"its result is over the limit of {limits.COMPUTED_BYTES >> 30} GiB"))
         for witness in self._witnesses(node):
             try:
                 with torch.no_grad(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -96,6 +99,18 @@ def _is_random(node: Node, values: Values) -> bool:
         _, ratio, training = resolve(operands(node), values)
         return bool(training) and (ratio is None or bool(ratio))
     return node.info.may_draw
+
+
+def _asked_elements(node: Node, given: Values) -> float:
+    """Of the operators that make a tensor of any size from a few numbers."""
+    match node.op, resolve(operands(node), given):
+        case ("ConstantOfShape", [torch.Tensor() as sizes]) | ("Expand", [_, torch.Tensor() as sizes]):
+            return float(sizes.double().prod())
+        case "Tile", [torch.Tensor() as tensor, torch.Tensor() as repeats]:
+            return tensor.numel() * float(repeats.double().prod())
+        case "Range", [torch.Tensor() as start, torch.Tensor() as end, torch.Tensor() as step]:
+            return float(((end.double() - start) / step).sum())
+    return 0
 
 
 def _by_ours(node: Node, given: Values) -> list[Any]:
