@@ -1,4 +1,4 @@
-"""MiniLM as an ONNX file in five forms, sound and with a planted fault; and the time to pin that, beside Polygraphy's."""
+"""MiniLM as an ONNX file in five forms, sound and with a fault; and the time to pin that, beside Polygraphy's."""
 
 import logging
 import subprocess
