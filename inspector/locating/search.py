@@ -79,6 +79,8 @@ class Search:
             return plain, best
         if tapped and _speaks_for(tapped, plain):
             return plain, self._noting_change(tapped, change)
+        if tapped and plain.outcome is Outcome.UNJUDGED and _amplifies_rounding(plain):
+            return plain, _with_doubt(tapped, change)
         return plain, plain
 
     def _noting_change(self, tapped: Step, change: float) -> Step:
@@ -195,9 +197,23 @@ def _speaks_for(step: Step, plain: Step) -> bool:
     if plain.outcome is Outcome.UNJUDGED:
         # What is left unchecked is not cleared by a run that gave other outputs. Random ones need no check.
         # Layers that amplify their rounding also amplify what a tap changes, so those only need to be near.
-        near = SPOILT if set(plain.findings.needs.values()) == {Need.TAPS} else TIGHT
+        near = SPOILT if _amplifies_rounding(plain) else TIGHT
         return not plain.findings.gaps or step.distance_from(plain) <= near
     return plain.outcome is Outcome.CLEAR
+
+
+def _amplifies_rounding(step: Step) -> bool:
+    return set(step.findings.needs.values()) == {Need.TAPS}
+
+
+def _with_doubt(tapped: Step, change: float) -> Step:
+    """The tapped capture still shows that each layer is sound by itself, though it cannot make the verdict healthy."""
+    doubt = (
+        f"the outputs without taps, which are off these by {change:.2g}. The model amplifies rounding enough to do "
+        "that, but so would a fault in layers that only fuse without taps"
+    )
+    runs = [replace(run, unchecked=(*run.unchecked, doubt)) for run in tapped.capture.runs]
+    return replace(tapped, capture=replace(tapped.capture, runs=runs))
 
 
 def _has_the_faults_of(step: Step, earlier: Step) -> bool:

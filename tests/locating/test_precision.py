@@ -178,6 +178,19 @@ def test_taps_settle_what_a_chaotic_model_leaves_open(tmp_path):
     assert inspector.locate(model, x, on=target).verdict == "healthy"
 
 
+def test_sound_layers_do_not_vouch_for_a_chaotic_run_that_taps_change(tmp_path):
+    def target(program):
+        nudge = 1e-7 * (len(program.graph_signature.user_outputs) == 1)
+        return lambda x: program.module()(x * (1 + nudge))
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(Sine() for _ in range(8))), torch.randn(256)
+    diagnosis = inspector.locate(model, x, on=named("XnnpackBackend", target), folder=tmp_path)
+    assert (diagnosis.verdict, diagnosis.dump.errors()["faulty"].tolist()) == ("inconclusive", [False] * 16)
+    assert "the outputs without taps" in diagnosis.unchecked["reason"].item()
+    assert inspector.load(tmp_path / "2-15-taps").diagnose().verdict == "inconclusive"
+
+
 def test_an_overflow_that_the_models_own_clamp_hides_is_found():
     class Guarded(nn.Module):
         def __init__(self):

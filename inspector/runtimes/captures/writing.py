@@ -52,7 +52,7 @@ class SearchFolder:
     def save(self, captures: list[Capture], diagnosed: Capture) -> Path:
         """Returns the folder of the diagnosed capture. That one is whole, and the others take their weights from it."""
         named = {f"{number}-{capture.taps}-taps": capture for number, capture in enumerate(captures, 1)}
-        main = next(name for name, capture in named.items() if capture.runs is diagnosed.runs)
+        main = next(name for name, capture in named.items() if capture.runs[0].outputs is diagnosed.runs[0].outputs)
         stored: dict[int, _Weights] = {}
         with WholeFiles() as files:
             for name in dict.fromkeys([main, *named]):
