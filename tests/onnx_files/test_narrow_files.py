@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
-from onnx_models import X, normal, parsed, perceptron, places, runtime, saved, scaling
+from onnx_models import X, normal, parsed, perceptron, places, runtime, saved, scaling, swapping
 from onnxruntime import quantization as tools
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -95,6 +95,28 @@ def test_the_command_and_the_report_rank_a_float16_file(floating, tmp_path, comm
     assert "No layer overflows float16" in command("quantization", folder)[1]
     assert command("report", folder, "--float-model", floating, "-o", page := tmp_path / "report.html")[0] == 0
     assert "whole layer" in page.read_text()
+
+
+def test_an_overflow_that_the_cpu_provider_avoids_is_no_fault_of_it(tmp_path):
+    text = """g (float[2, 6, 32] x) => (float[2, 6, 32] y) {
+        squares = Mul(x, x)  mean = ReduceMean<axes = [-1]>(squares)  size = Sqrt(mean)  y = Div(x, size)
+    }"""
+    floating, x = saved(parsed(text), tmp_path / "float.onnx"), 100 * X
+    x[0, 0, 0] = 800
+    diagnosis = inspector.locate(path := narrowed(floating, "float16"), x, on=runtime())
+    assert (diagnosis.verdict, diagnosis.dump.headroom()["headroom"][0] < 1) == ("healthy", True)
+    assert inspector.locate(path, x, on=swapping("Sqrt", "Log")).findings["op"].tolist() == ["Sqrt"]
+    with pytest.warns(inspector.InspectorWarning, match="loses much less than the file says"):
+        diagnosis.dump.quantization(float_model=floating)
+
+
+def test_a_gemm_is_excluded_under_the_name_that_the_quantizer_gives_it(tmp_path):
+    text = "g (float[12, 32] x) => (float[12, 32] y) { [dense] y = Gemm<transB = 1>(x, w, b) }"
+    floating = saved(parsed(text, w=normal(32, 32), b=normal(32)), tmp_path / "float.onnx")
+    dump = inspector.capture(narrowed(floating, "dynamic"), X.reshape(12, 32), tmp_path / "capture", on=runtime())
+    exec(dump.suggest_quantization(float_model=floating)["code"][0], options := {})
+    kept = onnx.load(narrowed(floating, "dynamic", nodes_to_exclude=options["nodes_to_exclude"]))
+    assert "MatMulInteger" not in [node.op_type for node in kept.graph.node]
 
 
 def test_the_float_file_must_be_given_and_fit(floating, tmp_path):

@@ -66,7 +66,9 @@ def _precision(results: RunResults, judgement: Judgement, checks: list[Check]) -
             # In another type, a model draws other random numbers. The reference borrows the target's.
             expected = results.reference(trace.run).outputs
         return [conversion_finding(trace, judgement.start, expected, accumulated, results.policy.overall)]
-    if not any(check.refutes or check.is_misshapen for check in checks):
+    # A backend that skips roundings may have had no overflow, so a faulty kernel is the better reason.
+    has_better_reason = not is_sound and any(one.skips_roundings for one in trace.arithmetic.values())
+    if not (has_better_reason or any(check.refutes or check.is_misshapen for check in checks)):
         found.append(precision_finding(trace, judgement.start))
     if any(one.is_quantized for one in trace.arithmetic.values()) and not results.policy.states_precision:
         accumulated = results.accumulated(trace.run)

@@ -13,6 +13,7 @@ from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.rounding import Work, work_of
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.judging.suspects import suspects_of
+from inspector.accuracy.judging.unrounded import UnroundedValues
 from inspector.ir.finding import Finding
 from inspector.ir.graph import INPUT_UNKNOWN, Node, Unknown, Values, nodes_that_ran, outside_inputs
 from inspector.ir.trace import Observation, Trace
@@ -39,6 +40,7 @@ class Checker:
         self._work: dict[Node, Work] = {}
         self._ran_inside: dict[Node, tuple[Node, ...]] = {}
         self._integers: Values = {}  # those of the known values that were worked out from taps
+        self._unrounded = UnroundedValues()
         self._sound: Values = {}  # what the faulty taps should have been
         # A value that enters or leaves a branch or a loop is taken to depend on all that the branch or loop reads.
         self._behind_flow = {
@@ -102,7 +104,7 @@ class Checker:
         subgraph = Subgraph(
             trace, observation, actual, expected, nodes, ran, self._work, self._precision, self._masked, held
         )
-        judged = self._outputs.judge(subgraph)
+        judged = self._judged(subgraph)
         if not judged.verdict.faulty:
             is_waived = judged.doubt is not None and self._is_waived(judged.doubt, ran)
             return _checked(judged, expected, reads, is_waived=is_waived)
@@ -116,6 +118,14 @@ class Checker:
         if explained is None:
             return Checked(Check(unknown=_HIDDEN, reads=reads, finding=finding))
         return _checked(explained, expected, reads, finding)
+
+    def _judged(self, subgraph: Subgraph) -> JudgedOutput:
+        judged = self._outputs.judge(subgraph)
+        if judged.verdict.faulty and (unrounded := self._unrounded.without_range(subgraph)):
+            retried = self._outputs.judge(unrounded)
+            judged = judged if retried.verdict.faulty else retried
+        self._unrounded.remember(subgraph)
+        return judged
 
     def _precision(self, node: Node) -> torch.dtype | None:
         return self._policy.precision(node, self._trace.backends.get(node))

@@ -24,7 +24,7 @@ _WRONG = 0.02
 # The same for bfloat16, in which deep models lose a few percent: a dozen of its roundings.
 _WRONG_IN_BFLOAT16 = 0.05
 
-RANGE_REMEDY = "compute this part in float32, with .float() before it and .half() after it, or rescale what it reads"
+RANGE_REMEDY = "compute this part in float32, with a cast before it and one after it, or rescale what it reads"
 
 
 def most_rounding(dtypes: Iterable[str]) -> float:

@@ -7,8 +7,8 @@
 """
 
 import inspect
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,7 +17,8 @@ import torch
 
 from inspector.io import limits
 from inspector.io.extras import optional_module
-from inspector.ir.graph import HALF_TYPES, Node, TorchName, Unknown, Values, no_reference
+from inspector.ir.graph import HALF_TYPES, Node, TorchName, Unknown, Values, no_reference, renamed
+from inspector.numerics.metrics import digest
 from inspector.numerics.names import dtype_name
 from inspector.onnx.arrays import to_numpy, to_torch, unpacked
 from inspector.onnx.nodes import OPSET, UNPACK, attributes, domain_and_type, operands, slots
@@ -32,6 +33,9 @@ _READS_FILES = "com.microsoft::EPContext"
 _TYPE_BOUND = ("BitCast", "CastLike")  # their result depends on the types of their inputs
 _WITH_WIDE_STATISTICS = ("LayerNormalization", "SimplifiedLayerNormalization")
 
+_EVALUATORS: dict[object, Any] = {}
+_MOST_EVALUATORS = 10_000
+
 Witness = Callable[[Node, Values], list[Any]]
 
 
@@ -39,7 +43,6 @@ class OnnxOracle:
     def __init__(self, draws: bool = False) -> None:
         """With `draws`, a random node gives a sample, and not an Unknown."""
         self._draws = draws
-        self._evaluators: dict[object, Any] = {}
         self.borrowed: set[str] = set()  # the names of nodes
 
     def __call__(self, node: Node, values: Values) -> list[Any]:
@@ -52,7 +55,7 @@ class OnnxOracle:
             return failure(node, ValueError(f"its result is over the limit of {limits.COMPUTED_BYTES >> 30} GiB"))
         for witness in self._witnesses(node):
             try:
-                with torch.no_grad(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                with torch.no_grad(), np.errstate(all="ignore"):
                     return witness(node, given)
             except windows.UnspecifiedError as error:
                 return failure(node, error)
@@ -68,21 +71,10 @@ class OnnxOracle:
             return [lambda node, given: [unpacked(*given.values())]]
         witnesses: list[Witness] = [_by_ours] if node.op in _OURS else []
         if domain in _STANDARD_DOMAINS:
-            witnesses.append(self._by_reference)
+            witnesses.append(_by_reference)
         if domain in (*_STANDARD_DOMAINS, "com.microsoft") and node.op != _READS_FILES:
             witnesses.append(self._by_runtime)
         return [_in_float32(witness) for witness in witnesses]
-
-    def _by_reference(self, node: Node, given: Values) -> list[Any]:
-        from onnx.reference import ReferenceEvaluator
-
-        feeds = {ref.name: to_numpy(given[ref.name]) for ref in operands(node) if ref}
-        # What an operator expands to may depend on the types and the shapes of its inputs.
-        forms = [(getattr(value, "dtype", None), getattr(value, "shape", None)) for value in given.values()]
-        key = node.name, repr(node.arguments), *forms
-        if key not in self._evaluators:
-            self._evaluators[key] = ReferenceEvaluator(model_of([node], given, feeds, node.outputs, {}))
-        return [to_torch(result) for result in self._evaluators[key].run(None, feeds)]
 
     def _by_runtime(self, node: Node, given: Values) -> list[Any]:
         runtime = optional_module("onnxruntime", "onnxruntime")
@@ -118,6 +110,25 @@ def _by_ours(node: Node, given: Values) -> list[Any]:
         given = {name: _widened_integers(value) for name, value in given.items()}
     function = _OURS[node.op]
     return _called(function, node, given, **({"opset": node.argument(OPSET)} if _takes_opset(function) else {}))
+
+
+def _by_reference(node: Node, given: Values) -> list[Any]:
+    """An evaluator is slow to build, so nodes that differ only in their names and their operands share one."""
+    from onnx.reference import ReferenceEvaluator
+
+    names = {name: f"in{index}" for index, name in enumerate(node.inputs)}
+    nameless = replace(renamed(node, names), name=node.op, outputs=tuple(f"out{slot}" for slot in slots(node)))
+    given = {names[name]: value for name, value in given.items()}
+    feeds = {ref.name: to_numpy(given[ref.name]) for ref in operands(nameless) if ref}
+    # What an operator expands to may depend on the types and the shapes of its inputs.
+    forms = [(getattr(value, "dtype", None), getattr(value, "shape", None)) for value in feeds.values()]
+    tensor_attributes = digest([value for name, value in given.items() if name not in feeds])
+    key = node.op, repr(nameless.arguments), nameless.outputs, tensor_attributes, *forms
+    if key not in _EVALUATORS:
+        if len(_EVALUATORS) > _MOST_EVALUATORS:
+            _EVALUATORS.clear()
+        _EVALUATORS[key] = ReferenceEvaluator(model_of([nameless], given, feeds, nameless.outputs, {}))
+    return [to_torch(result) for result in _EVALUATORS[key].run(None, feeds)]
 
 
 @cache
