@@ -11,8 +11,9 @@ UNNAMED = Backend(
     "target", arithmetic=Arithmetic(Basis.UNKNOWN, narrow_type="bfloat16", truncates=True, skips_roundings=True)
 )
 
-# Where it has no float16 kernel, it casts to float32 and stays there for as long as it can.
-ONNX_RUNTIME = Backend("onnxruntime", arithmetic=Arithmetic(skips_roundings=True))
+# Where it has no float16 kernel, it casts to float32 and stays there for as long as it can. Its integer kernels
+# keep a bias in 32 bits and a multiplier in float32, so both round far below a step.
+ONNX_RUNTIME = Backend("onnxruntime", arithmetic=Arithmetic(skips_roundings=True, may_saturate=True, step_noise=0.01))
 
 _TORCH = Arithmetic(Basis.STATED, works_in_float16=False)  # its kernels sum half types in float32
 

@@ -28,7 +28,9 @@ class Arithmetic:
     basis: Basis = Basis.DOCUMENTED
     narrow_type: str | None = None  # what it computes float32 values in, if not float32
     quantizes: Quantizes = Quantizes.NOTHING
+    weight_bits: int = 8  # if it quantizes. With fewer, each block of weights has its own scale
     saturates: bool = False  # its 8-bit products overflow in pairs. That is a fault, and is not allowed for
+    may_saturate: bool = False  # it does on some hardware
     truncates: bool = False  # it may round narrow values toward zero, and not to the nearest
     works_in_float16: bool = True  # it may sum float16 values in float16, and flush the smallest to zero
     # It may hand a half-precision result on to the next operator unrounded, though a tap shows it rounded.

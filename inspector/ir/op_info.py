@@ -27,6 +27,7 @@ class Indices:
     output: int
     axis: int | None = None  # along which they count; None if they count through the flattened operand
     plane_rank: int = 0  # for a pooling, they count through this many last axes instead
+    settles_ties: bool = False  # the operator says which of two equal values it points to
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class OpInfo:
     quantizer_role: str | None = None
     grid: Grid | None = None  # of a quantizer whose scale is one fixed number
     requantizes: bool = False  # it takes integers, and rounds its result to integers of another scale
+    is_tabulated: bool = False  # its integer kernel works from a coarse table, so it rounds more than the others
     may_quantize: bool = False  # its kernel may round its float operands to 8 bits
 
     # What it sums over. Without any of these, the sizes of its operand and its results tell.

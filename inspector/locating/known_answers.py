@@ -24,6 +24,7 @@ _LONG_SUM = len(_EXCESSES) * _PLACES  # the row in which each of many terms is t
 # In the two rows after it, the answer is a small input or a small weight, which any float keeps and 8 bits do not.
 _LONE_SMALL, _SMALL_NUMBER = _LONG_SUM + 1, 2.0**-10
 _LARGE_PAIR = _LONE_SMALL + 2  # 1 + 1, whose terms in 8 bits are as large as they can be
+_LIGHT_WEIGHT, _LIGHT_NUMBER = _LARGE_PAIR + 1, 2.0**-5  # 8 bits keep it, and 4 do not
 _SMALL_TERM = _STEPS["float16"] / 4
 
 
@@ -41,12 +42,18 @@ def measure_arithmetic(model: Model, target: Target, known: Arithmetic, pace: Pa
     if run.failure or any(output.shape != (_ROWS, _ROWS) for output in outputs):
         return None
     answers = [output.diagonal().double() for output in outputs]
-    if not all(((answer[:_LONG_SUM] - 1).abs() < 0.1).all() for answer in answers):
+    if not all(((answer[:_LONG_SUM] - 1).abs() < 0.2).all() for answer in answers):
         return None
 
     if any((answer[_LONE_SMALL : _LONE_SMALL + 2] == 0).any() for answer in answers):
-        saturates = any(answer[_LARGE_PAIR] < 1.5 for answer in answers)
-        return replace(known, basis=Basis.MEASURED, narrow_type=None, quantizes=Quantizes.PRODUCTS, saturates=saturates)
+        return replace(
+            known,
+            basis=Basis.MEASURED,
+            narrow_type=None,
+            quantizes=Quantizes.PRODUCTS,
+            weight_bits=4 if any(answer[_LIGHT_WEIGHT] == 0 for answer in answers) else 8,
+            saturates=any(answer[_LARGE_PAIR] < 1.5 for answer in answers),
+        )
 
     by_type = [answers[start : start + len(families)] for start in range(0, len(answers), len(families))]
     narrow_type = next((name for name, step in _STEPS.items() if _drops(by_type[0], step / 4)), None)
@@ -78,6 +85,7 @@ def _operands() -> tuple[torch.Tensor, torch.Tensor]:
     inputs[_LONE_SMALL, :2], weights[_LONE_SMALL, :2] = torch.tensor([[1, _SMALL_NUMBER], [0, 1]])
     inputs[_LONE_SMALL + 1, :2], weights[_LONE_SMALL + 1, :2] = torch.tensor([[0, 1], [1, _SMALL_NUMBER]])
     inputs[_LARGE_PAIR, 1] = weights[_LARGE_PAIR, 1] = 1
+    inputs[_LIGHT_WEIGHT, :2], weights[_LIGHT_WEIGHT, :2] = torch.tensor([[0, 1], [1, _LIGHT_NUMBER]])
     return inputs, weights
 
 

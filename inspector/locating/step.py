@@ -14,6 +14,7 @@ from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.policy import Allowed, Precision
+from inspector.accuracy.judging.verdict import SPOILT
 from inspector.backends.in_process import ONNX_RUNTIME
 from inspector.backends.registry import backend_for
 from inspector.ir.arithmetic import Arithmetic, Basis
@@ -114,7 +115,9 @@ class Step:
             return False
         checks = self._checks()
         has_small_fault = any(check.faulty and 0 < check.introduced < _COARSEST for check in checks)
-        return has_small_fault or any(check.took_liberties for check in checks)
+        # Weights of 4 bits cost each product a tenth or so, which is more than any float does.
+        has_many_faults = sum(bool(check.faulty) and check.introduced < 2 * SPOILT for check in checks) > 1
+        return has_small_fault or has_many_faults or any(check.took_liberties for check in checks)
 
     @property
     def has_exact_products(self) -> bool:
@@ -179,7 +182,7 @@ def _layer_count(graph: Graph, nodes: Iterable[Node]) -> int:
     """Of modules, or of nodes where each is a layer to the user."""
     own = [node for node in nodes if not node.info.quantizer_role]
     modules = {node.origin.module for node in own if not node.info.is_layer} - {None}
-    return len(modules) + sum(node.info.is_layer and graph.foldable.isdisjoint(node.outputs) for node in own)
+    return len(modules) + sum(node.info.is_layer and node.outputs[0] in graph.specs for node in own)
 
 
 def _is_on_a_grid(tensor: torch.Tensor) -> bool:

@@ -113,6 +113,7 @@ def _operator_facts(op: str) -> OpInfo:
         rounds_before_step=family in _DIVIDING_STEPS,
         is_quantized=is_requantized or family in _ROLES or family in _INTEGER_LAYERS,
         quantizer_role=_ROLES.get(family),
+        is_tabulated=family in ("Softmax", "QLinearSoftmax"),
         requantizes=is_requantized,
         left_factor="0" if family in _PRODUCTS else None,
         filters=_FILTERS.get(family),
@@ -130,7 +131,7 @@ def _operator_facts(op: str) -> OpInfo:
 def _indices(node: Node) -> Indices | None:
     match node.op:
         case "ArgMax" | "ArgMin":
-            return Indices(output=0, axis=node.argument("axis", 0))
+            return Indices(output=0, axis=node.argument("axis", 0), settles_ties=True)
         case "TopK":
             return Indices(output=1, axis=node.argument("axis", -1))
         case "MaxPool" if not node.argument("storage_order"):

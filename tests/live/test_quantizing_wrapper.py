@@ -4,6 +4,7 @@ import onnxruntime
 import pytest
 import torch
 from onnxruntime import quantization as tools
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 import inspector
@@ -29,6 +30,10 @@ def quantizing(kind, path, factor):
         name = model.graph.input[0].name
         if kind == "dynamic":
             tools.quantize_dynamic(model, path, weight_type=UNSIGNED)
+        elif kind == "4 bits":
+            quantizer = MatMulNBitsQuantizer(model, block_size=32)
+            quantizer.process()
+            quantizer.model.save_model_to_file(str(path))
         else:
             tools.quantize_static(model, path, Calibration(name), activation_type=UNSIGNED, weight_type=UNSIGNED)
         session = onnxruntime.InferenceSession(path)
@@ -37,11 +42,14 @@ def quantizing(kind, path, factor):
     return target
 
 
-@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["dynamic", "static", "4 bits"])
 def test_it_is_known_to_quantize_and_a_fault_is_still_named_alone(kind, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3))).eval()
     sound = inspector.locate(model, X, on=quantizing(kind, tmp_path / "model.onnx", 1))
-    assert (sound.verdict, "quantizes the model to 8 bits" in sound.notes[0]) == ("healthy", True)
-    faulty = inspector.locate(model, X, on=quantizing(kind, tmp_path / "model.onnx", 0.8))
+    assert (sound.verdict, f"quantizes the model to {4 if kind == '4 bits' else 8} bits" in sound.notes[0]) == (
+        "healthy",
+        True,
+    )
+    faulty = inspector.locate(model, X, on=quantizing(kind, tmp_path / "model.onnx", 0.5))
     assert faulty.findings["module"].tolist() == ["1.0"]

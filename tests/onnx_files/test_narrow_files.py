@@ -110,6 +110,32 @@ def test_an_overflow_that_the_cpu_provider_avoids_is_no_fault_of_it(tmp_path):
         diagnosis.dump.quantization(float_model=floating)
 
 
+def test_scores_that_a_mask_swamps_in_float16_are_read_unrounded(tmp_path):
+    text = "g (float[2, 6, 32] x) => (float[2, 6, 32] y) { s = Sin(x)  m = Add(s, mask)  y = Softmax(m) }"
+    floating = saved(parsed(text, mask=np.float32([[0]] * 5 + [[-1e4]])), tmp_path / "float.onnx")
+    assert inspector.locate(narrowed(floating, "float16"), X, on=runtime()).verdict == "healthy"
+
+
+def test_taps_on_int8_leave_the_runtime_its_integer_kernels(tmp_path):
+    text = """g (float[2, 6, 32] x) => (float[2, 6, 32] y) {
+        a = MatMul(x, u)  b = Sigmoid(a)  c = MatMul(b, v)  d = Softmax(c)  y = MatMul(d, u)
+    }"""
+    floating, kernels = saved(parsed(text, u=normal(32, 32), v=normal(32, 32, seed=2)), tmp_path / "float.onnx"), []
+    tools.quantize_static(floating, path := tmp_path / "int8.onnx", Calibration(), reduce_range=True)
+
+    def counting(model):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimized.onnx"), 3
+        function = inspector.targets.onnxruntime(sess_options=options)(model)
+        kernels.append(
+            sum(node.op_type == "QLinearMatMul" for node in onnx.load(tmp_path / "optimized.onnx").graph.node)
+        )
+        return function
+
+    diagnosis = inspector.locate(path, X, on=counting)
+    assert (diagnosis.verdict, len(diagnosis.dump.errors()) >= 5, kernels[:2]) == ("healthy", True, [3, 3])
+
+
 def test_a_gemm_is_excluded_under_the_name_that_the_quantizer_gives_it(tmp_path):
     text = "g (float[12, 32] x) => (float[12, 32] y) { [dense] y = Gemm<transB = 1>(x, w, b) }"
     floating = saved(parsed(text, w=normal(32, 32), b=normal(32)), tmp_path / "float.onnx")
@@ -125,6 +151,12 @@ def test_the_float_file_must_be_given_and_fit(floating, tmp_path):
         dump.quantization()
     with pytest.raises(inspector.InspectorError, match="other inputs or outputs"):
         dump.quantization(float_model=perceptron(layers=2))
+    with pytest.raises(inspector.InspectorError, match="is quantized itself"):
+        dump.quantization(float_model=narrowed(floating, "QDQ"))
+    other = onnx.load(floating)
+    other.graph.initializer[1].CopyFrom(numpy_helper.from_array(normal(32, seed=99), "b0"))
+    with pytest.warns(inspector.InspectorWarning, match="another checkpoint, since the two files differ in b0"):
+        dump.quantization(float_model=other)
 
 
 def test_a_quantizer_that_the_runtime_moves_before_a_reshape_is_no_fault():

@@ -48,6 +48,7 @@ CASES = [
     ("Upsample", 9, 1, [IMAGE, np.float32([1, 1, 2, 3])], {"mode": "linear"}),
     ("BatchNormalization", 9, 1, [IMAGE, f(4), f(4), f(4), f(4) ** 2], {"momentum": 0.5}),
     ("LogSoftmax", 11, 1, [IMAGE], {}),
+    ("RoiAlign", 11, 1, [IMAGE, np.float32([[1, 1, 6, 5]]), np.array([0])], {"output_height": 2, "output_width": 3}),
     ("LRN", 13, 1, [IMAGE], {"size": 3, "alpha": 0.5}),
     ("LSTM", 14, 3, [f(5, 2, 4), f(2, 12, 4), f(2, 12, 3), f(2, 24), i(5, 3), f(2, 2, 3), f(2, 2, 3), f(2, 9)], RNN),
     ("GRU", 14, 2, [f(5, 2, 4), f(2, 9, 4), f(2, 9, 3), f(2, 18), i(2, 5)], RNN | {"linear_before_reset": 1}),

@@ -121,6 +121,11 @@ def test_what_is_cut_foreign_or_of_another_model(files, tmp_path):
     other = saved(parsed(FUSING, w=normal(16, 16, 3, 3)), tmp_path / "other.onnx")
     with pytest.warns(InspectorWarning, match="another model"):
         assert inspector.load(profile, record=other).profile()["module"].isna().all()
+    alike = perceptron()
+    for tensor in alike.graph.initializer:
+        tensor.dims[0] = 48
+    with pytest.warns(InspectorWarning, match="another model"):
+        inspector.load(profile, record=saved(alike, tmp_path / "alike.onnx"))
     with pytest.raises(InspectorError, match="has only times"):
         inspector.load(profile, record=model).diagnose()
 

@@ -156,6 +156,33 @@ def test_the_part_of_a_spectrum_that_is_zero_by_symmetry_has_rounding_too():
     assert inspector.locate(model, 100 * X.reshape(2, -1), on=runtime()).verdict == "healthy"
 
 
+def test_a_tie_on_exact_values_must_go_to_the_index_that_onnx_names():
+    model, mask = (
+        parsed("g (int32[6, 32] x) => (int64[6, 1] y) { y = ArgMax<axis = 1>(x) }"),
+        (ROWS > 0).astype(np.int32),
+    )
+    last = editing(
+        lambda model: model.graph.node[0].attribute.append(onnx.helper.make_attribute("select_last_index", 1))
+    )
+    assert [inspector.locate(model, mask, on=target).verdict for target in (runtime(), last)] == ["healthy", "faulty"]
+
+
+def test_an_order_that_onnx_leaves_open_is_no_fault():
+    text = "g (float[6, 32] x) => (float[6, 9] y, int64[6, 9] at) { y, at = TopK<sorted = 0>(x, k) }"
+    assert inspector.locate(parsed(text, k=np.array([9])), ROWS, on=runtime()).verdict == "inconclusive"
+
+
+def test_a_fault_in_a_node_that_reads_only_weights_is_its_own():
+    model = parsed("g (float[6, 32] x) => (float[6, 32] y) { c = Sin(w)  y = Add(x, c) }", w=normal(32))
+    assert places(inspector.locate(model, ROWS, on=swapping("Sin", "Cos"))) == [["Sin", "Sin_0"]]
+
+
+def test_an_input_with_a_default_may_be_given():
+    model = parsed("g (float[6, 32] x, float[32] w) => (float[6, 32] y) { y = Add(x, w) }", w=normal(32))
+    diagnosis = inspector.locate(model, {"x": ROWS, "w": ROWS[0]}, on=runtime())
+    assert (diagnosis.verdict, diagnosis.dump.outputs()[0].tolist()) == ("healthy", (ROWS + ROWS[0]).tolist())
+
+
 def test_unsorted_nodes_of_an_old_opset_with_weights_among_the_inputs():
     model = parsed(
         """g (float[2, 6, 32] x, float[32, 32] w) => (float[2, 3, 32] y) {

@@ -30,6 +30,9 @@ def likely_cause(output: JudgedOutput, older: OlderTensors) -> Cause:
     reads_only_weights = inputs and graph.weights.issuperset(inputs) and graph.state.keys().isdisjoint(inputs)
     if reads_only_weights and not subgraph.trace.is_own:
         return Cause(cause.name, f"{cause.evidence}. It reads only weights, so the device's may not be the record's")
+    if cause.name != semantics.SATURATION and semantics.may_have_saturated(subgraph):
+        hint = "Its weights use all 8 bits, which saturate on x86 CPUs without VNNI; try reduce_range=True"
+        return Cause(cause.name, f"{cause.evidence}. {hint}")
     if op := subgraph.borrowed_op:
         caveat = f"The reference for {op} is not independent: it is the runtime's own kernel, alone and unoptimised"
         return Cause(cause.name, f"{cause.evidence}. {caveat}")

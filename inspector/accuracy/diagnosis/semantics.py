@@ -19,6 +19,8 @@ from inspector.numerics.magnitudes import is_inexact, norm
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import resolve
 
+SATURATION = "int8 saturation"
+
 _MOST_OPERANDS = 3  # each doubles the ways in which a kernel can ignore their dim orders
 _LARGE_MEAN = 100  # the least ratio of a squared mean to a variance that counts: it costs two digits
 _UNLUCKY = 10  # how many times the expected loss a kernel may have
@@ -114,7 +116,17 @@ def pair_saturation(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:
         clipped += (pairs.clamp(limit.min, limit.max) - pairs).int()
     if not mismatch.explained_by(clipped.double()):
         return None
-    return Cause("int8 saturation", "it is right if each pair of products is clipped to 16 bits")
+    return Cause(SATURATION, "it is right if each pair of products is clipped to 16 bits")
+
+
+def may_have_saturated(subgraph: Subgraph) -> bool:
+    """Two products of 255 and a weight of up to 64 still fit 16 bits."""
+    if not (subgraph.arithmetic.may_saturate and any(node.info.is_product for node in subgraph.ran)):
+        return False
+    weights = (value for name, value in subgraph.given().items() if name in subgraph.trace.graph.weights)
+    return any(
+        weight.dtype == torch.int8 and weight.ndim > 1 and bool((weight.int().abs() > 64).any()) for weight in weights
+    )
 
 
 def integer_semantics(subgraph: Subgraph, mismatch: Mismatch) -> Cause | None:

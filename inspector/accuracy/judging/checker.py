@@ -40,7 +40,7 @@ class Checker:
         self._work: dict[Node, Work] = {}
         self._ran_inside: dict[Node, tuple[Node, ...]] = {}
         self._integers: Values = {}  # those of the known values that were worked out from taps
-        self._unrounded = UnroundedValues()
+        self._unrounded = UnroundedValues(trace)
         self._sound: Values = {}  # what the faulty taps should have been
         # A value that enters or leaves a branch or a loop is taken to depend on all that the branch or loop reads.
         self._behind_flow = {
@@ -121,10 +121,9 @@ class Checker:
 
     def _judged(self, subgraph: Subgraph) -> JudgedOutput:
         judged = self._outputs.judge(subgraph)
-        if judged.verdict.faulty and (unrounded := self._unrounded.without_range(subgraph)):
+        if judged.verdict.faulty and (unrounded := self._unrounded.without_rounding(subgraph)):
             retried = self._outputs.judge(unrounded)
             judged = judged if retried.verdict.faulty else retried
-        self._unrounded.remember(subgraph)
         return judged
 
     def _precision(self, node: Node) -> torch.dtype | None:

@@ -12,7 +12,7 @@ import torch
 
 from inspector.accuracy.judging.rounding import Rounding, operator_error, roundoff
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.ir.arithmetic import Quantizes
+from inspector.ir.arithmetic import Arithmetic, Quantizes
 from inspector.ir.graph import HALF_TYPES, Node, Values, outside_inputs, references
 from inspector.ir.op_info import CHOOSE_QPARAMS, DEQUANTIZE, QUANTIZE
 from inspector.numerics.magnitudes import is_inexact, spread, typical
@@ -105,7 +105,15 @@ class _Device:
     def _on_grid(self, name: str, value: Any, like: torch.Tensor) -> Any:
         if not (_takes_noise(value) and value.numel()):
             return value
-        step = 2 * float(self._subgraph.unmasked(like, name).nan_to_num(0, 0, 0).abs().max()) / 255
+        sizes, bits = (
+            self._subgraph.unmasked(like, name).nan_to_num(0, 0, 0).abs(),
+            self._subgraph.arithmetic.weight_bits,
+        )
+        if bits < 8 and name in self._graph.constants:
+            # The largest of a block's weights is about three times their root mean square.
+            step = 2 * 3 * typical(sizes) / (2**bits - 1)
+        else:
+            step = 2 * float(sizes.max()) / 255
         return value + self._noise(value.shape) * (step / math.sqrt(12))
 
     def _noisy_operands(self, node: Node, operands: Values, rounding: Rounding) -> Values:
@@ -182,7 +190,10 @@ class _Device:
         return (levels.float() + flips).clamp(limit.min, limit.max).to(levels.dtype)
 
     def _step_noise(self, quantizer: Node, value: torch.Tensor) -> torch.Tensor:
-        steps = min(0.5, max(self._subgraph.arithmetic.step_noise, _FEWEST_FLIPS / max(value.numel(), 1)))
+        maker = self._graph.producers.get(quantizer.inputs[0], quantizer)
+        is_tabulated = quantizer.info.is_tabulated or (maker.info.is_tabulated and not quantizer.info.requantizes)
+        arithmetic = Arithmetic() if is_tabulated else self._subgraph.arithmetic
+        steps = min(0.5, max(arithmetic.step_noise, _FEWEST_FLIPS / max(value.numel(), 1)))
         noise = self._noise(value.shape) * steps
         # Any element of a last quantizer may be the one that flips, and what follows, such as a softmax, may weigh it.
         if quantizer in self._last_steps and (self._strength > 1 or self._last_steps[quantizer]):

@@ -1,42 +1,43 @@
-"""A backend that skips roundings also skips their overflows. A tap then shows an Inf that no operator ever read."""
+"""A backend that skips roundings may read a value that its float16 tap cannot show: one that overflows, underflows, or
+has its digits swamped by a mask."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import Values
-from inspector.replay.interpreter import in_float32
-
-_HALF = torch.finfo(torch.float16)
+from inspector.ir.trace import Trace
+from inspector.replay.interpreter import Computed, in_float32, replay
 
 
 class UnroundedValues:
-    """Of one run: what its float16 taps may really have been, where that is beyond float16's range."""
+    """Of one run. They are worked out only once an output is in doubt."""
 
-    def __init__(self) -> None:
-        self._values: Values = {}
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._oracle = trace, in_float32(trace.oracle)
 
-    def remember(self, subgraph: Subgraph) -> None:
-        actual = subgraph.actual
-        if not (actual.dtype == torch.float16 and _may_skip(subgraph)):
-            return
-        is_out_of_range = actual.isinf() | (actual.abs() < _HALF.smallest_normal)
-        if is_out_of_range.any() and (wide := self._in_float32(subgraph)) is not None:
-            is_lost = is_out_of_range & (wide.half() == actual) & (wide != actual)
-            if is_lost.any():
-                self._values[subgraph.value] = wide.where(is_lost, actual.float())
-
-    def without_range(self, subgraph: Subgraph) -> Subgraph | None:
+    def without_rounding(self, subgraph: Subgraph) -> Subgraph | None:
         """With the output that follows if nothing on the way is rounded to float16. None if the backend must round."""
-        wide = self._in_float32(subgraph) if _may_skip(subgraph) else None
-        return None if wide is None else replace(subgraph, expected=wide.to(subgraph.expected.dtype))
+        if not (subgraph.arithmetic.skips_roundings and "float16" in self._trace.graph.dtypes):
+            return None
+        given = {name: self._taps.get(name, value) for name, value in subgraph.given().items()}
+        wide = subgraph.recompute(self._oracle, given)
+        fits = torch.is_tensor(wide) and wide.shape == subgraph.actual.shape
+        return replace(subgraph, expected=wide.to(subgraph.expected.dtype)) if fits else None
 
-    def _in_float32(self, subgraph: Subgraph) -> torch.Tensor | None:
-        given = {name: self._values.get(name, value) for name, value in subgraph.given().items()}
-        wide = subgraph.recompute(in_float32(subgraph.trace.oracle), given)
-        return wide if torch.is_tensor(wide) and wide.shape == subgraph.actual.shape else None
+    @cached_property
+    def _taps(self) -> Values:
+        """A replay in float32, which takes the device's element wherever its own does not round to that."""
+        trace, taps = self._trace, Values()
 
+        def anchor(computed: Computed) -> Values:
+            for name, wide in computed.results.items():
+                if (actual := trace.device(name, computed.iteration)) is not None:
+                    is_half = torch.is_tensor(wide) and (actual.dtype, actual.shape) == (torch.float16, wide.shape)
+                    taps[name] = wide.where(wide.half() == actual, actual.float()) if is_half else actual
+            return {name: taps[name] for name in computed.results if name in taps}
 
-def _may_skip(subgraph: Subgraph) -> bool:
-    return subgraph.arithmetic.skips_roundings and "float16" in subgraph.trace.graph.dtypes
+        replay(trace.graph, trace.given, self._oracle, on_node=anchor)
+        return taps

@@ -11,7 +11,7 @@ import torch
 from inspector.accuracy.judging.bounds import REACH, Bounds, real
 from inspector.accuracy.judging.simulator import simulate
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.ir.graph import MOST_LAYERS
+from inspector.ir.graph import HALF_TYPES, MOST_LAYERS
 from inspector.ir.op_info import Indices
 from inspector.numerics.magnitudes import errors_of, finite_norm, norm, typical
 from inspector.numerics.metrics import measure
@@ -45,7 +45,8 @@ class Verdict:
 def check_output(subgraph: Subgraph, stated: float | None = None, *, simulates: bool = True) -> Verdict:
     """`stated` is a bound on the relative L2 error, in place of ours. Without `simulates`, the formula decides."""
     indices, output = subgraph.node.info.indices, subgraph.node.outputs.index(subgraph.value)
-    if indices and indices.output == output and not torch.equal(subgraph.actual, subgraph.expected):
+    has_leeway = indices and indices.output == output and not (indices.settles_ties and _is_on_exact_values(subgraph))
+    if indices and has_leeway and not torch.equal(subgraph.actual, subgraph.expected):
         return _check_indices(subgraph, partial(_chosen, indices), stated)
     trial = _Trial(subgraph, subgraph.actual, subgraph.expected)
     if stated is not None:
@@ -147,6 +148,14 @@ class _Trial:
         widest = self._bounds.values.abs().clamp(min=typical(self._bounds.values)) * (REACH * SPOILT)
         cut = self._decided(SPOILT, lambda: verdict.limit().minimum(widest))
         return replace(verdict, is_too_wide=True) if cut.faulty else cut
+
+
+def _is_on_exact_values(subgraph: Subgraph) -> bool:
+    """Whether values that are equal for us were so on the device."""
+    spec = subgraph.trace.graph.specs.get(subgraph.node.inputs[0])
+    if spec is None or spec.dtype in HALF_TYPES or ("float" in spec.dtype and subgraph.arithmetic.narrow_type):
+        return False
+    return all(node.info.is_exact for node in subgraph.ran)
 
 
 def _check_indices(subgraph: Subgraph, choose: Choose, stated: float | None) -> Verdict:

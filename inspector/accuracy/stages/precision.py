@@ -91,8 +91,9 @@ def quantizing_finding(trace: Trace, accumulated: dict[int, Row], outputs: list[
             finding, cause="quantization", evidence=f"the target quantizes, and {finding.evidence}", remedy=remedy
         )
     loss = "" if math.isnan(error) else f", and its outputs are off by up to {error:.3g}"
+    bits = min(arithmetic.weight_bits for arithmetic in trace.arithmetic.values())
     note = (
-        f"The target quantizes the model to 8 bits{loss}. Its layers are allowed that much rounding, which hides "
+        f"The target quantizes the model to {bits} bits{loss}. Its layers are allowed that much rounding, which hides "
         f"smaller faults. To judge them exactly, {advice}."
     )
     if not is_sound and any(arithmetic.saturates for arithmetic in trace.arithmetic.values()):

@@ -1,5 +1,6 @@
 """Puts an ONNX model on a target, and makes the first capture of it."""
 
+import copy
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -33,6 +34,7 @@ def deploy(
     else:
         proto, name = read_model(model), os.fspath(model)
     given = runs_of(inputs)
+    proto = _without_defaults(proto, given[0].keys() if isinstance(given[0], Mapping) else ())
     runs = [bound(run, model_inputs(proto), name) for run in given]
     style, onnx_model = _Style.of(given[0]), OnnxModel.of(proto, name, runs)
     if onnx_model.unreplayed and (lent := _lent_values(onnx_model, target, style, pace)):
@@ -40,6 +42,16 @@ def deploy(
     adapted = _adapted(target, style, onnx_model.skipped_outputs)
     first = capture_with_taps(onnx_model, adapted, choose(onnx_model.graph) if choose else (), pace)
     return Deployment(first, onnx_model, adapted)
+
+
+def _without_defaults(proto: onnx.ModelProto, given: Collection[str]) -> onnx.ModelProto:
+    """An input may have an initializer, which counts only if the input is not given."""
+    replaced = {value.name for value in proto.graph.input if value.name in given}
+    positions = [position for position, tensor in enumerate(proto.graph.initializer) if tensor.name in replaced]
+    proto = copy.deepcopy(proto) if positions else proto
+    for position in reversed(positions):
+        del proto.graph.initializer[position]
+    return proto
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""Makes further outputs of a model's values, also of those inside its functions and branches. Nothing else changes."""
+"""Makes further outputs of a model's values, also of those inside its functions and branches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, islice
 
 import onnx
 from onnx import helper
 
 from inspector.onnx.graph import Address, Entered
+
+_PAIR = ["QuantizeLinear", "DequantizeLinear"]
 
 Nodes = Sequence[onnx.NodeProto]
 
@@ -14,9 +16,10 @@ Nodes = Sequence[onnx.NodeProto]
 def add_outputs(model: onnx.ModelProto, taps: Sequence[tuple[Address, int]]) -> None:
     """Each tap has the number of its element type, or 0 if that is not known."""
     exposer = _Exposer(model)
-    for address, element_type in taps:
-        name = exposer.exposed(model.graph.node, address.path, address.name, element_type)
-        model.graph.output.append(_output(name, element_type))
+    # All are exposed before any node is inserted, since an address counts positions.
+    exposed = [(exposer.exposed(model.graph.node, place.path, place.name, kind), kind) for place, kind in taps]
+    for name, kind in exposed:
+        model.graph.output.append(_output(exposer.requantized(name) if kind == onnx.TensorProto.INT8 else name, kind))
     exposer.complete_calls()
 
 
@@ -54,6 +57,32 @@ class _Exposer:
         node.output.append(next(self._names))
         return str(node.output[-1])
 
+    def requantized(self, name: str) -> str:
+        """Returns a copy of a quantizer's result, if the result itself must stay hidden from the outputs.
+
+        On x86, ONNX Runtime turns a quantizer to int8 and its one dequantizer into uint8, and only then makes integer
+        kernels of their neighbours. So such a pair is doubled, with the copy taken from the floats between the two.
+        """
+        nodes = self._model.graph.node
+        position = next((at for at, node in enumerate(nodes) if name in node.output), None)
+        readers = [node for node in _with_nested(nodes) if name in node.input]
+        if position is None or [node.op_type for node in (nodes[position], *readers)] != _PAIR:
+            return name
+        quantizer, (dequantizer,) = nodes[position], readers
+        levels, floats, negated, again, twin, copy = islice(self._names, 6)
+        added = [
+            _like(dequantizer, levels, floats),
+            helper.make_node("Neg", [floats], [negated]),  # an Identity would be optimized away
+            helper.make_node("Neg", [negated], [again]),
+            _like(quantizer, again, name),
+            helper.make_node("Max", [again], [twin]),
+            _like(quantizer, twin, copy),
+        ]
+        quantizer.output[0] = levels
+        for offset, node in enumerate(added, position + 1):
+            nodes.insert(offset, node)
+        return copy
+
     def complete_calls(self) -> None:
         changed = {key for key, _ in self._slots}
         for owner in (self._model.graph, *self._model.functions) if changed else ():
@@ -69,6 +98,12 @@ class _Exposer:
         copy = next(self._names)
         nodes.append(helper.make_node("Identity", [name], [copy]))  # type: ignore[attr-defined]
         return copy
+
+
+def _like(quantizer: onnx.NodeProto, source: str, result: str) -> onnx.NodeProto:
+    node = helper.make_node(quantizer.op_type, [source, *quantizer.input[1:]], [result], domain=quantizer.domain)
+    node.attribute.extend(quantizer.attribute)
+    return node
 
 
 def _key(proto: onnx.NodeProto | onnx.FunctionProto, name: str) -> tuple[str, str, str]:

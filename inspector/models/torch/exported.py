@@ -94,7 +94,9 @@ class _Layers(torch.nn.Module):
         results = []
         for rows, matrix, filters in zip(inputs, self.matrices, self.filters, strict=True):
             image = rows.T[None, :, :, None].contiguous()
-            results += [torch.nn.functional.linear(rows, matrix), torch.conv2d(image, filters)[0, :, :, 0].T.clone()]
+            # With a batch, as in a transformer. Some quantizers pass over a product of two plain matrices.
+            results.append(torch.nn.functional.linear(rows[None], matrix)[0].clone())
+            results.append(torch.conv2d(image, filters)[0, :, :, 0].T.clone())
         return results
 
 

@@ -51,6 +51,8 @@ class OnnxOracle:
         if not self._draws and _is_random(node, values):
             return [Unknown(f"random: {node.op}", op=node.op, is_arbitrary=True)] * len(node.outputs)
         given, errors = {name: values[name] for name in node.inputs}, []
+        if node.op == "TopK" and node.argument("sorted") == 0:
+            return failure(node, ValueError("ONNX leaves the order of its results open"))
         if _asked_elements(node, given) * 4 > limits.COMPUTED_BYTES:
             return failure(node, ValueError(f"its result is over the limit of {limits.COMPUTED_BYTES >> 30} GiB"))
         for witness in self._witnesses(node):
@@ -116,6 +118,9 @@ def _by_reference(node: Node, given: Values) -> list[Any]:
     """An evaluator is slow to build, so nodes that differ only in their names and their operands share one."""
     from onnx.reference import ReferenceEvaluator
 
+    if node.op == "RoiAlign" and node.argument(OPSET) < 16:  # the reference knows only the later default
+        own = (argument for argument in node.arguments if argument[0] != OPSET)
+        node = replace(node, arguments=(*own, (OPSET, 16), ("coordinate_transformation_mode", "output_half_pixel")))
     names = {name: f"in{index}" for index, name in enumerate(node.inputs)}
     nameless = replace(renamed(node, names), name=node.op, outputs=tuple(f"out{slot}" for slot in slots(node)))
     given = {names[name]: value for name, value in given.items()}

@@ -1,4 +1,4 @@
-"""The other standard operators that ONNX's own reference computes slowly, or only in their newest version."""
+"""The other standard operators that ONNX's own reference computes slowly, wrongly, or only in their newest version."""
 
 from collections.abc import Callable
 from functools import partial
@@ -64,7 +64,14 @@ def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x.gather(axis, indices.long().where(indices >= 0, indices + x.shape[axis]))
 
 
+def _normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
+    x = x.float()
+    sizes = x.amax(-1, keepdim=True) if norm == "MAX" else x.norm(1 if norm == "L1" else 2, -1, keepdim=True)
+    return x / sizes.where(sizes != 0, 1)
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
+    "ai.onnx.ml::Normalizer": _normalizer,
     "BatchNormalization": _batch_normalization,
     "Erf": lambda x: x.erf(),
     "GatherElements": _gather_elements,

@@ -81,6 +81,7 @@ def _measured(backend: str, stored: Json | None) -> Arithmetic | None:
         basis=Basis.MEASURED,
         narrow_type=stored["narrow_type"],
         quantizes=Quantizes(stored.get("quantizes", Quantizes.NOTHING)),
+        weight_bits=4 if stored.get("weight_bits") == 4 else 8,
         saturates=bool(stored.get("saturates")),
         truncates=bool(stored["truncates"]),
         float32_sums=tuple(map(str, stored["float32_sums"])),

@@ -112,7 +112,10 @@ def _write_graph_file(file: BinaryIO, capture: Capture, weights: _Weights, check
 
 
 def _measured_to_json(arithmetic: Arithmetic) -> dict[str, Any]:
-    plain = {name: getattr(arithmetic, name) for name in ("narrow_type", "saturates", "truncates", "float32_sums")}
+    plain = {
+        name: getattr(arithmetic, name)
+        for name in ("narrow_type", "weight_bits", "saturates", "truncates", "float32_sums")
+    }
     return plain | {"quantizes": arithmetic.quantizes.value}
 
 

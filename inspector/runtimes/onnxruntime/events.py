@@ -20,7 +20,9 @@ _SPAN = {"start": float, "duration": float}
 @dataclass(frozen=True)
 class Events:
     runs: pd.DataFrame  # `start` and `duration`, in the order that they began
-    nodes: pd.DataFrame  # those too, and `run`, `name`, `op`, `provider`, `shape` and the `own` part of the duration
+    nodes: (
+        pd.DataFrame
+    )  # those too, and `run`, `name`, `op`, `provider`, `shape`, the shapes of `inputs`, and `own` time
     loading: float
     doubts: list[str]
 
@@ -54,7 +56,7 @@ def _events(entries: list[dict[str, Any]], name: str) -> Events:
     runs = pd.DataFrame([_span(one) for one in session if one["name"] == "model_run"], columns=[*_SPAN, "thread"])
     runs = runs.astype(_SPAN).sort_values("start", ignore_index=True)
     rows = [_node(entry) for entry in entries if entry.get("cat") == "Node" and entry["name"].endswith(_NODE_ENDING)]
-    nodes = pd.DataFrame(rows, columns=[*_SPAN, "thread", "name", "op", "provider", "shape"]).astype(_SPAN)
+    nodes = pd.DataFrame(rows, columns=[*_SPAN, "thread", "name", "op", "provider", "shape", "inputs"]).astype(_SPAN)
     nodes["run"] = _runs_of(nodes, runs)
 
     others = Counter(str(entry["cat"]) for entry in entries if entry.get("cat") not in ("Session", "Node", None))
@@ -81,13 +83,9 @@ def _node(entry: dict[str, Any]) -> tuple[Any, ...]:
     details = entry["args"]
     outputs = [item for output in details.get("output_type_shape", ()) for item in output.items()]
     shape = ", ".join(f"{dtype}{sizes}" for dtype, sizes in outputs[:1]) or None
-    return (
-        *_span(entry),
-        entry["name"].removesuffix(_NODE_ENDING),
-        str(details["op_name"]),
-        details.get("provider"),
-        shape,
-    )
+    inputs = [sizes for given in details.get("input_type_shape", ()) for sizes in given.values()]
+    name, provider = entry["name"].removesuffix(_NODE_ENDING), details.get("provider")
+    return *_span(entry), name, str(details["op_name"]), provider, shape, inputs
 
 
 def _runs_of(nodes: pd.DataFrame, runs: pd.DataFrame) -> "np.ndarray[Any, Any]":

@@ -1,5 +1,6 @@
 """Ties the nodes that ran to those of the model. The runtime's optimizer fuses, renames and adds nodes."""
 
+import math
 import re
 import tempfile
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+import pandas as pd
 
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
@@ -14,6 +16,7 @@ from inspector.io.source import Source
 from inspector.ir.graph import Graph, Node
 from inspector.onnx.files import read_model
 from inspector.onnx.graph import read_graph
+from inspector.onnx.nodes import operands
 
 _LEVELS = ("ORT_ENABLE_ALL", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_BASIC")
 
@@ -24,14 +27,15 @@ class Tie:
     is_inferred: bool = False
 
 
-def tie_nodes(ops: dict[str, str], record: Source, optimized: Source | None) -> tuple[Graph, dict[str, Tie]]:
-    """`ops` has the type of each node that ran, by its name.
+def tie_nodes(ran: pd.DataFrame, record: Source, optimized: Source | None) -> tuple[Graph, dict[str, Tie]] | None:
+    """`ran` has a row for each node that ran. The result is None if they are not this model's.
 
     A fused node's name says little, but its outputs keep theirs. Those are in the `optimized` model. Without that, we
     have the runtime optimize the model again, and use the result if it has every node that the model lacks.
     """
     model = read_model(record, with_weights=False)
-    graph = read_graph(model, record.name).graph
+    read, ops = read_graph(model, record.name), dict(zip(ran["name"], ran["op"], strict=True))
+    graph = read.graph
     known = graph.by_name | _unnamed(model, graph)
     ties = {name: Tie((known[name],)) for name in ops if name in known}
     forms = [read_model(optimized, with_weights=False)] if optimized else _optimized_again(record)
@@ -40,7 +44,23 @@ def tie_nodes(ops: dict[str, str], record: Source, optimized: Source | None) -> 
         if optimized or made.keys() >= ops.keys() - ties.keys():
             ties |= _by_outputs(made, form, graph, is_inferred=not optimized)
             break
-    return graph, {name: tie for name in ops if (tie := ties.get(name) or _by_name(name, graph))}
+    ties = {name: tie for name in ops if (tie := ties.get(name) or _by_name(name, graph))}
+    # A provider that compiles the model runs it as a few nodes, whose types are names of its own.
+    own = {name for name, op in ops.items() if op.isalnum()}
+    if 2 * len(own & ties.keys()) < len(own) or _has_other_weights(ran, known, read.constants):
+        return None
+    return graph, ties
+
+
+def _has_other_weights(ran: pd.DataFrame, known: dict[str, Node], weights: dict[str, onnx.TensorProto]) -> bool:
+    """Exporters give the nodes of all models much the same names, but their constants differ in size."""
+    fits = []
+    for name, op, shapes in ran[["name", "op", "inputs"]].to_numpy().tolist():
+        node = known.get(name)
+        given = [ref.name for ref in operands(node) if ref] if node and node.family == op else []
+        if len(given) == len(shapes):  # the runtime leaves out a weight that it has packed
+            fits += [math.prod(weights[one].dims) in map(math.prod, shapes) for one in given if one in weights]
+    return 5 * fits.count(False) > len(fits)
 
 
 def _unnamed(model: onnx.ModelProto, graph: Graph) -> dict[str, Node]:

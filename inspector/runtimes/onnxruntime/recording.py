@@ -43,19 +43,15 @@ class ProfileRecording(Recording):
         optional_module("onnx", "onnxruntime")
         from inspector.runtimes.onnxruntime.fusions import tie_nodes
 
-        ops = dict(zip(self._ran["name"], self._ran["op"], strict=True))
-        graph, ties = tie_nodes(ops, record, optimized)
-        # A provider that compiles the whole model runs it as a few nodes, under names of its own.
-        own = {name for name, op in ops.items() if not op.strip("_0123456789").endswith(("Graph", "Provider"))}
-        if 2 * len(own & ties.keys()) < len(own):
-            self.doubt(
-                f"{record.name}: has few of the nodes in {self.name}, so it is taken for another model, and not used"
-            )
+        tied = tie_nodes(self._ran, record, optimized)
+        if tied is None:
+            self.doubt(f"{record.name}: does not fit {self.name}, so it is taken for another model, and not used")
             return
-        self._graph, self._ties = graph, ties
-        if untied := len(ops) - len(ties):
+        self._graph, self._ties = tied
+        count = self._ran["name"].nunique()
+        if untied := count - len(self._ties):
             self.doubt(
-                f"{self.name}: {untied:,} of its {len(ops):,} nodes cannot be tied to the model's, and have no module; "
+                f"{self.name}: {untied:,} of its {count:,} nodes cannot be tied to the model's, and have no module; "
                 "set optimized_model_filepath in the session's options, and give that file as the program"
             )
 
