@@ -74,7 +74,9 @@ def _ends_a_layer(graph: Graph, name: str) -> bool:
         return False
     if role == QUANTIZE:  # a dynamic one is fused with the layer that reads it
         is_last = not any(graph.users(user) for user in users)
-        return _is_static(graph, node) and not is_last and not _only_moves(graph, node.inputs[0])
+        maker = graph.producers.get(node.inputs[0])
+        follows_a_layer = (maker is not None and maker.info.is_layer) or not _only_moves(graph, node.inputs[0])
+        return _is_static(graph, node) and not is_last and follows_a_layer
     if node.info.may_draw and not node.info.is_dropout:  # no replay can say what was drawn
         return True
     if not node.info.is_layer and (_only_moves(graph, name) or "float" not in graph.specs[name].dtype):
