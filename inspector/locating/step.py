@@ -14,7 +14,6 @@ from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.policy import Allowed, Precision
-from inspector.accuracy.judging.verdict import SPOILT
 from inspector.backends.in_process import ONNX_RUNTIME
 from inspector.backends.registry import backend_for
 from inspector.ir.arithmetic import Arithmetic, Basis
@@ -32,6 +31,8 @@ TIGHT = 1e-3
 _NEGLIGIBLE = 2e-6
 # No arithmetic takes a layer farther than this: bfloat16 that is truncated at every turn makes about 0.01.
 _COARSEST = 0.03
+# Weights of 4 bits take every product about a tenth off.
+_COARSEST_INTEGERS = 0.15
 
 
 class Outcome(Enum):
@@ -115,8 +116,7 @@ class Step:
             return False
         checks = self._checks()
         has_small_fault = any(check.faulty and 0 < check.introduced < _COARSEST for check in checks)
-        # Weights of 4 bits cost each product a tenth or so, which is more than any float does.
-        has_many_faults = sum(bool(check.faulty) and check.introduced < 2 * SPOILT for check in checks) > 1
+        has_many_faults = sum(bool(check.faulty) and check.introduced < _COARSEST_INTEGERS for check in checks) > 1
         return has_small_fault or has_many_faults or any(check.took_liberties for check in checks)
 
     @property

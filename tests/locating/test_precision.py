@@ -126,12 +126,13 @@ def test_a_gross_fault_and_a_sound_target_cost_no_test_program():
 
     inspector.locate(*perceptron(), on=counting)
     assert len(programs) == 1
-    inspector.locate(*perceptron(), on=scaling(1.2, counting))
+    inspector.locate(*perceptron(), on=scaling(-1, counting))
     assert len(programs) == 3
 
 
 @pytest.mark.parametrize(
-    ("target", "programs"), [(scaling(1 + 1e-6, plain, "6.weight"), 1), (scaling(1.025, plain), 3)]
+    ("target", "programs"),
+    [(scaling(1 + 1e-6, plain, "6.weight"), 1), (scaling(1.025, plain, "2.weight"), 3), (scaling(1.1, plain), 3)],
 )
 def test_rounding_costs_no_taps_and_a_small_fault_costs_a_test_program(target, programs):
     given = []

@@ -277,7 +277,7 @@ def test_a_finding_of_another_run_has_its_own_close_up(copy_of):
 def test_what_a_diff_could_not_check_is_listed():
     page = page_of(inspector.report(CORPUS / "cnn", baseline=CORPUS / "cnn" / "model.etdp"))
     assert "Nothing: every" not in page
-    assert "s values: both dumps need tensors" in page
+    assert "s values: both logged tensors, but a debug buffer is missing" in page
 
 
 def test_a_close_up_comes_into_view_and_an_old_search_is_cleared(visit):

@@ -117,6 +117,8 @@ def _guesses(subgraph: Subgraph, names: list[str]) -> Iterator[_Mistake]:
     its bias, unless the layer mixes what it reads, or has none."""
     given = subgraph.given()
     yield from _rearrangements(subgraph.trace, names)
+    if subgraph.trace.is_own:  # nothing preprocessed the inputs, and a scaled one may be a size, and fill the memory
+        return
     is_mixing = any(node.info.mixes_channels for node in subgraph.ran)
     for name in (name for name in names if given[name].is_floating_point()):
         for factor in (*_FULL_SCALES, *(1 / scale for scale in _FULL_SCALES)):
@@ -193,10 +195,7 @@ def _renormalised(
             parts.append(torch.eye(count, dtype=offered.dtype).view(count, *sizes).expand(count, *offered.shape))
     for masks in parts:
         terms = torch.cat([masks * offered, masks])
-        results = [base, *map(layer, terms)]
-        if not all(torch.is_tensor(result) and result.shape == actual.shape for result in results):
-            return  # the output's size depends on this input's values
-        effects = torch.stack([numeric(result - base).double().flatten() for result in results[1:]], 1)
+        effects = torch.stack([numeric(layer(term) - base).double().flatten() for term in terms], 1)
         target = (numeric(actual).double() - numeric(base)).reshape(-1, 1)
         if len(target) < 4 * len(terms) or not (effects.isfinite().all() and target.isfinite().all()):
             continue

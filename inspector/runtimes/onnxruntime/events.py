@@ -45,7 +45,7 @@ def read_events(source: Source) -> Events:
         return _events(content["traceEvents"] if isinstance(content, dict) else content, source.name)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise InspectorError(
-            f"{source.name}: not a profile of ONNX Runtime; give the file that session.end_profiling() names"
+            f"{source.name}: not a dump, nor a profile of ONNX Runtime; give one that end_profiling() names"
         ) from None
 
 
