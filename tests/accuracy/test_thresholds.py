@@ -29,6 +29,16 @@ def test_a_guess_must_explain_nine_tenths_of_an_error(left, is_adopted):
     assert (check.finding is finding, check.faulty) == (is_adopted, not is_adopted)
 
 
+def test_a_guess_that_only_brings_a_nan_explains_nothing():
+    inputs, nodes = (
+        {"a": normal(8, 16), "b": normal(16, 8, seed=1)},
+        [*PRODUCT, node("z", "zeros_like.default", self="y")],
+    )
+    run = trace(nodes, inputs, {"y": 1.5 * inputs["a"] @ inputs["b"], "z": torch.zeros(8, 8)})
+    guess = Hypothesis(Finding(MEMORY, Place(), "overwritten", "", ""), {"a": inputs["a"] * math.nan}, is_guess=True)
+    assert judge_run(run, Policy(), stages=OtherStages(memory=lambda subgraph: [guess])).checks["y", 0].faulty
+
+
 @pytest.mark.parametrize(
     ("actual", "expected", "is_mask"), [(-65504, -2e8, True), (-65504, -5e7, False), (-1e4, -1e9, False)]
 )

@@ -10,6 +10,7 @@ from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.finding import INPUT, Finding, Hypothesis
 from inspector.ir.graph import Values
 from inspector.ir.trace import Trace
+from inspector.numerics.magnitudes import errors_of
 from inspector.numerics.metrics import measure
 
 _UNEXPLAINED = 0.1  # the share of an error that a guess may leave, as for a kernel's causes
@@ -64,6 +65,8 @@ class Hypotheses:
 
 
 def _leaves_much(wrong: JudgedOutput, changed: Subgraph) -> bool:
-    """Under a wide bound, a wrong guess could pass by taking a little off the error."""
+    """A wrong guess could pass by taking a little off the error under a wide bound, or by a NaN that is excused."""
+    if errors_of(changed.actual, changed.expected).isinf().any():
+        return True
     before, after = (measure(one.actual, one.expected).rel_l2 for one in (wrong.subgraph, changed))
     return after > _UNEXPLAINED * before > 0
