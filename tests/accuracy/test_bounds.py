@@ -241,6 +241,15 @@ def test_what_only_a_bound_of_over_a_tenth_would_pass_has_no_verdict():
     assert found[3].unknown.need is Need.TAPS
 
 
+def test_a_chaotic_delegate_is_not_blamed_for_one_element_that_no_run_moved():
+    nodes, inputs, y = chaotic(16)
+    last = nodes[-1].name
+    nodes += [node("shifted", "add.Tensor", self=last, other="bias"), node("r", "relu.default", self="shifted")]
+    inputs["bias"] = changed(torch.zeros(256), 0, -2)
+    found = check(nodes, inputs, changed((y + inputs["bias"]).relu(), 0, 0.1), backend=TORCH)
+    assert (found.faulty, found.unknown.need) == (None, Need.TAPS)
+
+
 def test_one_operator_whose_result_is_all_rounding_is_sound():
     x = normal(16, 64)
     x -= x.mean(1, keepdim=True)

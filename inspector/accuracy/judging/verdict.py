@@ -100,7 +100,13 @@ class _Trial:
             is_gross = verdict.introduced > verdict.allowed and pairs > 1
             if is_gross and finite_norm(self.errors) > farthest * _HOPELESS / pairs**2:
                 break
-        return verdict if verdict.faulty else self._within_reason(verdict)
+        if not verdict.faulty:
+            return self._within_reason(verdict)
+        # Where rounding grows so much, a few runs cannot show how far each element may go, as from behind a ReLU.
+        is_chaotic = self._has_many_layers and verdict.allowed > max(SPOILT, verdict.introduced)
+        if is_chaotic and self.errors.isfinite().all():
+            return replace(verdict, faulty=False, is_too_wide=True)
+        return verdict
 
     def verdict(self) -> Verdict:
         """By the bounds as they are now."""
