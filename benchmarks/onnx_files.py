@@ -45,14 +45,14 @@ def forms(folder):
     return {"float32": floating, "dynamic int8": int8, **paths}
 
 
-def save_inputs(path):
+def save_inputs(path, sentences):
     from huggingface_hub import hf_hub_download
     from polygraphy.json import save_json
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json"))
     tokenizer.enable_padding()
-    encoded = tokenizer.encode_batch(SENTENCES)
+    encoded = tokenizer.encode_batch(sentences)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     save_json([{name: np.array([getattr(one, field) for one in encoded]) for name, field in fields.items()}], str(path))
 
@@ -83,7 +83,7 @@ def main():
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        save_inputs(inputs := folder / "inputs.json")
+        save_inputs(inputs := folder / "inputs.json", SENTENCES)
         paths = forms(folder)
         for name, path in paths.items():
             sound, spoilt = (inspector.locate(path, inputs, on=on) for on in (inspector.targets.onnxruntime(), faulty))
@@ -92,7 +92,10 @@ def main():
                 f"{name}: {sound.verdict}, {judged} of {nodes} nodes tapped, {len(sound.unchecked)} unchecked;", end=" "
             )
             print("the fault is at", spoilt.findings["node"].tolist(), flush=True)
-        race(paths["float32"], inputs, folder)
+        for name, sentences in {"two sentences": SENTENCES, "a paragraph": [" ".join(SENTENCES * 6)]}.items():
+            print(name)
+            save_inputs(inputs, sentences)
+            race(paths["float32"], inputs, folder)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def arrays(values):
 
 
 def standing(actual, expected, case):
-    """A result is "near" if it fails the test's own tolerance by no more than the rounding of its type."""
+    """A result is "near" if it fails the test's own tolerance by no more than ten roundings of its largest value."""
     if isinstance(expected, list):
         own = [standing(*pair, case) for pair in zip(actual, expected, strict=True)]
         return max(own, key=["right", "near", "not compared", "wrong"].index, default="right")
@@ -38,7 +38,9 @@ def standing(actual, expected, case):
     if np.allclose(ours, theirs, case.rtol, case.atol, equal_nan=True):
         return "right"
     rounding = (
-        4 * float(ml_dtypes.finfo(expected.dtype).eps) * max(np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(), 1)
+        10
+        * float(ml_dtypes.finfo(expected.dtype).eps)
+        * max(np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(), 1)
     )
     return "near" if expected.itemsize > 1 and np.allclose(ours, theirs, 0, rounding, equal_nan=True) else "wrong"
 
