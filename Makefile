@@ -63,7 +63,7 @@ campaign-onnx: .venv-runtime/installed
 	for name in onnx_nodes onnx_files; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 constants: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/constants.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/altered_constants.py
 
 margins: .venv/installed
 	$(BIN)/python benchmarks/margins.py
