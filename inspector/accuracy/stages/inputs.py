@@ -117,8 +117,8 @@ def _guesses(subgraph: Subgraph, names: list[str]) -> Iterator[_Mistake]:
     its bias, unless the layer mixes what it reads, or has none."""
     given = subgraph.given()
     yield from _rearrangements(subgraph.trace, names)
-    if subgraph.trace.is_own:  # nothing preprocessed the inputs, and a scaled one may be a size, and fill the memory
-        return
+    if subgraph.trace.is_own and not all(node.info.mixes_channels for node in subgraph.ran):
+        return  # any other operator may read a size or a region from the input, and fill the memory if that is scaled
     is_mixing = any(node.info.mixes_channels for node in subgraph.ran)
     for name in (name for name in names if given[name].is_floating_point()):
         for factor in (*_FULL_SCALES, *(1 / scale for scale in _FULL_SCALES)):
