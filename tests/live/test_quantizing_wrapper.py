@@ -31,7 +31,7 @@ def quantizing(kind, path, factor):
         if kind == "dynamic":
             tools.quantize_dynamic(model, path, weight_type=UNSIGNED)
         elif kind == "4 bits":
-            quantizer = MatMulNBitsQuantizer(model, block_size=32)
+            quantizer = MatMulNBitsQuantizer(model, block_size=16)  # blocks of 32 spoil the output by over 10%
             quantizer.process()
             quantizer.model.save_model_to_file(str(path))
         else:
