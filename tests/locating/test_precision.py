@@ -1,5 +1,7 @@
 """A target's precision is stated or measured. What rests on a guess, or on a bound that nothing exceeds, is no pass."""
 
+import copy
+
 import pytest
 import torch
 from narrow_targets import in_bfloat16, summing_in_float16
@@ -239,3 +241,24 @@ def test_a_fault_before_a_random_draw_has_no_impact_figure():
     model, x = perceptron(layers=1)
     culprits = inspector.locate(nn.Sequential(model, Sampling()), x, on=scaling(-1, eager())).culprits
     assert (culprits["module"].tolist(), culprits["impact"].isna().all()) == (["0.0"], True)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "healthy"), (1 + 1e-5, "inconclusive"), (1 + 1e-3, "faulty")])
+@pytest.mark.parametrize("backend", ["target", "XnnpackBackend"])
+def test_many_float32_layers_pass_as_one_only_by_the_rounding_that_they_have(tmp_path, backend, factor, verdict):
+    target = scaling(factor, named(backend, plain), "14.weight")
+    diagnosis = inspector.capture(*perceptron(8), tmp_path, on=target).diagnose(precision="float32")
+    assert diagnosis.verdict == verdict
+    assert ("inspector.locate" in repr(diagnosis)) == (verdict != "healthy")
+
+
+@pytest.mark.parametrize(("times", "verdict"), [(2.5, "healthy"), (10, "inconclusive")])
+def test_a_target_may_round_a_few_times_as_much_as_pytorch(tmp_path, times, verdict):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8))), torch.randn(16, 256)
+
+    def rounding_more(program):
+        rounded, exact = model(x).detach(), copy.deepcopy(model).double()(x.double()).detach()
+        return lambda x: (exact + times * (exact - rounded)).float()
+
+    assert inspector.capture(model, x, tmp_path, on=rounding_more).diagnose().verdict == verdict

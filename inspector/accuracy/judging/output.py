@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from inspector.accuracy.judging.looseness import is_loose
 from inspector.accuracy.judging.nan_handling import OutputEffects, reached_elements
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.subgraph import Subgraph
@@ -15,6 +16,10 @@ from inspector.ir.trace import Trace
 from inspector.numerics.magnitudes import errors_of
 
 _TOO_WIDE = Unknown(f"its layers amplify rounding so much that an error over {SPOILT:.0%} would pass", Need.TAPS)
+_LOOSE = Unknown(
+    "it is several times as far from the exact result as the reference, which a small fault in one layer could cause",
+    Need.TAPS,
+)
 _PRECISION_UNKNOWN = Unknown(
     "it is off by more than its own type rounds, and the target does not say if it computes in a narrower one",
     Need.PRECISION,
@@ -29,6 +34,7 @@ class JudgedOutput:
     verdict: Verdict
     took_liberties: bool = False  # as in a Check
     mishandles_nan: bool = False  # it is wrong only where a NaN or Inf in its operands reaches
+    is_loose: bool = False  # it passes the bound of its many layers, and not the rounding that they really have
 
     @property
     def narrow_type(self) -> torch.dtype | None:
@@ -44,7 +50,9 @@ class JudgedOutput:
             return _PRECISION_UNKNOWN
         if not self.verdict.faulty and (op := self.subgraph.borrowed_op):
             return Unknown(f"no reference for {op} but the runtime's own kernel", Need.REFERENCE, op)
-        return _TOO_WIDE if self.verdict.is_too_wide else None
+        if self.verdict.is_too_wide:
+            return _TOO_WIDE
+        return _LOOSE if self.is_loose else None
 
     def wrong_elements(self) -> torch.Tensor:
         return errors_of(self.subgraph.actual, self.subgraph.expected) > self.verdict.limit()
@@ -82,14 +90,17 @@ class OutputJudge:
         measured = subgraph.trace.bounds.get(subgraph.value)
         stated = max((bound for bound in bounds if bound is not None), default=measured)
         at_best = replace(subgraph, is_at_best=True)
-        if stated is not None or not _has_liberties(subgraph, at_best):
+        if stated is not None:
             return JudgedOutput(subgraph, check_output(subgraph, stated))
+        if not _has_liberties(subgraph, at_best):
+            verdict = check_output(subgraph)
+            return JudgedOutput(subgraph, verdict, is_loose=not verdict.faulty and is_loose(subgraph))
 
         # An output that needs no liberties is held to a tighter bound. Where those are only a guess, it is the bound.
         is_guess = subgraph.arithmetic.basis is Basis.UNKNOWN
         strict = check_output(at_best, simulates=is_guess)
         if not strict.faulty:
-            return JudgedOutput(subgraph, strict)
+            return JudgedOutput(subgraph, strict, is_loose=is_guess and is_loose(at_best))
         lenient = check_output(subgraph)
         if lenient.faulty:
             return JudgedOutput(subgraph, strict if is_guess else lenient)

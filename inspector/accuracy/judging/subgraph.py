@@ -10,7 +10,7 @@ import torch
 from inspector.accuracy.judging.masks import without_mask
 from inspector.accuracy.judging.rounding import Rounding, Work, rounding_of
 from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
-from inspector.ir.graph import Evaluate, Node, Values, outside_inputs
+from inspector.ir.graph import MOST_LAYERS, Evaluate, Node, Values, outside_inputs
 from inspector.ir.trace import Observation, Trace
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import replay
@@ -37,6 +37,11 @@ class Subgraph:
     @property
     def value(self) -> str:
         return self.observation.key[0]
+
+    @property
+    def has_many_layers(self) -> bool:
+        """Whether taps inside it could tell more."""
+        return sum(not (node.info.is_exact or node.info.quantizer_role) for node in self.ran) > MOST_LAYERS
 
     @property
     def borrowed_op(self) -> str | None:

@@ -11,7 +11,7 @@ import torch
 from inspector.accuracy.judging.bounds import REACH, Bounds, real
 from inspector.accuracy.judging.simulator import simulate
 from inspector.accuracy.judging.subgraph import Subgraph
-from inspector.ir.graph import HALF_TYPES, MOST_LAYERS
+from inspector.ir.graph import HALF_TYPES
 from inspector.ir.op_info import Indices
 from inspector.numerics.magnitudes import errors_of, finite_norm, norm, typical
 from inspector.numerics.metrics import measure
@@ -66,10 +66,6 @@ class _Trial:
     def errors(self) -> torch.Tensor:
         return errors_of(self._actual, self._expected)
 
-    @property
-    def _has_many_layers(self) -> bool:
-        return sum(not (node.info.is_exact or node.info.quantizer_role) for node in self._subgraph.ran) > MOST_LAYERS
-
     def by_stated_bound(self, allowed: float) -> Verdict:
         """The bound is on the whole, and on each region that the whole would hide. An element may have all of it."""
 
@@ -92,7 +88,7 @@ class _Trial:
             result = simulate(seed, REACH if is_amplified else 1)
             if not torch.is_tensor(result) or result.shape != self._expected.shape:
                 # Rounding decides a size on the way, so the simulator has no bound to give.
-                return replace(verdict, faulty=False, is_too_wide=True) if self._has_many_layers else verdict
+                return replace(verdict, faulty=False, is_too_wide=True) if self._subgraph.has_many_layers else verdict
             farthest = max(farthest, self._bounds.add(result, is_amplified))
             if not is_amplified:  # rounding can take a value to the edge of a function's domain
                 self._may_be_nonfinite = self._may_be_nonfinite | (errors_of(real(result), self._expected) == math.inf)
@@ -103,7 +99,7 @@ class _Trial:
         if not verdict.faulty:
             return self._within_reason(verdict)
         # Where rounding grows so much, a few runs cannot show how far each element may go, as from behind a ReLU.
-        is_chaotic = self._has_many_layers and verdict.allowed > max(SPOILT, verdict.introduced)
+        is_chaotic = self._subgraph.has_many_layers and verdict.allowed > max(SPOILT, verdict.introduced)
         if is_chaotic and self.errors.isfinite().all():
             return replace(verdict, faulty=False, is_too_wide=True)
         return verdict
@@ -145,7 +141,7 @@ class _Trial:
 
         A few layers get there only if their result cancels to nearly nothing, and no tap could tell more of those.
         """
-        if not (self._has_many_layers and self._metrics.max_abs):
+        if not (self._subgraph.has_many_layers and self._metrics.max_abs):
             return verdict
         if scaled_error(self._actual, self._expected) > SPOILT:
             return replace(verdict, is_too_wide=True)
