@@ -9,8 +9,9 @@ from torch.export import ExportedProgram
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.source import Source
+from inspector.io.worker import Workers
 from inspector.targets.on_executorch.elsewhere import Elsewhere, shape_witness
-from inspector.targets.on_executorch.here import Here, Workers
+from inspector.targets.on_executorch.here import Here, start_worker
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered, lower_to_files
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.quantizing import quantizing
@@ -41,7 +42,7 @@ def executorch(
         raise InspectorError("give partitioner= or lower=, not both; your own lowering chooses its partitioners")
     exir = optional_module("executorch.exir", "executorch")
     partitioners = list(partitioner) if isinstance(partitioner, Sequence) else [partitioner]
-    workers = Workers()
+    workers = Workers(start_worker)
 
     def standard(program: ExportedProgram) -> Any:
         if any("quantized_decomposed" in str(node.target) for node in program.graph.nodes):

@@ -1,10 +1,6 @@
-"""A script that runs ExecuTorch programs for its parent. It reads pickled requests, and writes pickled answers."""
+"""Runs ExecuTorch programs in a `Worker`."""
 
 import contextlib
-import os
-import pickle
-import signal
-import sys
 import time
 from dataclasses import replace
 from importlib import import_module
@@ -64,23 +60,3 @@ def _merged(data_files: list[Path]) -> Path:
     with merged.open("wb") as file:
         serializer.serialize(replace(payload, buffers=buffers, named_data=entries)).write_to_file(file)
     return merged
-
-
-def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, but the parent decides whether we stop
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # the runtime prints too
-    server = Server()
-    while True:
-        name, *arguments = pickle.load(sys.stdin.buffer)
-        answer: tuple[Any, str | None]
-        try:
-            answer = getattr(server, name)(*arguments), None
-        except Exception as error:
-            answer = None, str(error).strip()
-        pickle.dump(answer, answers)
-        answers.flush()
-
-
-if __name__ == "__main__":
-    serve()
