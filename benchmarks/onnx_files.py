@@ -1,6 +1,8 @@
 """MiniLM as an ONNX file in five forms, sound and with a fault; and the time to pin that, beside Polygraphy's."""
 
+import compileall
 import logging
+import os
 import subprocess
 import sys
 import tempfile
@@ -58,9 +60,12 @@ def save_inputs(path, sentences):
 
 
 def seconds(*command):
-    start = time.perf_counter()
+    """On the clock and of the processors, with what the command printed."""
+    start, before = time.perf_counter(), os.times()
     done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
-    return time.perf_counter() - start, done.stdout
+    after = os.times()
+    busy = after.children_user + after.children_system - before.children_user - before.children_system
+    return time.perf_counter() - start, busy, done.stdout
 
 
 def race(model, inputs, folder):
@@ -72,15 +77,18 @@ def race(model, inputs, folder):
         "locate": (__file__, model, inputs),
         "Polygraphy, the reference": (polygraphy, "run", model, *options, "--save-outputs", reference),
         "Polygraphy, the comparison": (polygraphy, "run", broken, *options, "--load-outputs", reference),
+        "only importing what locate needs": ("-c", "import onnx, onnxruntime, pandas, torch"),
     }
     rounds = [{name: seconds(*command) for name, command in commands.items()} for _ in range(3)]
     for name in commands:
-        failures = sum("FAILED | Output" in line or "   node " in line for line in rounds[0][name][1].splitlines())
-        print(f"{name}: {median(one[name][0] for one in rounds):.1f} s, {failures} named")
+        failures = sum("FAILED | Output" in line or "   node " in line for line in rounds[0][name][2].splitlines())
+        wall, busy = (median(one[name][clock] for one in rounds) for clock in (0, 1))
+        print(f"{name}: {wall:.1f} s, {busy:.1f} CPU s, {failures} named")
 
 
 def main():
     logging.disable(logging.WARNING)
+    compileall.compile_dir(Path(inspector.__file__).parent, quiet=1)  # as pip does, and has done for Polygraphy
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         save_inputs(inputs := folder / "inputs.json", SENTENCES)

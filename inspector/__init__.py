@@ -3,7 +3,10 @@
 The names in `__all__` are public. Everything else in the package may change.
 """
 
+import gc
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -74,8 +77,22 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return import_module(f"{__name__}.{name}")
+        return getattr(_imported(_HOMES[name]), name)
+    return _imported(name)
+
+
+def _imported(module: str) -> ModuleType:
+    """Importing pandas and torch makes a million objects that live to the end, so the collector waits meanwhile."""
+    was_collecting, known = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        return import_module(f"{__name__}.{module}")
+    finally:
+        if len(sys.modules) > known and not gc.get_freeze_count():  # this makes them old, and spares two passes
+            gc.freeze()
+            gc.unfreeze()
+        if was_collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

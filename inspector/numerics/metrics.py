@@ -30,8 +30,20 @@ class Metrics:
     nonfinite: int
 
 
+_NO_ERROR = Metrics(0.0, 0.0, 0.0, 0.0, 0.0, snr_db=math.inf, cosine=1.0, pcc=1.0, mismatches=0, nonfinite=0)
+
+
 def measure(actual: torch.Tensor, expected: torch.Tensor) -> Metrics:
+    if _are_equal_and_finite(actual, expected):  # as most results of exact and elementwise operators are
+        return _NO_ERROR
     return Scan(actual, expected, Closeness.default(actual.dtype)).metrics()
+
+
+def _are_equal_and_finite(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """A quick test for the commonest type. It may miss a pair, which then takes the whole pass."""
+    if not (actual.dtype == expected.dtype == torch.float32 and actual.device == expected.device and actual.numel()):
+        return False
+    return torch.equal(actual, expected) and bool(actual.sum().isfinite())
 
 
 def identical(first: Any, second: Any) -> bool:

@@ -19,11 +19,10 @@ def read_model(location: Location | Source, *, with_weights: bool = True) -> onn
     source = Source.at(location, "model")
     if source.size > _MOST_BYTES:
         raise InspectorError(f"{source.name}: over the 2 GiB that an ONNX file can have; give the .onnx file itself")
-    content = source.head(source.size)
-    if content.startswith(_LFS_POINTER):
+    if source.head(len(_LFS_POINTER)) == _LFS_POINTER:
         raise InspectorError(f"{source.name}: only a Git LFS pointer; fetch the model with git lfs pull")
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(memoryview(source.map()) if source.size else b"")
     except DecodeError:
         model = onnx.ModelProto()
     # The operator sets are written after the graph, so a file that is cut just there lacks them.

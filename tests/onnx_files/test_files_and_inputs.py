@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx_models import X, parsed, perceptron, runtime, saved
 from polygraphy.comparator import IterationResult
@@ -11,7 +12,7 @@ from polygraphy.json import to_json
 
 import inspector
 from inspector import InspectorError
-from inspector.targets.on_onnxruntime import file
+from inspector.targets.on_onnxruntime import handover
 
 
 def verdict(model, inputs=X):
@@ -34,8 +35,25 @@ def pointing_at(path, location):
 
 
 def test_external_data_is_read_and_a_large_model_is_handed_over_in_files(external, monkeypatch):
-    monkeypatch.setattr(file, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(handover, "_MOST_BYTES", 100)
     assert verdict(external) == "healthy"
+
+
+def test_weights_that_are_handed_over_in_a_file_give_the_same_bits(monkeypatch):
+    model = perceptron()
+    (in_memory,) = runtime()(model)(X)
+    monkeypatch.setattr(handover, "_WORTH_A_FILE", 0)
+    assert handover.needs_files(model, {})
+    assert np.array_equal(runtime()(model)(X)[0], in_memory)
+    assert model == perceptron()
+
+
+def test_an_optimized_model_that_the_session_saves_has_its_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(handover, "_WORTH_A_FILE", 0)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    (expected,) = inspector.targets.onnxruntime(sess_options=options)(perceptron())(X)
+    assert np.allclose(runtime()(onnx.load(options.optimized_model_filepath))(X)[0], expected)
 
 
 def test_a_model_and_its_data_may_both_be_links_into_one_folder(external, tmp_path):

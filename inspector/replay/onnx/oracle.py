@@ -9,7 +9,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -118,11 +118,7 @@ def _by_reference(node: Node, given: Values) -> list[Any]:
     """An evaluator is slow to build, so nodes that differ only in their names and their operands share one."""
     from onnx.reference import ReferenceEvaluator
 
-    if node.op == "RoiAlign" and node.argument(OPSET) < 16:  # the reference knows only the later default
-        own = (argument for argument in node.arguments if argument[0] != OPSET)
-        node = replace(node, arguments=(*own, (OPSET, 16), ("coordinate_transformation_mode", "output_half_pixel")))
-    names = {name: f"in{index}" for index, name in enumerate(node.inputs)}
-    nameless = replace(renamed(node, names), name=node.op, outputs=tuple(f"out{slot}" for slot in slots(node)))
+    nameless, names = _nameless(node)
     given = {names[name]: value for name, value in given.items()}
     feeds = {ref.name: to_numpy(given[ref.name]) for ref in operands(nameless) if ref}
     # What an operator expands to may depend on the types and the shapes of its inputs.
@@ -134,6 +130,17 @@ def _by_reference(node: Node, given: Values) -> list[Any]:
             _EVALUATORS.clear()
         _EVALUATORS[key] = ReferenceEvaluator(model_of([nameless], given, feeds, nameless.outputs, {}))
     return [to_torch(result) for result in _EVALUATORS[key].run(None, feeds)]
+
+
+@lru_cache(_MOST_EVALUATORS)
+def _nameless(node: Node) -> tuple[Node, dict[str, str]]:
+    """The node with its values numbered, and the new names of its inputs."""
+    if node.op == "RoiAlign" and node.argument(OPSET) < 16:  # the reference knows only the later default
+        own = (argument for argument in node.arguments if argument[0] != OPSET)
+        node = replace(node, arguments=(*own, (OPSET, 16), ("coordinate_transformation_mode", "output_half_pixel")))
+    names = {name: f"in{index}" for index, name in enumerate(node.inputs)}
+    nameless = replace(renamed(node, names), name=node.op, outputs=tuple(f"out{slot}" for slot in slots(node)))
+    return nameless, names
 
 
 @cache

@@ -1,6 +1,5 @@
 """Runs a model that is ONNX already."""
 
-import math
 from types import ModuleType
 from typing import Any
 
@@ -8,14 +7,12 @@ import onnx
 import torch
 
 from inspector.onnx.arrays import to_numpy, to_torch
-from inspector.onnx.files import all_tensors
 from inspector.onnx.graph import model_inputs
 from inspector.onnx.types import TORCH_NAMES
+from inspector.targets.on_onnxruntime.handover import needs_files, write_files
 from inspector.targets.on_onnxruntime.session import Session
 from inspector.targets.on_onnxruntime.values import to_tensor, to_value
 from inspector.targets.scratch import ScratchFolder
-
-_MOST_BYTES = 1 << 30  # of weights in one message. Protobuf holds under twice that
 
 
 class FileFunction:
@@ -23,14 +20,11 @@ class FileFunction:
 
     def __init__(self, runtime: ModuleType, model: onnx.ModelProto, options: dict[str, Any]) -> None:
         self._runtime, self._inputs = runtime, [value.name for value in model_inputs(model)]
-        if sum(map(_bytes_of, all_tensors(model))) <= _MOST_BYTES:
-            self._session = Session(runtime, model.SerializeToString(), options)
+        if needs_files(model, options):
+            self._folder = ScratchFolder()  # the session maps its weights from their file
+            self._session = Session(runtime, write_files(model, self._folder.path), options)
         else:
-            self._folder, copy = ScratchFolder(), onnx.ModelProto()  # the session maps its weights from their file
-            copy.CopyFrom(model)  # saving moves them out of it
-            path = self._folder.path / "model.onnx"
-            onnx.save(copy, path, save_as_external_data=True, location="weights", convert_attribute=True)
-            self._session = Session(runtime, path, options)
+            self._session = Session(runtime, model.SerializeToString(), options)
         self.backend = self._session.backend
         self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
 
@@ -41,10 +35,6 @@ class FileFunction:
         values, self.nanoseconds = self._session.run(feeds)
         results = [to_tensor(value) if _is_torch_tensor(value) else None for value in values]
         return results if any(map(torch.is_tensor, given.values())) else list(map(to_numpy, results))
-
-
-def _bytes_of(tensor: onnx.TensorProto) -> int:
-    return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
 def _is_torch_tensor(value: Any) -> bool:
