@@ -182,7 +182,7 @@ def _failure(session: Session) -> Card:
 def _times(session: Session, run: int | None, warmup: int) -> Times:
     clock, runs = session.recording.clock, session.timed_runs(warmup=warmup)
     times = profile(session.recording, Query(warmup=warmup))
-    table = profile_columns(costliest_first(times))
+    table = profile_columns(costliest_first(times), session.recording.words)
     if (kinds := run_kinds(times)).nunique() > 1:
         table.insert(0, "method", kinds)
     card = profile_card(times, runs, clock.assumed)

@@ -71,7 +71,8 @@ class Session:
 
     def card(self) -> Card:
         recording = self.recording
-        return info_card(recording.files, run_table(recording, None) if recording.totals is None else None)
+        runs = run_table(recording, None) if recording.totals is None else None
+        return info_card(recording.files, runs, recording.words)
 
     def timed_runs(self, unit: str | None = None, runs: Sequence[int] | None = None, warmup: int = 0) -> pd.DataFrame:
         """The rows of the run table that a profile covers, each with its `phase`."""

@@ -23,6 +23,7 @@ from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Unknown, outside_inputs
 from inspector.ir.trace import Trace, ValueKey, loaded
+from inspector.ir.words import Words, words_of
 from inspector.numerics.blocks import numeric
 from inspector.numerics.closeness import Closeness
 from inspector.numerics.layouts import shaped_like
@@ -40,6 +41,7 @@ class OutputDetail:
     contrast: Contrast
     metrics: Metrics
     cause: Cause | None
+    words: Words
 
 
 def judged_output(results: RunResults, trace: Trace, key: ValueKey) -> JudgedOutput:
@@ -98,7 +100,7 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
             raise _no_reference(row["node"], trace.run, row["status"])
         wrong = Closeness.default(actual.dtype).mismatches(numeric(actual), numeric(expected))
         contrast = Contrast(actual, expected, wrong, {})
-    return OutputDetail(row, accumulated, contrast, measure(actual, expected), cause)
+    return OutputDetail(row, accumulated, contrast, measure(actual, expected), cause, words_of(trace.graph))
 
 
 def _sources(trace: Trace) -> dict[ValueKey, list[ValueKey | str]]:

@@ -10,7 +10,8 @@ from inspector.accuracy.judging.check import Check
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import Unknown, outside_inputs
 from inspector.ir.recording import Recording
-from inspector.ir.trace import Observation, Trace, ValueKey
+from inspector.ir.trace import DELEGATE, Observation, Trace, ValueKey
+from inspector.ir.words import words_of
 from inspector.numerics.blocks import as_tensor
 from inspector.numerics.layouts import shaped_like
 from inspector.numerics.metrics import measure
@@ -91,7 +92,7 @@ def labels(trace: Trace, observation: Observation) -> Row:
         "node": node and node.name,
         "output": observation.output,
         "op": observation.op,
-        "kind": observation.kind,
+        "kind": words_of(trace.graph).delegate if observation.kind == DELEGATE else observation.kind,
         "module": observation.origin.module,
         "modules": trace.modules_behind(observation),
         "source": observation.origin.source,

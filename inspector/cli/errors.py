@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options
+from inspector.dump import session_of
 from inspector.exceptions import InspectorError
 from inspector.numerics.names import COMPARED
 from inspector.render.errors import errors_text, outputs_text
@@ -40,5 +41,5 @@ def run(arguments: Namespace) -> int:
     else:
         is_float = arguments.reference == "float" if arguments.reference else arguments.float_model
         against = "the float model" if is_float else "reference"
-        print(errors_text(frame, arguments.sort, arguments.top, against))
+        print(errors_text(frame, session_of(dump).recording.words, arguments.sort, arguments.top, against))
     return options.OK if (frame["status"] == COMPARED).any() else options.INCONCLUSIVE

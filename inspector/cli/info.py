@@ -16,6 +16,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     dump = options.open_dump(arguments)
-    files, runs = session_of(dump).recording.files, dump.runs(unit=arguments.unit)
-    print(info_text(files, runs, arguments.top) if arguments.format == "table" else export(runs, arguments.format))
+    recording, runs = session_of(dump).recording, dump.runs(unit=arguments.unit)
+    if arguments.format == "table":
+        print(info_text(recording.files, runs, recording.words, arguments.top))
+    else:
+        print(export(runs, arguments.format))
     return options.OK

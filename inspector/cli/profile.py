@@ -39,5 +39,5 @@ def run(arguments: Namespace) -> int:
     else:
         by_op = frame if by == "op" and not arguments.module else dump.profile(unit=arguments.unit, **chosen)
         runs = session.timed_runs(arguments.unit, **chosen)
-        print(profile_text(frame, by_op, runs, session.recording.clock.assumed, arguments.top))
+        print(profile_text(frame, by_op, runs, session.recording.words, session.recording.clock.assumed, arguments.top))
     return options.OK

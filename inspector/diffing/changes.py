@@ -19,6 +19,7 @@ from inspector.exceptions import InspectorError
 from inspector.ir.memory import ARENA, STATE, WEIGHTS
 from inspector.ir.recording import Recording
 from inspector.ir.trace import CPUS
+from inspector.ir.words import EXECUTORCH_WORDS, Words
 from inspector.numerics.names import METRIC_TYPES, METRICS
 from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, profile
@@ -44,6 +45,7 @@ _TYPES |= {"decides": "bool", "region": "object", "region_rel_l2": "float64", "r
 @dataclass(frozen=True)
 class Changes:
     limits: Limits
+    words: Words
     level: str
     operators: pd.DataFrame
     latency: pd.DataFrame
@@ -149,6 +151,7 @@ class Changes:
 @dataclass
 class _ChangeTables:
     limits: Limits
+    words: Words
     level: str = "node"
     frames: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: {name: [] for name in _COLUMNS})
     notes: dict[str, None] = field(default_factory=dict)
@@ -188,6 +191,7 @@ class _ChangeTables:
         }
         return Changes(
             self.limits,
+            self.words,
             self.level,
             notes=list(self.notes),
             layers=self.layers or [],
@@ -252,7 +256,7 @@ def find_changes(old_build: Build, new_build: Build, limits: Limits) -> Changes:
         )
     if not old:
         raise InspectorError(f"{baseline.name}: has no run; give a baseline that ran")
-    tables = _ChangeTables(limits, expects_graph=baseline.expects_graph and candidate.expects_graph)
+    tables = _ChangeTables(limits, candidate.words, expects_graph=baseline.expects_graph and candidate.expects_graph)
     paired = {method for pair in twins for method in pair}
     for name, method in old.items():
         if method not in paired:
@@ -298,7 +302,7 @@ def _changes_in_totals(baseline: pd.DataFrame, candidate: pd.DataFrame, limits: 
         }
     )
     totals = {"baseline": [old["self_time"].sum(skipna=False)], "candidate": [new["self_time"].sum(skipna=False)]}
-    tables = _ChangeTables(limits, "operator type", lacks_graph=True)
+    tables = _ChangeTables(limits, EXECUTORCH_WORDS, "operator type", lacks_graph=True)
     tables.notes["The times are totals over all that was profiled, and for an operator the mean of a call."] = None
     for name, frame in (("operators", operators), ("latency", pd.DataFrame(totals))):
         change = frame["candidate"] / frame["baseline"] - 1

@@ -8,6 +8,7 @@ from typing import NoReturn
 from inspector.exceptions import InspectorError, warn
 from inspector.ir.graph import Graph, Node
 from inspector.ir.trace import StoredTensor, Trace, ValueKey
+from inspector.ir.words import words_of
 
 Name = str | int  # of a node or a module, or an instruction's number
 MODULE, INSTRUCTION = "module:", "instruction:"  # before a name, these say what it is
@@ -65,9 +66,8 @@ def output_named(trace: Trace, name: Name, output: int, iteration: int) -> Value
     if (number := text.removeprefix(INSTRUCTION)).isdecimal() and not is_module:
         keys = [key for key, one in trace.observed.items() if (one.instruction, key[1]) == (int(number), iteration)]
         if not 0 <= output < len(keys):
-            raise InspectorError(
-                f"run {trace.run} has no output {output} of instruction {number}; errors lists those it has"
-            )
+            maker = words_of(trace.graph).numbered(number)
+            raise InspectorError(f"run {trace.run} has no output {output} of {maker}; errors lists those it has")
         return keys[output]
     node = _node_named(trace.graph, text)
     if not 0 <= output < len(node.outputs):
@@ -98,7 +98,7 @@ def _fed_by(trace: Trace, key: ValueKey) -> ValueKey | None:
 def _refuse_unlogged(trace: Trace, name: Name, key: ValueKey) -> NoReturn:
     if backend := trace.backends.get(trace.graph.producers[key[0]]):
         raise InspectorError(
-            f"{name} ran inside a delegate of {backend}, which logs only its results; "
+            f"{name} ran inside a {words_of(trace.graph).delegate} of {backend}, which logs only its results; "
             "capture it with taps=, or take its value in the replay from reference()"
         )
     when = f" in iteration {key[1]}" if key[1] else ""

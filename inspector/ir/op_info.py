@@ -28,6 +28,7 @@ class Indices:
     axis: int | None = None  # along which they count; None if they count through the flattened operand
     plane_rank: int = 0  # for a pooling, they count through this many last axes instead
     settles_ties: bool = False  # the operator says which of two equal values it points to
+    unsorted_by: str | None = None  # the argument that leaves the order along the axis open, and fixes it if it is 1
 
 
 @dataclass(frozen=True)

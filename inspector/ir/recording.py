@@ -16,6 +16,7 @@ from inspector.ir.graph import Graph, Node, Values
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.trace import Trace
 from inspector.ir.units import Clock
+from inspector.ir.words import Words, words_of
 
 if TYPE_CHECKING:
     from inspector.ir.inputs import GivenInputs
@@ -120,6 +121,11 @@ class Recording:
     def is_own(self) -> bool:
         """Whether its traces are our own. Those may have findings even for a run with no graph or no tensors."""
         return False
+
+    @property
+    def words(self) -> Words:
+        runs = self.runs if self.totals is None else []
+        return words_of(next((run.graph for run in runs if run.graph), None))
 
     @property
     def graph_name(self) -> str:

@@ -133,7 +133,8 @@ def _indices(node: Node) -> Indices | None:
         case "ArgMax" | "ArgMin":
             return Indices(output=0, axis=node.argument("axis", 0), settles_ties=True)
         case "TopK":
-            return Indices(output=1, axis=node.argument("axis", -1))
+            unsorted_by = "sorted" if node.argument("sorted") == 0 else None
+            return Indices(output=1, axis=node.argument("axis", -1), unsorted_by=unsorted_by)
         case "MaxPool" if not node.argument("storage_order"):
             return Indices(output=1)
     return None

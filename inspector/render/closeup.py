@@ -15,7 +15,7 @@ from inspector.render.text import cell, digits, number, paragraph, table
 def closeup_text(closeup: OutputDetail, top: int) -> str:
     row, contrast = closeup.row, closeup.contrast
     source = as_delegates(row.to_frame().T)["source"].iloc[0]
-    lines = [paragraph(f"{row['node']}: {place(row)}, run {row['run']}")]
+    lines = [paragraph(f"{row['node']}: {place(row, closeup.words)}, run {row['run']}")]
     lines.append(
         paragraph(f"{row['dtype']} {cell(row['shape'])}" + (f", from {source}" if isinstance(source, str) else ""))
     )

@@ -13,6 +13,7 @@ from inspector.exceptions import option, worded
 from inspector.ir.finding import KERNEL
 from inspector.ir.graph import MOST_LAYERS, Need
 from inspector.ir.names import MODULE
+from inspector.ir.words import Words
 from inspector.render.checks import GateCheck
 from inspector.render.quantization import loss_sentence
 from inspector.render.text import (
@@ -51,8 +52,9 @@ def diagnosis_card(findings: Findings, top: int = _MOST_FINDINGS) -> Card:
         remedy = worded("the table `findings` has all", "diagnose --top 0 describes all")
         entries.append(Entry(f"… and {len(groups) - top:,} more; {remedy}"))
     if findings.first_nonfinite is not None:
-        entries.append(_nonfinite(findings.first_nonfinite))
-    entries += [_unstable(rows) for _, rows in findings.unstable.groupby(["same_as", "node"], sort=False)][:3]
+        entries.append(_nonfinite(findings.first_nonfinite, findings.words))
+    unstable = findings.unstable.groupby(["same_as", "node"], sort=False)
+    entries += [_unstable(rows, findings.words) for _, rows in unstable][:3]
     by_reason = findings.unchecked.groupby("reason", sort=False)
     unchecked = [_unchecked(str(reason), findings, rows) for reason, rows in by_reason]
     return Card(verdict_label(findings), _headline(findings), entries, notes=findings.notes, unchecked=unchecked)
@@ -89,9 +91,8 @@ def diagnosis_checks(findings: Findings) -> list[GateCheck]:
     checks = checks or [GateCheck("operators", result, _headline(findings))]
     if findings.nan_in_output:
         start = findings.first_nonfinite
-        checks.append(
-            GateCheck("NaN in an output", "failed", "its start is unknown" if start is None else f"from {place(start)}")
-        )
+        message = "its start is unknown" if start is None else f"from {place(start, findings.words)}"
+        checks.append(GateCheck("NaN in an output", "failed", message))
     if len(findings.unchecked):
         checks.append(GateCheck("not checked", "skipped", "; ".join(dict.fromkeys(findings.unchecked["reason"]))))
     return checks + [GateCheck(f"note {index}", "skipped", note) for index, note in enumerate(findings.notes, 1)]
@@ -107,33 +108,42 @@ def _headline(findings: Findings) -> str:
         ]
         return f"{', '.join(counts)}; {scope}.{loss}"
     if findings.verdict == HEALTHY:
-        rest = (
-            " Those that were not need no check, or were checked with what reads them."
-            if len(findings.unchecked)
-            else ""
-        )
-        return f"the device agrees with the reference; {scope}.{rest}{loss}{_blind_spot(findings.widest_bound)}"
+        return f"the device agrees with the reference; {scope}.{_left_out(findings)}{loss}{_blind_spot(findings)}"
     if findings.checked:
         return f"no fault was found, but the outputs depend on what is listed as not checked; {scope}.{loss}"
     return "nothing could be checked."
 
 
-def _blind_spot(row: dict[str, Any] | None) -> str:
+def _left_out(findings: Findings) -> str:
+    """What a healthy verdict does not cover."""
+    text = ""
+    if findings.draws:
+        text = (
+            f" The values of {counted(findings.draws, 'random output')} were NOT checked, since any draw may be right;"
+            " the verdict says nothing of how they were drawn."
+        )
+    if len(findings.unchecked) > findings.draws:
+        text += " The others that are listed need no check, or were checked with what reads them."
+    return text
+
+
+def _blind_spot(findings: Findings) -> str:
+    row = findings.widest_bound
     if row is None or not row["allowed"]:
         return ""
-    most = f"a relative error of {number(row['allowed'])}, at {place(row)}"
+    most = f"a relative error of {number(row['allowed'])}, at {place(row, findings.words)}"
     return f" A fault no larger than rounding would have gone unseen: the most that was allowed is {most}."
 
 
-def place(row: Any) -> str:
+def place(row: Any, words: Words) -> str:
     """An operator, its module and its instruction, in words."""
-    if row.get("kind") == "delegate" and len(row["modules"]) > MOST_LAYERS:
+    if row.get("kind") == words.delegate and len(row["modules"]) > MOST_LAYERS:
         backend = row["backend"] if isinstance(row["backend"], str) else "a"
-        return f"{backend} delegate of {len(row['modules']):,} layers (instruction {row['instruction']})"
+        return f"{backend} {words.delegate} of {len(row['modules']):,} layers ({words.numbered(row['instruction'])})"
     module = f"in {_spelled(row['module'])}" if isinstance(row["module"], str) else ""
     op = short_op(row["op"]) if isinstance(row["op"], str) else "an unknown operator"
     output = f", output {row['output']}" if row.get("output") else ""
-    instruction = "" if pd.isna(row["instruction"]) else f"(instruction {row['instruction']}{output})"
+    instruction = "" if pd.isna(row["instruction"]) else f"({words.numbered(row['instruction'])}{output})"
     return " ".join(filter(None, [op, module, instruction]))
 
 
@@ -149,16 +159,17 @@ def _runs(numbers: "pd.Series[int]") -> str:
 
 
 def _title(row: "pd.Series[Any]", findings: Findings) -> str:
+    words = findings.words
     if row["stage"] == KERNEL:
         culprit = findings.culprits.iloc[row["culprit"]]
-        if culprit["kind"] != "delegate":
-            return place(culprit)
+        if culprit["kind"] != words.delegate:
+            return place(culprit, words)
         if not row["is_narrowed"]:
             suspects = counted(len(culprit["layers"]), "suspect layer")
-            return f"{row['op']}{_in_module(row)} (instruction {row['instruction']}), with {suspects}"
-        return f"{place(row)}, on {culprit['backend']}"
+            return f"{row['op']}{_in_module(row)} ({words.numbered(row['instruction'])}), with {suspects}"
+        return f"{place(row, words)}, on {culprit['backend']}"
     if isinstance(row["op"], str):
-        return f"{row['stage']}, at {place(row)}"
+        return f"{row['stage']}, at {place(row, words)}"
     return f"{row['stage']},{_in_module(row)}".removesuffix(",")
 
 
@@ -200,8 +211,9 @@ def _culprit_facts(rows: pd.DataFrame, run_count: int) -> list[tuple[str, str]]:
     return [*facts, ("impact", impact)]
 
 
-def _nonfinite(row: "pd.Series[Any]") -> Entry:
-    title = f"NaN or Inf reaches an output of run {row['run']}. It starts as {row['nonfinite_kind']} at {place(row)}."
+def _nonfinite(row: "pd.Series[Any]", words: Words) -> Entry:
+    start = f"It starts as {row['nonfinite_kind']} at {place(row, words)}."
+    title = f"NaN or Inf reaches an output of run {row['run']}. {start}"
     facts = []
     if row["comes_from"]:
         facts.append(("from", f"{row['comes_from']}, which the operator reads, has it already"))
@@ -218,11 +230,11 @@ def _nonfinite(row: "pd.Series[Any]") -> Entry:
     return Entry(title, [*facts, ("blame", blame[row["in_reference"]]), ("node", row["node"])], [int(row["run"])])
 
 
-def _unstable(rows: pd.DataFrame) -> Entry:
+def _unstable(rows: pd.DataFrame, words: Words) -> Entry:
     row = rows.iloc[0]
     return Entry(
         f"Not repeatable: {_runs(rows['run'])} had the inputs and state of run {row['same_as']}, and gave other "
-        f"values. They first part at {place(row)}, by up to {number(rows['max_abs'].max())}."
+        f"values. They first part at {place(row, words)}, by up to {number(rows['max_abs'].max())}."
     )
 
 
@@ -236,4 +248,5 @@ def _unchecked(reason: str, findings: Findings, rows: pd.DataFrame) -> str:
     remedy = remedy.format(**options, target=target_for(backend if isinstance(backend, str) else None))
     if rows["instruction"].isna().all():
         return f"{_runs(rows['run'])}: {reason}{remedy}"
-    return f"{counted(len(rows), 'output')}, first {place(rows.iloc[0])} of run {rows['run'].iloc[0]}: {reason}{remedy}"
+    first = place(rows.iloc[0], findings.words)
+    return f"{counted(len(rows), 'output')}, first {first} of run {rows['run'].iloc[0]}: {reason}{remedy}"

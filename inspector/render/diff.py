@@ -50,7 +50,8 @@ def diff_card(changes: Changes) -> Card:
     skipped = [check.name for check in checks if check.result == "skipped"]
     gaps = f"; not checked: {', '.join(skipped)}" if skipped else ""
     tables = [(title, rows) for title, rows in _tables(changes) if len(rows)]
-    return Card(changes.verdict, f"lined up by {changes.level}{gaps}.", entries, tables, changes.notes)
+    level = changes.words.instruction if changes.level == "instruction" else changes.level
+    return Card(changes.verdict, f"lined up by {level}{gaps}.", entries, tables, changes.notes)
 
 
 def diff_text(changes: Changes, top: int = 8) -> str:
@@ -205,7 +206,7 @@ def _values(changes: Changes) -> str:
         return "no run has tensors in both"
     if len(changes.outputs) or len(changes.errors):
         return "none of the logged tensors could be paired"
-    return "both dumps need tensors, and their debug buffers"
+    return "both dumps need tensors" + (", and their debug buffers" if changes.lacks_buffer else "")
 
 
 def _compared_values(changes: Changes) -> str:
@@ -220,7 +221,7 @@ def _compared_values(changes: Changes) -> str:
     else:
         parts[:0] = ["the outputs agree, but a tensor on the way does not" if len(outputs) else "a tensor differs"]
     if first is not None:
-        parts.append(f"They first part at {_place(first, changes.level)}, which {_distance(first.to_dict())}")
+        parts.append(f"They first part at {_place(first, changes)}, which {_distance(first.to_dict())}")
         if len(changes.layers) > 1:
             parts.append(
                 f"Not all that leads there is logged by both, so the cause is in one of {layer_list(changes.layers)}"
@@ -267,10 +268,10 @@ def _memory(changes: Changes) -> str | None:
     return ", ".join(parts) + ("" if limit is None else f", where {_signed(limit)} is allowed")
 
 
-def _place(row: "pd.Series[Any]", level: str) -> str:
+def _place(row: "pd.Series[Any]", changes: Changes) -> str:
     op, module, source = (row[name] if isinstance(row[name], str) else None for name in ("op", "module", "source"))
     where = " in ".join(filter(None, [short_op(op), module_name(module)]))
-    name = {"node": row["node"], "instruction": f"instruction {row['node']}"}.get(level)
+    name = {"node": row["node"], "instruction": changes.words.numbered(row["node"])}.get(changes.level)
     details = ", ".join(filter(None, [name, source, f"run {row['run']}"]))
     return f"{where} ({details})"
 

@@ -5,6 +5,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from inspector.ir.graph import MOST_LAYERS, common_module
+from inspector.ir.words import DELEGATE_KINDS, Words
 from inspector.numerics.names import COMPARED, LIKENESSES
 from inspector.render.quantization import float_model_name
 from inspector.render.text import counted, paragraph, short_op, top_rows
@@ -12,7 +13,7 @@ from inspector.render.text import counted, paragraph, short_op, top_rows
 _OVERALL = ("rel_l2", "introduced")
 
 
-def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "reference") -> str:
+def errors_text(errors: pd.DataFrame, words: Words, sort: str, top: int, against: str = "reference") -> str:
     compared = errors[errors["status"] == COMPARED]
     lines = [f"Run {errors['run'].iloc[0]}: {len(compared):,} of {counted(len(errors), 'operator output')} compared."]
     for status, count in errors["status"][errors["status"] != COMPARED].value_counts().items():
@@ -43,7 +44,7 @@ def errors_text(errors: pd.DataFrame, sort: str, top: int, against: str = "refer
     op = marks + rows["op"].map(short_op) + rows["output"].map(lambda index: f"[{index}]" if index else "")
     shown = pd.concat(
         [
-            rows["instruction"].rename("instr"),
+            rows["instruction"].rename(words.heading),
             op.rename("op"),
             rows[["module", "source", *metrics]].rename(columns={"iteration": "pass"}),
         ],
@@ -64,8 +65,8 @@ def as_delegates(errors: pd.DataFrame) -> pd.DataFrame:
     """A row that covers many layers goes by its delegate and the module that holds them, and has no one line."""
     if not {"kind", "modules", "op", "module", "source"} <= set(errors):
         return errors  # another table, or only some of its columns
-    is_wide = (errors["kind"] == "delegate") & (errors["modules"].map(len) > MOST_LAYERS)
-    names = "delegate of " + errors["modules"].map(len).astype(str) + " layers"
+    is_wide = errors["kind"].isin(DELEGATE_KINDS) & (errors["modules"].map(len) > MOST_LAYERS)
+    names = errors["kind"].astype(str) + " of " + errors["modules"].map(len).astype(str) + " layers"
     return errors.assign(
         op=errors["op"].mask(is_wide, names),
         module=errors["module"].mask(is_wide, errors["modules"].map(common_module)),

@@ -4,6 +4,7 @@ import pandas as pd
 
 from inspector.exceptions import option
 from inspector.ir.trace import CPU, CPUS
+from inspector.ir.words import Words
 from inspector.profiling.profile import costliest_first
 from inspector.render.text import (
     Card,
@@ -38,12 +39,14 @@ def profile_card(by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool) -> Card
     return Card(None, "", entries, notes=_cautions(runs, assumed))
 
 
-def profile_text(shown: pd.DataFrame, by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool, top: int) -> str:
+def profile_text(
+    shown: pd.DataFrame, by_op: pd.DataFrame, runs: pd.DataFrame, words: Words, assumed: bool, top: int
+) -> str:
     """`by_op` is the whole profile of the runs, of which `shown` may be a part or a grouping."""
     card, sections = profile_card(by_op.merge(shown[_GROUP].drop_duplicates()), runs, assumed), []
     for entry, (_, rows) in zip(card.entries, shown.groupby(_GROUP, dropna=False, sort=False), strict=True):
         facts = (paragraph(text, f"   {label}: " if label else "") for label, text in entry.facts)
-        rows = profile_columns(costliest_first(rows))
+        rows = profile_columns(costliest_first(rows), words)
         sections.append("\n".join([paragraph(entry.title), *facts]))
         sections.append(f"Times in {runs['unit'].iloc[0]}:\n{top_rows(rows, top)}")
     cautions = [paragraph(text, "Note: ") for text in card.notes]
@@ -149,12 +152,14 @@ def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:
     return cautions
 
 
-def profile_columns(rows: pd.DataFrame) -> pd.DataFrame:
+def profile_columns(rows: pd.DataFrame, words: Words) -> pd.DataFrame:
     times = rows[["share", "self_time", "p50", "p90"]].rename(columns={"self_time": "self"})
     if "name" not in rows:
         return pd.concat([rows.loc[:, :"count"].iloc[:, 1:-1], times, rows["count"]], axis=1)
     op = rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"])
-    labels = pd.DataFrame({"instr": rows["instruction"], "op": op, "module": rows["module"], "source": rows["source"]})
+    labels = pd.DataFrame(
+        {words.heading: rows["instruction"], "op": op, "module": rows["module"], "source": rows["source"]}
+    )
     if (rows["clock"] != "host").any():
         times["own clock"] = rows["unit"].where(rows["clock"] != "host", "").map(cell)
     return pd.concat([labels.dropna(axis=1, how="all"), times], axis=1)

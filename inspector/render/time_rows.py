@@ -38,7 +38,7 @@ def _depths(rows: pd.DataFrame) -> list[int]:
 
 
 def _lane_name(track: int, depth: int) -> str:
-    return "inside" if depth else "instructions" if track == HOST else "overlapping" if track > 0 else "backend's clock"
+    return "inside" if depth else "operators" if track == HOST else "overlapping" if track > 0 else "backend's clock"
 
 
 def module_times(profile: pd.DataFrame, depth: int | None, top: int) -> pd.DataFrame:

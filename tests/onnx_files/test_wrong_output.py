@@ -143,7 +143,26 @@ def test_shapes_that_depend_on_data_and_random_values():
     )
     sound = inspector.locate(model, ROWS, on=runtime())
     assert (sound.verdict, sound.unchecked["op"].tolist()) == ("healthy", ["RandomNormalLike"])
+    assert "The values of 1 random output were NOT checked" in " ".join(repr(sound).split())
+    assert sound.dump.errors()["faulty"].isna().tolist()[:2] == [True, False]
     assert places(inspector.locate(model, ROWS, on=swapping("Sin", "Cos"))) == [["Sin", "Sin_6"]]
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_draw_inside_a_loop_does_not_excuse_the_rest_of_it(inside):
+    draw = "noise = RandomNormalLike(x)"
+    model = parsed(
+        f"""g (float[6, 32] x) => (float[6, 32] y, float[6, 32] z) {{
+            z = Tanh(x)  {"" if inside else draw}
+            y = Loop(passes, true, x) <body = b (int64 i, bool on, float[6, 32] s) => (bool more, float[6, 32] t) {{
+                more = Identity(on)  {draw if inside else ""}  noisy = Add(s, noise)  t = Sin(noisy)
+            }}>
+        }}""",
+        passes=np.int64(2),
+        true=np.True_,
+    )
+    verdicts = [inspector.locate(model, ROWS, on=target).verdict for target in (runtime(), swapping("Sin", "Cos"))]
+    assert verdicts == (["inconclusive", "inconclusive"] if inside else ["healthy", "faulty"])
 
 
 def test_the_part_of_a_spectrum_that_is_zero_by_symmetry_has_rounding_too():
@@ -167,9 +186,39 @@ def test_a_tie_on_exact_values_must_go_to_the_index_that_onnx_names():
     assert [inspector.locate(model, mask, on=target).verdict for target in (runtime(), last)] == ["healthy", "faulty"]
 
 
-def test_an_order_that_onnx_leaves_open_is_no_fault():
+@pytest.mark.parametrize("x", [ROWS, ROWS.round()], ids=["distinct", "tied"])
+@pytest.mark.parametrize(
+    ("spoil", "verdict"),
+    [
+        (lambda values, at: (values, at), "healthy"),
+        (lambda values, at: (np.roll(values, 4, 1), np.roll(at, 4, 1)), "healthy"),
+        (lambda values, at: (np.roll(values, 4, 1), at), "faulty"),
+        (lambda values, at: (values * np.float32(1.01), at), "faulty"),
+        (lambda values, at: (values, (at + 1) % 32), "faulty"),
+    ],
+    ids=["as it is", "another order", "two orders", "other values", "other indices"],
+)
+def test_an_order_that_onnx_leaves_open_is_judged(x, spoil, verdict):
     text = "g (float[6, 32] x) => (float[6, 9] y, int64[6, 9] at) { y, at = TopK<sorted = 0>(x, k) }"
-    assert inspector.locate(parsed(text, k=np.array([9])), ROWS, on=runtime()).verdict == "inconclusive"
+
+    def target(model):
+        return lambda x: spoil(*runtime()(model)(x))
+
+    assert inspector.locate(parsed(text, k=np.array([9])), x, on=target).verdict == verdict
+
+
+def test_the_layers_around_an_open_order_are_judged():
+    model = parsed(
+        """g (float[6, 32] x) => (float[6, 9] y) {
+            s = Sin(x)  unused, at = TopK<sorted = 0>(s, k)  chosen = GatherElements<axis = 1>(x, at)  y = Tanh(chosen)
+        }""",
+        k=np.array([9]),
+    )
+    sound = inspector.locate(model, ROWS, on=runtime())
+    assert (sound.verdict, len(sound.unchecked)) == ("healthy", 0)
+    assert places(inspector.locate(model, ROWS, on=swapping("Tanh", "Cos"))) == [["Tanh", "Tanh_3"]]
+    least = editing(lambda model: model.graph.node[1].attribute.append(onnx.helper.make_attribute("largest", 0)))
+    assert set(inspector.locate(model, ROWS, on=least).findings["op"]) == {"TopK"}
 
 
 def test_a_fault_in_a_node_that_reads_only_weights_is_its_own():
@@ -248,6 +297,16 @@ def test_every_verb_reads_a_saved_capture(path, tmp_path, command):
     assert command("report", new, "-o", tmp_path / "report.html")[0] == 0
     assert "/layers.1/dense/MatMul" in (tmp_path / "report.html").read_text()
     assert inspector.plot.bars(dump.errors(), "cosine").axes
+
+
+@pytest.mark.parametrize("taps", [True, None])
+def test_the_verbs_speak_of_nodes_and_subgraphs(path, tmp_path, command, taps):
+    dump = inspector.capture(path, X, tmp_path / "new", on=scaling("w1"), taps=taps)
+    verbs = ["info"], ["diagnose"], ["errors"], ["profile"], ["show", "/layers.1/dense/MatMul"]
+    text = "".join(command(verb, tmp_path / "new", *rest)[1] for verb, *rest in verbs)
+    assert ("MatMul in layers.1.dense (#3)" if taps else "onnxruntime subgraph of 6 layers (#0)") in text
+    assert ("instr" in text, "delegate" in text) == (False, False)
+    assert set(dump.errors()["kind"]) == {"subgraph"}
 
 
 def test_a_repro_is_a_small_file_whose_test_tells_the_target_from_the_runtime(path, tmp_path):

@@ -158,7 +158,7 @@ def test_values_are_linked_when_instructions_were_not_timed():
     files = {role: CORPUS / "gpt" / name for role, name in (("record", "model.etrecord"), ("buffer", "debug.bin"))}
     dump = inspector.load(w.pack(root), **files)
     assert dump.errors()["node"].tolist() == load("gpt").errors()["node"].tolist()
-    assert dump.profile()["name"].tolist() == ["untimed instructions"]
+    assert dump.profile()["name"].tolist() == ["untimed operators"]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Find
 from inspector.ir.graph import Need, Ref
 from inspector.ir.recording import CONSTANT, Run
 from inspector.ir.trace import INSIDE_DELEGATE, Observation, Trace, ValueKey
+from inspector.ir.words import Words
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 
@@ -57,8 +58,10 @@ class Findings:
     nan_in_output: bool
     methods: list[str | None]  # by run
     gaps: int  # how many of `unchecked` stand between the inputs and the outputs
+    draws: int  # how many of the others are random
     widest_bound: dict[str, Any] | None  # the labels of the output that was allowed the most, with `allowed`
     float_loss: FloatLoss | None  # of a quantized model
+    words: Words
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -105,8 +108,10 @@ def examine(explanations: Explanations, *, searched: bool = False) -> Findings:
         nan_in_output=examined.nan_in_output,
         methods=[run.method for run in recording.runs],
         gaps=examined.gaps,
+        draws=examined.draws,
         widest_bound=examined.widest_bound,
         float_loss=float_loss(explanations),
+        words=recording.words,
     )
 
 
@@ -134,7 +139,7 @@ class _Examination:
         self._results, self._recording = explanations.results, explanations.results.recording
         self.culprits: list[dict[str, Any]] = []
         self.findings: list[dict[str, Any]] = []
-        self.gaps = 0
+        self.gaps = self.draws = 0
         self.widest_bound: dict[str, Any] | None = None
         self.unchecked: list[dict[str, Any]] = []
         self.needs: dict[str, Need] = {}
@@ -236,6 +241,7 @@ class _Examination:
             if check.unknown:
                 self._add_unchecked(labels(trace, observation), check.unknown.reason, check.unknown.need)
                 self.gaps += not (observation.problem or check.is_waived) and observation.value in trace.graph.needed
+                self.draws += check.unknown.is_arbitrary and any(node.info.may_draw for node in observation.nodes)
             elif observation.tensor and observation.tensor.numel and check.faulty is not None:
                 self.checked += 1
             is_widest = (self.widest_bound or {"allowed": -1})["allowed"] < check.allowed < math.inf

@@ -95,7 +95,7 @@ class Checker:
         if isinstance(expected, Unknown):
             if expected is INPUT_UNKNOWN or (assumed and expected.refusal):
                 return input_unknown
-            return Checked(Check(unknown=expected, reads=reads, is_waived=self._is_waived(expected, ran)))
+            return Checked(Check(unknown=expected, reads=reads, is_waived=self._is_waived(expected, nodes, ran)))
         if not torch.is_tensor(expected) or expected.shape != actual.shape:
             return input_unknown if assumed else Checked(Check(unknown=_OTHER_SHAPE, reads=reads))
 
@@ -106,7 +106,7 @@ class Checker:
         )
         judged = self._judged(subgraph)
         if not judged.verdict.faulty:
-            is_waived = judged.doubt is not None and self._is_waived(judged.doubt, ran)
+            is_waived = judged.doubt is not None and self._is_waived(judged.doubt, nodes, ran)
             return _checked(judged, expected, reads, is_waived=is_waived)
         if assumed:
             return input_unknown
@@ -139,11 +139,13 @@ class Checker:
         judged = changed and self._outputs.judge(changed)
         return judged if judged and not judged.verdict.faulty else None
 
-    def _is_waived(self, unknown: Unknown, nodes: list[Node]) -> bool:
+    def _is_waived(self, unknown: Unknown, nodes: list[Node], ran: list[Node]) -> bool:
         """Whether a value needs no reference: any would do, or the user trusts the operator that has none."""
-        unreplayed = [node for node in nodes if node.op == unknown.op]
+        unreplayed = [node for node in ran if node.op == unknown.op]
         is_trusted = any(self._policy.names(node, self._trace.backends.get(node)) for node in unreplayed)
-        return unknown.is_arbitrary or is_trusted
+        # A draw inside a branch or a loop cannot be tapped, and so hides all else that the branch or loop does.
+        hides_layers = any(inner.op == unknown.op for node in nodes for body in node.bodies for inner in body.walk())
+        return (unknown.is_arbitrary and not hides_layers) or is_trusted
 
 
 def _checked(

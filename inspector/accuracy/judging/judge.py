@@ -6,7 +6,7 @@ replay's, and the replay goes on from the device's. So an error is blamed where 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from inspector.accuracy.judging.check import Check, Checked
 from inspector.accuracy.judging.checker import Checker
 from inspector.accuracy.judging.hypotheses import NO_STAGES, Hypotheses, OtherStages
 from inspector.accuracy.judging.misshapen import MISSHAPEN
+from inspector.accuracy.judging.order import in_device_order
 from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
 from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.returned import ReturnedOutputs, as_observation
@@ -127,6 +128,8 @@ class _Judge:
         node, failure = computed.node, self._trace.failure
         if node.bodies and node not in self._trace.opaque_flow:
             return {}  # the nodes inside it have been judged one by one
+        if ordered := in_device_order(self._trace, computed):
+            computed = replace(computed, results=ordered)
         self._checker.follow(computed)
         if failure and node in failure.nodes:
             self.at_failure |= {name: computed.at_hand.get(name) for name in node.inputs} | computed.results

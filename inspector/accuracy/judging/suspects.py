@@ -15,6 +15,7 @@ from inspector.ir.graph import (
     outside_inputs,
 )
 from inspector.ir.trace import DELEGATE, Observation
+from inspector.ir.words import words_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def suspects_of(graph: Graph, observation: Observation, ran: list[Node]) -> Susp
         modules += [owner for owner in _weight_owners(graph, main) if owner not in modules]
         name = main.name if main.info.is_layer else place.node
         return Suspects(modules, replace(place, node=name, op=main.op, origin=main.origin), is_narrowed=True)
-    whole = replace(place, op=f"{observation.backend} delegate", origin=Origin(common_module(modules)))
+    whole = replace(
+        place, op=f"{observation.backend} {words_of(graph).delegate}", origin=Origin(common_module(modules))
+    )
     return Suspects(modules, whole, is_narrowed=False)
 
 

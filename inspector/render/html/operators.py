@@ -1,5 +1,6 @@
 """The operators of one run, for the report's chart, its table and its close-up."""
 
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pandas as pd
 from inspector.accuracy.closeup import RunCloseups
 from inspector.accuracy.tensor_summary import TensorSummary
 from inspector.ir.trace import Trace
+from inspector.ir.words import Words, words_of
 from inspector.numerics.names import COMPARED
 from inspector.render.closeup import worst_cells
 from inspector.render.errors import as_delegates, empty_outputs
@@ -21,12 +23,14 @@ def operators(errors: pd.DataFrame, trace: Trace, closeups: RunCloseups) -> dict
     if errors.empty:
         return None
     rows = {key: row for row, key in enumerate(errors["key"]) if isinstance(key, tuple)}
+    words = words_of(trace.graph)
     return {
+        "words": asdict(words),
         "run": trace.run,
         "method": trace.method,
         "empty": int(is_empty.sum()),
         "first": next((rows[key] for key in closeups.summaries), 0),
-        "table": table_columns(_table(as_delegates(errors))),
+        "table": table_columns(_table(as_delegates(errors), words)),
         **{name: plotted(errors[name]) for name in ("introduced", "allowed", "rel_l2")},
         **{name: errors[name].astype(float).fillna(0).astype(int).tolist() for name in ("faulty", "nonfinite")},
         "sources": {
@@ -49,7 +53,7 @@ def _summary(summary: TensorSummary) -> dict[str, Any]:
     }
 
 
-def _table(errors: pd.DataFrame) -> pd.DataFrame:
+def _table(errors: pd.DataFrame, words: Words) -> pd.DataFrame:
     verdict = errors["faulty"].map({True: "faulty", False: "sound"}).astype(object)
     verdict = verdict.fillna(errors["status"].mask(errors["status"] == COMPARED, "not judged"))
     names = ["instruction", "op", "output", "iteration", "module", "source", "introduced", "allowed", "rel_l2"]
@@ -59,4 +63,4 @@ def _table(errors: pd.DataFrame) -> pd.DataFrame:
         idle.append("backend")
     table = without_lone_values(errors[names]).drop(columns=idle)
     table.insert(1, "verdict", verdict)
-    return table.rename(columns={"instruction": "instr", "iteration": "pass", "rel_l2": "accumulated"})
+    return table.rename(columns={"instruction": words.heading, "iteration": "pass", "rel_l2": "accumulated"})

@@ -163,7 +163,7 @@ def _with_overhead(
     numbers = [run.number for run in finished]
     rest = np.array([run.ticks for run in finished]) - covered[numbers]
     rest[rest < 0] = np.nan  # the counter wrapped more than once
-    name = "framework overhead" if items["kind"].isin(["kernel", "delegate"]).any() else "untimed instructions"
+    name = "framework overhead" if items["kind"].isin(["kernel", "delegate"]).any() else "untimed operators"
     overhead = pd.DataFrame(
         {"instruction": [MISSING], "name": name, "kind": "framework", "counted": True}
         | {"inferred": False, "foldable": False}

@@ -12,6 +12,7 @@ from inspector.io.source import Source
 from inspector.ir.graph import Graph, Node, common_module, main_layer
 from inspector.ir.recording import Recording, Run, Spans, Timings
 from inspector.ir.units import Clock
+from inspector.ir.words import ONNX_WORDS
 from inspector.runtimes.executorch.listings import node_row, node_table
 from inspector.runtimes.onnxruntime.events import read_events
 
@@ -24,6 +25,7 @@ _KEYS = ["name", "op", "provider"]
 class ProfileRecording(Recording):
     lacking = "has only times; for values, give the model to inspector.locate or inspector.capture"
     how_to_log = "give the model to inspector.locate or inspector.capture"
+    words = ONNX_WORDS
 
     def __init__(self, source: Source, record: Source | None, optimized: Source | None) -> None:
         """`record` is the model, and `optimized` what the session wrote to its optimized_model_filepath."""

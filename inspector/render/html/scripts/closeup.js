@@ -30,14 +30,14 @@ export function closeup(holder, run, choose) {
     holder.querySelectorAll(".js-plotly-plot").forEach((chart) => Plotly.purge(chart));
     holder.replaceChildren();
     const which = ["output", "pass"].filter((title) => Number(text(title))).map((title) => `, ${title} ${text(title)}`);
-    add(holder, "h3", "", `${text("op")} in ${text("module")}, instruction ${text("instr")}`, ...which);
+    add(holder, "h3", "", `${text("op")} in ${text("module")}, ${run.words.before_number}${text(run.words.heading)}`, ...which);
     const neighbours = add(holder, "div", "neighbours");
     [run.sources[row] ?? [], [row], readers[row] ?? []].filter((side) => side.length).forEach((side, index) => {
       if (index) neighbours.append("→");
       chips(neighbours, side, row);
     });
     const summary = run.summaries[row];
-    const command = `inspector show PATH ${text("instr")} --run ${run.run}`;
+    const command = `inspector show PATH ${text(run.words.heading)} --run ${run.run}`;
     if (summary) return pictures(holder, summary, text("shape"), run.faulty[row], command);
     const hint = `Pictures are kept of the gravest outputs only. To see this one: ${command}`;
     add(holder, "p", "quiet", ["sound", "faulty"].includes(text("verdict")) ? hint : "It could not be judged, so there are no pictures.");

@@ -18,7 +18,7 @@ export async function errorChart(holder, run, choose) {
   function describe(row) {
     const text = (title) => escaped(run.text(title, row));
     const figures = ["introduced", "allowed", "accumulated"].map((title) => `${title} ${text(title)}`).join(", ");
-    return `<b>${text("node")}</b>: ${text("verdict")}<br>${text("module")}, instruction ${text("instr")}<br>${figures}`;
+    return `<b>${text("node")}</b>: ${text("verdict")}<br>${text("module")}, ${run.words.before_number}${text(run.words.heading)}<br>${figures}`;
   }
 
   await zoomable(holder, [-0.5, count - 0.5], (from, to) => {
@@ -53,7 +53,7 @@ export async function errorChart(holder, run, choose) {
       hoverdistance: -1,
       showlegend: true,
       shapes,
-      xaxis: { title: { text: `instruction, with a bar for each output${size > 1 ? `; each shows the gravest of ${size}` : ""}` }, range: [from, to], showgrid: false, tickvals, ticktext: tickvals.map((row) => run.text("instr", row)) },
+      xaxis: { title: { text: `${run.words.instruction}, with a bar for each output${size > 1 ? `; each shows the gravest of ${size}` : ""}` }, range: [from, to], showgrid: false, tickvals, ticktext: tickvals.map((row) => run.text(run.words.heading, row)) },
       yaxis: { title: { text: "relative L2 error" }, type: "log", range: [low, high], tickformat: ".0e", dtick: Math.ceil((high - low) / 9), fixedrange: true },
     });
   });
