@@ -28,6 +28,7 @@ class Indices:
     axis: int | None = None  # along which they count; None if they count through the flattened operand
     plane_rank: int = 0  # for a pooling, they count through this many last axes instead
     settles_ties: bool = False  # the operator says which of two equal values it points to
+    unsorted_by: str | None = None  # the argument that leaves the order along the axis open, and fixes it if it is 1
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class OpInfo:
     is_cast: bool = False
     is_elementwise: bool = False  # each element of its result follows from that element of its broadcast operands
     is_approximated: bool = False  # kernels compute it by a polynomial or from exp, as they do GELU and softmax
+    is_logarithm_of_sum: bool = False  # of one that is near 1 where its result is near 0, as in a cross entropy
     is_fourier: bool = False  # its error is spread over its whole result, even where that is zero by symmetry
     may_work_in_place: bool = False  # its result may share the memory of an operand
     is_fusable: bool = False  # backends fuse it into the layer before it

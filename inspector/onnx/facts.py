@@ -102,6 +102,7 @@ def _operator_facts(op: str) -> OpInfo:
         is_cast=family in _CASTS,
         is_elementwise=family in _ELEMENTWISE,
         is_approximated=family in _APPROXIMATED | _SOFTMAXES | _ON_APPROXIMATIONS,
+        is_logarithm_of_sum=family == "SoftmaxCrossEntropyLoss",
         is_fourier=family in ("DFT", "STFT"),
         is_fusable=family in _FUSABLE,
         may_draw=family in _DRAWS,
@@ -133,7 +134,8 @@ def _indices(node: Node) -> Indices | None:
         case "ArgMax" | "ArgMin":
             return Indices(output=0, axis=node.argument("axis", 0), settles_ties=True)
         case "TopK":
-            return Indices(output=1, axis=node.argument("axis", -1))
+            unsorted_by = "sorted" if node.argument("sorted") == 0 else None
+            return Indices(output=1, axis=node.argument("axis", -1), unsorted_by=unsorted_by)
         case "MaxPool" if not node.argument("storage_order"):
             return Indices(output=1)
     return None
