@@ -17,7 +17,7 @@ from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, warn, worded
 from inspector.io.extras import optional_module
 from inspector.io.writing import write_new
-from inspector.ir.graph import ONNX
+from inspector.ir.graph import ATEN, ONNX
 from inspector.ir.names import Name, covering_output, logged_output, module_output, output_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
@@ -61,13 +61,14 @@ class Session:
     def has_layers_to_rank(self, float_model: FloatSource) -> bool:
         """Whether `quantization` is a question for it. A float16 file can be ranked against its float one."""
         graphs = {run.graph for run in self.recording.runs if run.graph}
-        if self._is_of_a_file:
+        if self._operators != ATEN:
             return float_model is not None or any(graph.is_quantized for graph in graphs)
         return any(node.info.quantizer_role for graph in graphs for node in graph.walk())
 
     @property
-    def _is_of_a_file(self) -> bool:
-        return any(run.graph.operators == ONNX for run in self.recording.runs if run.graph)
+    def _operators(self) -> str:
+        """Unless they are ATen's, the model came as a file."""
+        return next((run.graph.operators for run in self.recording.runs if run.graph), ATEN)
 
     def card(self) -> Card:
         recording = self.recording
@@ -154,14 +155,20 @@ class Session:
                     warn(note)
 
     def _analysis(self, float_model: FloatSource, inputs: Any = None) -> Analysis:
-        if self._is_of_a_file:
+        if self._operators == ATEN:
+            from inspector.quantization.analysis import QuantizationAnalysis
+
+            return QuantizationAnalysis(self.results(), float_model, inputs)
+        from inspector.quantization.two_files import TwoFiles
+
+        if self._operators == ONNX:
             optional_module("onnx", "onnxruntime")
-            from inspector.quantization.two_files import TwoFiles
+            from inspector.quantization.onnx_file import OnnxFile
 
-            return TwoFiles(self.results(), float_model, inputs)
-        from inspector.quantization.analysis import QuantizationAnalysis
+            return TwoFiles(self.results(), float_model, inputs, OnnxFile)
+        from inspector.quantization.tflite_file import TfliteFile
 
-        return QuantizationAnalysis(self.results(), float_model, inputs)
+        return TwoFiles(self.results(), float_model, inputs, TfliteFile)
 
     def suggest_float(
         self, target: float | None, layers: int | None, float_model: FloatSource, inputs: Any
@@ -241,10 +248,10 @@ class Session:
         judged = judged_output(self.results(**policy), trace, covering_output(trace, name, output, iteration))
         if not judged.verdict.faulty:
             warn(f"{judged.subgraph.node.name} is not faulty in run {trace.run}, so its test passes")
-        if trace.graph.operators == ONNX:
-            from inspector.render.onnx_repro import repro_files
-        else:
+        if trace.graph.operators == ATEN:
             from inspector.render.repro import repro_files
+        else:
+            from inspector.render.file_repro import repro_files
         return write_new(Path(folder), repro_files(judged))
 
 

@@ -42,6 +42,7 @@ class OutputDetail:
     metrics: Metrics
     cause: Cause | None
     words: Words
+    is_channels_last: bool
 
 
 def judged_output(results: RunResults, trace: Trace, key: ValueKey) -> JudgedOutput:
@@ -100,7 +101,8 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
             raise _no_reference(row["node"], trace.run, row["status"])
         wrong = Closeness.default(actual.dtype).mismatches(numeric(actual), numeric(expected))
         contrast = Contrast(actual, expected, wrong, {})
-    return OutputDetail(row, accumulated, contrast, measure(actual, expected), cause, words_of(trace.graph))
+    metrics, is_channels_last = measure(actual, expected), trace.graph.producers[key[0]].info.is_channels_last
+    return OutputDetail(row, accumulated, contrast, metrics, cause, words_of(trace.graph), is_channels_last)
 
 
 def _sources(trace: Trace) -> dict[ValueKey, list[ValueKey | str]]:

@@ -27,6 +27,7 @@ BACKENDS = (
     Backend("torch on cuda", arithmetic=replace(_TORCH, narrow_type="float16")),
     ONNX_RUNTIME,
     Backend("onnxruntime on cuda", arithmetic=Arithmetic(Basis.STATED, narrow_type="float16", skips_roundings=True)),
+    Backend("onnxruntime on webgpu", arithmetic=Arithmetic(Basis.STATED, skips_roundings=True, step_noise=0.01)),
 )
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from inspector.backends import aoti, core_ml, cpu, ethos_u, in_process, nxp, openvino, qualcomm, vulkan, xnnpack
+from inspector.backends import aoti, core_ml, cpu, ethos_u, in_process, litert, nxp, openvino, qualcomm, vulkan, xnnpack
 from inspector.backends.backend import Backend
 from inspector.ir.arithmetic import Arithmetic
 
 BACKENDS: dict[str, Backend] = {
     module.BACKEND.name: module.BACKEND for module in (cpu, xnnpack, vulkan, ethos_u, qualcomm, core_ml, nxp, openvino)
-} | {backend.name: backend for backend in (*aoti.BACKENDS, *in_process.BACKENDS)}
+} | {backend.name: backend for backend in (*aoti.BACKENDS, *in_process.BACKENDS, *litert.BACKENDS)}
 
 
 def amend(name: str, **hooks: Any) -> None:

@@ -49,6 +49,7 @@ def capture(
     on: Target | None = None,
     taps: Taps = None,
     timeout: float = TIMEOUT,
+    signature: str | None = None,
 ) -> Dump:
     """Writes each module's times and outputs to `folder`, in place of any earlier capture, and loads them.
 
@@ -67,6 +68,7 @@ def capture(
         on: one of `inspector.targets`, or any function from an ExportedProgram to a function of the inputs.
         taps: with `on`, the intermediate values to judge: True for all layers, or patterns of modules or nodes.
         timeout: with `on`, the seconds that the target may take to compile the model, and to make each run.
+        signature: which of a .tflite file's to run, if the inputs fit several.
     """
     pace, folder = Pace(timeout, pause), Path(folder).expanduser()
     runs = inputs if isinstance(inputs, list) else [inputs]
@@ -77,7 +79,8 @@ def capture(
             raise InspectorError("modules, warmup and tensors are for a capture without on=; choose layers with taps=")
         destination = folder_for_capture(folder)
         with quiet_export():
-            deployment = deploy(model, runs * repeats, on, pace, partial(chosen_taps, taps=taps) if taps else None)
+            choose = partial(chosen_taps, taps=taps) if taps else None
+            deployment = deploy(model, runs * repeats, on, pace, choose, signature)
         save_capture(deployment.first, destination)
         return load(folder)
     if taps:

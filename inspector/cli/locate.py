@@ -1,4 +1,4 @@
-"""Run a .pt2 or .onnx file on a target, and find the layer that goes wrong. Opening the file runs no code from it."""
+"""Run a .pt2, .onnx or .tflite file on a target, and find the layer that goes wrong. No code in the file is run."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -7,22 +7,29 @@ from typing import Any
 from inspector.cli import diagnose, options
 from inspector.exceptions import InspectorError
 
-_TARGETS = ("executorch", "xnnpack", "onnxruntime", "compiled", "eager")
+_TARGETS = ("executorch", "xnnpack", "onnxruntime", "litert", "compiled", "eager")
+_OPTIONS = {"provider": ["onnxruntime"], "device": ["eager"], "accelerator": ["litert"], "dtype": ["eager", "litert"]}
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file, or a .pt2 from torch.export.save")
+    parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx, a .tflite, or torch.export's .pt2")
     parser.add_argument("--on", required=True, choices=_TARGETS, type=str.lower, help="executorch is its CPU kernels")
     parser.add_argument(
         "--inputs",
         metavar="FILE",
-        help=".pt, .npz, .safetensors or, for ONNX, Polygraphy's .json (default: a .pt2 file's example)",
+        help=".pt, .npz, .safetensors or, for .onnx and .tflite, Polygraphy's .json (default: a .pt2 file's example)",
     )
     parser.add_argument(
         "--provider", metavar="NAME", action="append", help="for onnxruntime, such as CUDAExecutionProvider"
     )
-    parser.add_argument("--device", default="cpu", help="for eager, such as cuda or mps")
-    parser.add_argument("--dtype", choices=("float16", "bfloat16"), help="for eager, in place of float32")
+    parser.add_argument("--device", help="for eager, such as cuda or mps (default: cpu)")
+    parser.add_argument("--accelerator", choices=("cpu", "gpu"), type=str.lower, help="for litert (default: cpu)")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="for eager (default: float32), or litert's gpu (default: float16)",
+    )
+    parser.add_argument("--signature", metavar="NAME", help="of a .tflite file, if the inputs fit several")
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, help="keep the captures there")
     parser.add_argument("--timeout", metavar="SECONDS", type=float, help="for the target to compile, and for each run")
     options.add_policy(parser)
@@ -33,20 +40,22 @@ def run(arguments: Namespace) -> int:
     from inspector.io.source import Source
     from inspector.locating.locate import located
     from inspector.models.running import TIMEOUT
+    from inspector.tflite.files import is_tflite_file
 
-    if arguments.on != "eager" and (arguments.dtype or arguments.device != "cpu"):
-        raise InspectorError("--device and --dtype are for --on eager; convert the model before you export it")
-    if arguments.provider and arguments.on != "onnxruntime":
-        raise InspectorError("--provider is for --on onnxruntime")
+    for name, served in _OPTIONS.items():
+        if getattr(arguments, name) and arguments.on not in served:
+            raise InspectorError(f"--{name} is for --on {' or '.join(served)}")
     target, policy = _target(arguments), options.policy(arguments)
     model, inputs = arguments.model, arguments.inputs
-    if arguments.model.suffix.lower() != ".onnx":
+    if arguments.model.suffix.lower() != ".onnx" and not is_tflite_file(model):
         from inspector.io.pt2 import read_program
 
         model = read_program(Source.at(arguments.model, "program"))
         inputs = _inputs(model, arguments.inputs)
     timeout = TIMEOUT if arguments.timeout is None else arguments.timeout
-    findings, _ = located(model, inputs, target, arguments.output, timeout=timeout, **policy)
+    findings, _ = located(
+        model, inputs, target, arguments.output, timeout=timeout, signature=arguments.signature, **policy
+    )
     return diagnose.finish(arguments, findings, [str(arguments.model), arguments.inputs])
 
 
@@ -85,8 +94,11 @@ def _target(arguments: Namespace) -> Any:
     from inspector import targets
     from inspector.io.extras import optional_module
 
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
     if arguments.on == "eager":
-        return targets.eager(device=arguments.device, dtype=arguments.dtype and getattr(torch, arguments.dtype))
+        return targets.eager(device=arguments.device or "cpu", dtype=dtype)
+    if arguments.on == "litert":
+        return targets.litert(accelerator=arguments.accelerator or "cpu", dtype=dtype)
     if arguments.on == "xnnpack":
         xnnpack = optional_module("executorch.backends.xnnpack.partition.xnnpack_partitioner", "executorch")
         return targets.executorch(partitioner=[xnnpack.XnnpackPartitioner()])

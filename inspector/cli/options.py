@@ -114,7 +114,7 @@ def add_float_model(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--float-model",
         metavar="SOURCE",
-        help="the float model as a .pt2 or .onnx file, a float graph's label in the record, or a state dict's file",
+        help="the float model's .pt2, .onnx or .tflite, a float graph's label in the record, or a state dict's file",
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 from inspector.ir.op_info import DEQUANTIZE, OpInfo
 
 COND, MAP, SCAN = "higher_order.cond", "higher_order.map_impl", "higher_order.scan"
-ATEN, ONNX = "aten", "onnx"  # the operator sets
+ATEN, ONNX, TFLITE = "aten", "onnx", "tflite"  # the operator sets
 TAP = "executorch_devtools.tap.Tensor"  # returns a value, or statistics of it, for debugging
 MOST_LAYERS = 3  # of one fused group, such as a convolution, its batch norm and its activation
 HALF_TYPES = ("float16", "bfloat16")

@@ -52,6 +52,7 @@ class IntegerRule(Enum):
 class OpInfo:
     alias: str | None = None  # a shorter name by which users may call it
     is_layer: bool = False  # users know each such node by itself, as in a file, and not only by its module
+    is_channels_last: bool = False  # images have their channels on the last axis, and not on the second
 
     # What it does to values.
     is_exact: bool = False  # it moves or chooses values and computes none
@@ -83,6 +84,7 @@ class OpInfo:
     grid: Grid | None = None  # of a quantizer whose scale is one fixed number
     requantizes: bool = False  # it takes integers, and rounds its result to integers of another scale
     is_tabulated: bool = False  # its integer kernel works from a coarse table, so it rounds more than the others
+    coarseness: float = 1  # of a quantizer: how many times as many steps as in 8 bits the kernel before it may be off
     may_quantize: bool = False  # its kernel may round its float operands to 8 bits
 
     # What it sums over. Without any of these, the sizes of its operand and its results tell.
@@ -119,4 +121,6 @@ class OpInfo:
     @property
     def channel_axis(self) -> int | None:
         """Of a layer's result."""
-        return -1 if self.left_factor else 1 if self.is_convolution else None
+        if self.left_factor or self.is_channels_last:
+            return -1
+        return 1 if self.is_convolution else None

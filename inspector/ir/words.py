@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from inspector.ir.graph import ATEN, ONNX, Graph
+from inspector.ir.graph import ATEN, ONNX, TFLITE, Graph
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,9 @@ class Words:
 EXECUTORCH_WORDS = Words("instruction", "instruction ", "instr", "delegate")
 # The numbers count what ran or was tapped. "Node 3" would be taken for a place in the file.
 ONNX_WORDS = Words("node", "#", "#", "subgraph")
+LITERT_WORDS = Words("operator", "tap ", "tap", "subgraph")
 
-_BY_OPERATORS = {ATEN: EXECUTORCH_WORDS, ONNX: ONNX_WORDS}
+_BY_OPERATORS = {ATEN: EXECUTORCH_WORDS, ONNX: ONNX_WORDS, TFLITE: LITERT_WORDS}
 DELEGATE_KINDS = tuple(words.delegate for words in _BY_OPERATORS.values())  # in an error table's column `kind`
 
 

@@ -29,20 +29,23 @@ def locate(
     allowed: Allowed = None,
     precision: Precision = None,
     timeout: float = TIMEOUT,
+    signature: str | None = None,
 ) -> Diagnosis:
     """Finds the layer at which a model goes wrong on a target, also inside a delegate. The model is left as it is.
 
     Args:
-        model: a module, quantized or not, or an ExportedProgram; or an .onnx file's path, or an onnx.ModelProto.
+        model: a module, quantized or not, or an ExportedProgram; the path of an .onnx or a .tflite file; or an
+            onnx.ModelProto, or a .tflite file's bytes.
         inputs: a tensor, a tuple of arguments, a dictionary of keywords, or a pair of those two; or a list with one of
-            those a run. For ONNX, also an .npz file or Polygraphy's JSON.
-        on: one of `inspector.targets`, or any function from an ExportedProgram, or from an onnx.ModelProto, to a
-            function of the inputs.
+            those a run. For a file, also an .npz file or Polygraphy's JSON.
+        on: one of `inspector.targets`, or any function from an ExportedProgram, an onnx.ModelProto or a .tflite
+            file's bytes to a function of the inputs.
         folder: where to keep the captures, one subfolder each, in place of those of an earlier search.
         allowed, precision: as for `Dump.diagnose`.
         timeout: the seconds that the target may take to compile the model, and to make each run.
+        signature: which of a .tflite file's to run, if the inputs fit several.
     """
-    return Diagnosis(*located(model, inputs, on, folder, allowed, precision, timeout))
+    return Diagnosis(*located(model, inputs, on, folder, allowed, precision, timeout, signature))
 
 
 @quiet_export()
@@ -54,6 +57,7 @@ def located(
     allowed: Allowed,
     precision: Precision,
     timeout: float,
+    signature: str | None = None,
 ) -> tuple[Findings, Dump]:
     # What is wrong with the options is said before any work is done.
     pace = Pace(timeout)
@@ -67,7 +71,8 @@ def located(
             if kept:
                 captures.append(capture)
 
-        found = Search(deploy(model, inputs, target, pace), pace, allowed, precision, made).run()
+        deployment = deploy(model, inputs, target, pace, signature=signature)
+        found = Search(deployment, pace, allowed, precision, made).run()
     findings, notes = found.best.findings, found.notes
     if kept:
         saved = kept.save(captures, found.best.capture)

@@ -14,11 +14,13 @@ from inspector.locating.known_answers import measure_arithmetic
 from inspector.locating.step import TIGHT, Outcome, Step
 from inspector.locating.taps import inner_taps, layer_taps, module_borders
 from inspector.models.model import Deployment, Model
-from inspector.models.running import Pace, TargetError, capture_with_taps
+from inspector.models.running import Pace, capture_with_taps
+from inspector.render.text import counted
 from inspector.runtimes.captures.capture import Capture
+from inspector.targets.runner import TargetError
 
 # Each capture costs a lowering, so a search for a fused group ends after so many.
-_MOST_CAPTURES = 24
+_MOST_CAPTURES, _MOST_RETAPS = 24, 3
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ class Search:
         self._count = 0
         self._notes: list[str] = []
         self._refusals: list[str] = []
+        self._plain = self._step(deployment.first, ())
 
     def run(self) -> Located:
-        best = plain = self._step(self._deployment.first, ())
+        best = plain = self._plain
         is_cheap_to_tap = self._deployment.model and self._deployment.model.is_cheap_to_tap
         if not plain.failure and (is_cheap_to_tap or not plain.leaves_no_doubt):
             plain, best = self._by_taps(plain)
@@ -65,7 +68,7 @@ class Search:
         """Returns the plain run, judged by what is then known of the target's arithmetic, and the best capture."""
         if not self._layers:
             return plain, self._split(plain)
-        tapped = self._tapped(self._layers)
+        tapped = self._with_truthful_taps(plain)
         plain = self._in_measured_arithmetic(plain)
         change = tapped.distance_from(plain) if tapped else 0.0
 
@@ -82,6 +85,25 @@ class Search:
         if tapped and plain.outcome is Outcome.UNJUDGED and _amplifies_rounding(plain):
             return plain, _with_doubt(tapped, change)
         return plain, plain
+
+    def _with_truthful_taps(self, plain: Step) -> Step | None:
+        """Taps each layer, but for those that then show a fault which the plain run cannot have.
+
+        Such a tap lies, or has itself led the target astray. None if no taps are left that can be trusted.
+        """
+        count, tapped = len(self._layers), self._tapped(self._layers)
+        for _ in range(_MOST_RETAPS):
+            absent = tapped.faults_absent_from(plain) if tapped else set()
+            if not (tapped and absent):
+                break
+            wrong = {name for group in tapped.groups if group.values & absent for name in group.values}
+            layers, self._layers = self._layers, [name for name in self._layers if name not in wrong]
+            tapped = self._tapped(self._layers) if self._layers and self._layers != layers else None
+        else:
+            tapped = None if tapped and tapped.faults_absent_from(plain) else tapped
+        if dropped := count - len(self._layers):
+            self._notes.append(f"{counted(dropped, 'tap')} showed a fault that the run without taps does not have.")
+        return tapped
 
     def _noting_change(self, tapped: Step, change: float) -> Step:
         if change > TIGHT:
@@ -147,7 +169,8 @@ class Search:
         if self._count >= _MOST_CAPTURES or not taps:
             return None
         step = self._tapped(taps)
-        return step if step and step.outcome is Outcome.FOUND else None
+        is_found = step and step.outcome is Outcome.FOUND
+        return step if step and is_found and not step.faults_absent_from(self._plain) else None
 
     def _tapped(self, taps: Collection[str]) -> Step | None:
         """None if the target cannot compile or run the program with these taps."""

@@ -1,5 +1,6 @@
 """One capture of a search, and what it shows."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,6 +21,7 @@ from inspector.ir.arithmetic import Arithmetic, Basis
 from inspector.ir.graph import HALF_TYPES, MOST_LAYERS, Graph, Node
 from inspector.ir.trace import loaded
 from inspector.numerics.magnitudes import errors_of, widened
+from inspector.numerics.metrics import relative_error
 from inspector.numerics.regions import regions
 from inspector.runtimes.captures.capture import Capture
 from inspector.runtimes.captures.recording import CaptureRecording
@@ -33,6 +35,8 @@ _NEGLIGIBLE = 2e-6
 _COARSEST = 0.03
 # Weights of 4 bits take every product about a tenth off.
 _COARSEST_INTEGERS = 0.15
+# A replay tells what a fault does to the outputs only roughly, as rounding and other faults have their say too.
+_TELLING, _FAR_MORE = 0.01, 10
 
 
 class Outcome(Enum):
@@ -156,6 +160,23 @@ class Step:
                     values = frozenset(name for node in nodes for name in node.outputs)
                     groups[values] = Group(values, _layer_count(self.capture.runs[run].graph, nodes))
         return list(groups.values())
+
+    def faults_absent_from(self, plain: "Step") -> set[str]:
+        """Its wrong values that would spoil the outputs far more than those of the plain run are off."""
+        explanations, change = self.session.explanations(*self._policy), self.distance_from(plain)
+        absent = set()
+        for run, explanation in self._explanations.items():
+            for name, impact in explanations.impacts(run).items():
+                if impact.effect > _TELLING and explanation.checks.get((name, 0), Check()).faulty:
+                    # Where taps change nothing, this run's error is the plain run's, and saves a replay.
+                    error = impact.error + change if change <= TIGHT else plain.output_error
+                    absent |= {name} if impact.effect > _FAR_MORE * error else set()
+        return absent
+
+    @cached_property
+    def output_error(self) -> float:
+        """The largest of its outputs' relative errors. NaN if those are not known."""
+        return max(starmap(relative_error, self._outputs), default=math.nan)
 
     def distance_from(self, other: "Step") -> float:
         """How far the model's own outputs are from those of the other capture."""

@@ -10,31 +10,44 @@ import torch
 from torch.export import ExportedProgram
 
 from inspector import targets
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, option
 from inspector.io.extras import optional_module
 from inspector.models.model import ChooseTaps, Deployment
 from inspector.models.running import Pace
 from inspector.targets.runner import Target
+from inspector.tflite.files import is_tflite_file
 
 if TYPE_CHECKING:
     import onnx
 
-AnyModel: TypeAlias = "torch.nn.Module | ExportedProgram | onnx.ModelProto | str | os.PathLike[str]"
+AnyModel: TypeAlias = "torch.nn.Module | ExportedProgram | onnx.ModelProto | str | os.PathLike[str] | bytes"
 
 
 def deploy(
-    model: AnyModel, inputs: Any, target: Target, pace: Pace, choose_taps: ChooseTaps | None = None
+    model: AnyModel,
+    inputs: Any,
+    target: Target,
+    pace: Pace,
+    choose_taps: ChooseTaps | None = None,
+    signature: str | None = None,
 ) -> Deployment:
     """Without `choose_taps`, the first capture is the plain run: what the user would really ship."""
-    is_onnx = isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto"
-    if not (is_onnx or isinstance(model, torch.nn.Module | ExportedProgram)):
+    is_file = isinstance(model, str | os.PathLike | bytes) or type(model).__name__ == "ModelProto"
+    if not (is_file or isinstance(model, torch.nn.Module | ExportedProgram)):
         raise InspectorError(
-            f"the model is a {type(model).__name__}; give a torch.nn.Module, an ExportedProgram or an .onnx file's path"
+            f"the model is a {type(model).__name__}; "
+            "give a torch.nn.Module, an ExportedProgram, or the path of an .onnx or a .tflite file"
         )
     if not callable(target) or isinstance(target, torch.nn.Module):
         raise InspectorError(f"the target is a {type(target).__name__}; give one such as inspector.targets.eager()")
     if any(target is getattr(targets, name) for name in targets.__all__):
         raise InspectorError(f"that function makes a target, so call it: {target.__name__}()")
+    if isinstance(model, bytes) or (isinstance(model, str | os.PathLike) and is_tflite_file(model)):
+        from inspector.models.tflite import deploying as tflite_file
+
+        return tflite_file.deploy(model, inputs, target, pace, choose_taps, signature)
+    if signature is not None:
+        raise InspectorError(f"only a .tflite file has signatures; leave {option('signature')} out")
     if isinstance(model, torch.nn.Module | ExportedProgram):
         from inspector.models.torch import deploying as pytorch
 

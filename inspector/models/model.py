@@ -21,6 +21,7 @@ class Program:
     content: Any  # what the target is handed, such as an ExportedProgram
     graph: Graph
     taps: tuple[str, ...]  # the values that it returns after the graph's results
+    restore: tuple[Callable[[Any], Any], ...] = ()  # for each tap, if they come in another form than their values have
 
 
 @dataclass

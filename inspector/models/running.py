@@ -26,7 +26,7 @@ from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.render.text import reason
 from inspector.runtimes.captures.capture import Capture, CapturedRun
-from inspector.targets.runner import Target
+from inspector.targets.runner import Target, TargetError
 
 T = TypeVar("T")
 
@@ -45,14 +45,6 @@ class Pace:
             raise InspectorError(f"timeout is {self.timeout!r}; give seconds above 0, or math.inf for no limit")
         if not 0 <= self.pause < math.inf:
             raise InspectorError(f"pause is {self.pause}; give seconds from 0 up, such as 0.1")
-
-
-class TargetError(InspectorError):
-    """The target cannot take one program. It may take another."""
-
-    def __init__(self, reason: str, remedy: str) -> None:
-        super().__init__(f"{reason}. {remedy}")
-        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -98,7 +90,8 @@ def capture_program(model: Model, program: Program, function: Callable[..., Any]
     runs = attempt_runs(partial(_run_program, model, program, function), len(model.calls), pace)
     capture = capture_of(model, program.graph, str(getattr(function, "backend", UNNAMED.name)), runs)
     files = function.files() if hasattr(function, "files") else {}
-    return replace(capture, taps=len(program.taps), files=files)
+    notes = (*capture.notes, *getattr(function, "notes", ()))
+    return replace(capture, taps=len(program.taps), files=files, notes=notes)
 
 
 def attempt_runs(run: Callable[[int], T], count: int, pace: Pace) -> list[T | Finding]:
@@ -179,7 +172,10 @@ def _run_program(model: Model, program: Program, function: Callable[..., Any], r
             "Run the very program that it gets, and return all its outputs in order",
         )
     first_tap = extra + len(graph.results)
-    values = dict(zip(program.taps, results[first_tap:], strict=True))
+    taps = results[first_tap:]
+    if program.restore:
+        taps = [restore(tap) for restore, tap in zip(program.restore, taps, strict=True)]
+    values = dict(zip(program.taps, taps, strict=True))
 
     # A runtime either writes to the caller's tensors, or returns what it wrote before its outputs.
     written, unchecked = model.written_inputs(call), []

@@ -1,34 +1,14 @@
-"""Converts between ONNX's values, which are NumPy's, and torch's. What torch has no type for stays an array."""
+"""Reads an ONNX model's constants as torch's tensors."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from inspector.exceptions import InspectorError
-from inspector.numerics.names import dtype_name
-from inspector.onnx.types import NUMBERS, TORCH_NAMES
-
-
-def to_torch(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(to_torch, value))
-    if not isinstance(value, np.ndarray | np.generic) or value.dtype.name not in NUMBERS:
-        return value
-    array = np.require(value, value.dtype.newbyteorder("="), ["C_CONTIGUOUS", "WRITEABLE", "ALIGNED"])
-    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(torch, array.dtype.name))
-
-
-def to_numpy(value: Any) -> Any:
-    """It shares the tensor's memory."""
-    if isinstance(value, list):
-        return list(map(to_numpy, value))
-    if not torch.is_tensor(value):
-        return value
-    bits = value.view(getattr(torch, f"uint{8 * value.itemsize}")).numpy()
-    return bits.view(helper.tensor_dtype_to_np_dtype(NUMBERS[dtype_name(value.dtype)]))
+from inspector.numerics.arrays import to_torch
+from inspector.onnx.types import TORCH_NAMES
 
 
 def weights_of(constants: Mapping[str, TensorProto], model_name: str) -> dict[str, torch.Tensor]:

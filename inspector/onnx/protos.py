@@ -7,7 +7,8 @@ import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from inspector.ir.graph import Graph, Node, Ref, TensorSpec, TorchName, Unsupported, Values, with_nested
-from inspector.onnx.arrays import to_numpy, unpacked
+from inspector.numerics.arrays import to_numpy
+from inspector.onnx.arrays import unpacked
 from inspector.onnx.nodes import CAPTURED, OPSET, UNPACK, attributes, domain_and_type, operands, slots
 from inspector.onnx.types import NUMBERS
 

@@ -35,7 +35,10 @@ def closeup_text(closeup: OutputDetail, top: int) -> str:
         sections.append(f"The worst elements:\n{_worst_table(worst)}")
     if closeup.metrics.nonfinite and len(broken := contrast.nonfinite(top)):
         sections.append(f"The first with NaN or Inf on the device:\n{_worst_table(broken)}")
-    sections.append(error_map(contrast.actual, contrast.expected, contrast.wrong).lstrip("\n"))
+    mapped = [contrast.actual, contrast.expected, contrast.wrong]
+    if closeup.is_channels_last and contrast.actual.ndim > 3:
+        mapped = [tensor.movedim(-1, 1) for tensor in mapped]
+    sections.append(error_map(*mapped).lstrip("\n"))
     return "\n\n".join(sections)
 
 

@@ -46,6 +46,8 @@ def open_recording(
         return ProfileRecording(given, *named)
     if given.name.lower().endswith(".onnx"):
         raise InspectorError(f"{given.name}: a model, not a dump; run it with locate, or give it as a profile's record")
+    if given.name.lower().endswith(".tflite"):
+        raise InspectorError(f"{given.name}: a model, not a dump; run it with locate")
 
     log = None if is_dump(given.head(12)) else read_log(given)
     events = read_dump(given) if log is None else read_dumps(given.name, _placed(log))

@@ -23,10 +23,18 @@ class Runner:
 Target = Callable[[Any], Callable[..., Any]]  # from a model, in its format's own terms, to a function of the inputs
 
 
+class TargetError(InspectorError):
+    """The target cannot take one program. It may take another."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(f"{reason}. {remedy}")
+        self.reason = reason
+
+
 def require_program(model: Any) -> None:
     """For a target that runs only PyTorch's models."""
     if not isinstance(model, ExportedProgram):
         raise InspectorError(
             f"this target runs PyTorch's models, and was given a {type(model).__name__}; "
-            "for an ONNX model, use inspector.targets.onnxruntime()"
+            "use inspector.targets.onnxruntime() for an .onnx file, and litert() for a .tflite file"
         )

@@ -22,9 +22,8 @@ _NARROW = (torch.bfloat16, torch.float16)
 
 def likely_cause(output: JudgedOutput, older: OlderTensors) -> Cause:
     subgraph, wrong = output.subgraph, output.wrong_elements()
-    mismatch = Mismatch(
-        numeric(subgraph.actual).double(), numeric(subgraph.expected).double(), wrong, subgraph.channel_axis
-    )
+    actual, expected = numeric(subgraph.actual).double(), numeric(subgraph.expected).double()
+    mismatch = Mismatch(actual, expected, wrong, subgraph.channel_axis, subgraph.node.info.is_channels_last)
     cause = next(filter(None, _candidates(output, mismatch, older)), None) or _unknown(mismatch)
     inputs, graph = outside_inputs(subgraph.nodes), subgraph.trace.graph
     reads_only_weights = inputs and graph.weights.issuperset(inputs) and graph.state.keys().isdisjoint(inputs)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from inspector.accuracy.diagnosis.causes import likely_cause
-from inspector.accuracy.diagnosis.impact import Fault, impact
+from inspector.accuracy.diagnosis.impact import Fault, Impact, impact
 from inspector.accuracy.diagnosis.nonfinite import NonfiniteStart, find_start, output_kinds
 from inspector.accuracy.diagnosis.patterns import Cause
 from inspector.accuracy.diagnosis.stage_findings import stage_findings
@@ -47,10 +47,10 @@ class Explanations:
         self.results = results
         self._export = ExportCheck(results.recording)
         self._kept: dict[int, Explanation] = {}
-        self._impacts: dict[int, dict[str, float]] = {}
+        self._impacts: dict[int, dict[str, Impact]] = {}
         self._unmeasured: dict[int, _Culprits] = {}  # they hold tensors, so only the latest run's wait
 
-    def impacts(self, run: int) -> dict[str, float]:
+    def impacts(self, run: int) -> dict[str, Impact]:
         """By value, since the passes of a loop count as one. Each costs a replay, so they wait to be asked for."""
         self.of(run)
         self._measure_impacts()
@@ -127,7 +127,7 @@ class _Culprits:
         if subgraph.value in self._faults or len(self._faults) < MOST_IMPACTS:
             self._faults.setdefault(subgraph.value, {})[key] = Fault(subgraph.actual, subgraph.expected)
 
-    def impacts(self) -> dict[str, float]:
+    def impacts(self) -> dict[str, Impact]:
         if not self._faults:
             return {}
         sound = self._results.reference(self._run)

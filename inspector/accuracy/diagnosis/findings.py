@@ -10,6 +10,7 @@ import pandas as pd
 from inspector.accuracy.diagnosis import repeats
 from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
 from inspector.accuracy.diagnosis.float_loss import FloatLoss, float_loss
+from inspector.accuracy.diagnosis.impact import Impact
 from inspector.accuracy.diagnosis.nonfinite import NAN, NonfiniteStart
 from inspector.accuracy.diagnosis.patterns import Cause
 from inspector.accuracy.diagnosis.remedies import BY_MODULES, narrowing_remedy, remedy_for
@@ -263,7 +264,7 @@ class _Examination:
             self.culprits.append(
                 self._row(trace, observation, checks)
                 | {"introduced": check.introduced, "allowed": check.allowed, "faulty": True}
-                | {"cause": cause.name, "evidence": cause.evidence, "impact": impacts.get(key[0], math.nan)}
+                | {"cause": cause.name, "evidence": cause.evidence, "impact": impacts.get(key[0], Impact()).share}
                 | {"layers": list(explanation.suspects[key].modules), "code": observation.origin.code}
             )
             self._add_kernel_finding(trace, observation, cause, explanation.suspects[key])

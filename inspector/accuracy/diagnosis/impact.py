@@ -12,6 +12,7 @@ from inspector.ir.graph import Graph
 from inspector.ir.trace import StoredTensor, ValueKey
 from inspector.numerics.blocks import numeric
 from inspector.numerics.magnitudes import is_inexact, norm
+from inspector.numerics.metrics import relative_error
 
 
 @dataclass(frozen=True)
@@ -28,33 +29,49 @@ class Fault:
         return torch.where(error.isfinite(), sound + error, self.actual)
 
 
-def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> float:
-    """The share of the outputs' error that the faults make alone. NaN if the outputs cannot be compared."""
+@dataclass(frozen=True)
+class Impact:
+    """All are NaN if the outputs cannot be compared."""
+
+    share: float = math.nan  # of the outputs' error, that the fault makes alone
+    effect: float = math.nan  # the largest relative error that it then gives a float output
+    error: float = math.nan  # the largest that one really has
+
+
+def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> Impact:
     trace = sound.setup.trace
     if len(trace.outputs) != len(sound.outputs) or not trace.graph.has_dataflow:
-        return math.nan
+        return Impact()
     # Where the reference borrows the device's result, such as a random draw, no fault before that shows in it.
     borrowed = [name for node in trace.graph.walk() if node.op in sound.lenders for name in node.inputs]
     if any((name, 0) in faults for node in trace.graph.upstream(borrowed) for name in node.outputs):
-        return math.nan
+        return Impact()
     faults = _in_integers(trace.graph, faults) or faults
 
     def plant(key: ValueKey, value: Any) -> Any:
         return faults[key].planted_in(value) if key in faults and torch.is_tensor(value) else value
 
     faulty = replay_reference(sound.setup, alter=plant)
-    total, alone = [], []
+    total, alone, effects, errors = [], [], [], []
     for result, actual, right, wrong in zip(
         trace.graph.results, trace.outputs, sound.outputs, faulty.outputs, strict=True
     ):
         if isinstance(actual, StoredTensor):
             if not (torch.is_tensor(right) and torch.is_tensor(wrong) and right.numel() == actual.numel):
-                return math.nan
+                return Impact()
             if trace.is_own and not trace.graph.admits(result.name, actual):
-                return math.nan
-            total.append(_error(actual.read(), right))
+                return Impact()
+            device = actual.read()
+            total.append(_error(device, right))
             alone.append(_error(wrong, right))
-    # A NaN or Inf outweighs any finite error.
+            if right.is_floating_point():
+                effects.append(relative_error(wrong, right))
+                errors.append(relative_error(device.reshape(right.shape), right))
+    return Impact(_share(alone, total), max(effects, default=math.nan), max(errors, default=math.nan))
+
+
+def _share(alone: list[tuple[int, float]], total: list[tuple[int, float]]) -> float:
+    """A NaN or Inf outweighs any finite error."""
     if broken := sum(count for count, _ in total):
         return min(1.0, sum(count for count, _ in alone) / broken)
     whole = math.hypot(*(size for _, size in total))

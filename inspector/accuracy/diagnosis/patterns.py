@@ -28,6 +28,7 @@ class Mismatch:
     expected: torch.Tensor
     wrong: torch.Tensor
     channel_dim: int
+    is_channels_last: bool = False
 
     @property
     def error(self) -> torch.Tensor:
@@ -221,10 +222,11 @@ def _batch_item(mismatch: Mismatch) -> Region | None:
 
 
 def _border(mismatch: Mismatch) -> Region | None:
-    spatial = mismatch.wrong.shape[2:] if mismatch.channel_dim == 1 else ()
+    wrong = mismatch.wrong.movedim(-1, 1) if mismatch.is_channels_last and mismatch.wrong.ndim > 3 else mismatch.wrong
+    spatial = wrong.shape[2:] if mismatch.channel_dim == 1 or wrong is not mismatch.wrong else ()
     for width in (1, 2, 3):
         inner = [slice(width, -width) if size > 1 else slice(None) for size in spatial]
-        interior = mismatch.wrong[(..., *inner)]
+        interior = wrong[(..., *inner)]
         if 0 < interior.numel() < mismatch.wrong.numel() and not interior.any():
             evidence = f"every wrong element is within {width} of the edge"
             return 1 - interior.numel() / mismatch.wrong.numel(), math.log(3), Cause("spatial border", evidence)

@@ -6,6 +6,7 @@ import torch
 
 from inspector.accuracy.judging.check import Check, Checked
 from inspector.accuracy.judging.hypotheses import Hypotheses
+from inspector.accuracy.judging.lying_taps import LyingTaps
 from inspector.accuracy.judging.masks import masked_values
 from inspector.accuracy.judging.misshapen import MISSHAPEN, misshapen_check
 from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
@@ -29,9 +30,12 @@ class Checker:
     """It follows the judge's replay, to learn how much each node may round and which branches were taken."""
 
     def __init__(
-        self, trace: Trace, policy: Policy, outputs: OutputJudge, hypotheses: Hypotheses, known: set[str]
+        self, trace: Trace, policy: Policy, outputs: OutputJudge, hypotheses: Hypotheses, known: set[str], start: Values
     ) -> None:
-        """`known` has the values that are taken from the device, so that no error travels through them."""
+        """`known` has the values that are taken from the device, so that no error travels through them.
+
+        `start` has the weights, the inputs and the buffers.
+        """
         self._trace, self._policy, self._outputs, self._hypotheses = trace, policy, outputs, hypotheses
         graph = trace.graph
         observed_flow = [node for node in graph.walk() if node.bodies and node not in trace.opaque_flow]
@@ -41,7 +45,7 @@ class Checker:
         self._ran_inside: dict[Node, tuple[Node, ...]] = {}
         self._integers: Values = {}  # those of the known values that were worked out from taps
         self._unrounded = UnroundedValues(trace)
-        self._sound: Values = {}  # what the faulty taps should have been
+        self._start, self.lying_taps = start, LyingTaps(trace, self._judged_across)
         # A value that enters or leaves a branch or a loop is taken to depend on all that the branch or loop reads.
         self._behind_flow = {
             name: outside_inputs(graph.upstream(node.outputs, stop=self.known))
@@ -106,14 +110,13 @@ class Checker:
         )
         judged = self._judged(subgraph)
         if not judged.verdict.faulty:
+            self.lying_taps.note_sound(observation, operands)
             is_waived = judged.doubt is not None and self._is_waived(judged.doubt, nodes, ran)
             return _checked(judged, expected, reads, is_waived=is_waived)
         if assumed:
             return input_unknown
-        if trace.is_own:
-            if retried := self._with_sound_operands(subgraph, operands):
-                return _checked(retried, retried.subgraph.expected, reads)
-            self._sound[name] = expected
+        if trace.is_own and (retried := self.lying_taps.retry_faulty(observation, operands)):
+            return _checked(retried, retried.subgraph.expected, reads)
         explained, finding = self._hypotheses.explain(judged)
         if explained is None:
             return Checked(Check(unknown=_HIDDEN, reads=reads, finding=finding))
@@ -129,15 +132,18 @@ class Checker:
     def _precision(self, node: Node) -> torch.dtype | None:
         return self._policy.precision(node, self._trace.backends.get(node))
 
-    def _with_sound_operands(self, subgraph: Subgraph, operands: list[str]) -> JudgedOutput | None:
-        """The output judged on what its faulty operands should have been, if it is sound for those.
-
-        A tap is returned when the run ends. If it was overwritten after its readers had it, they are not to blame.
-        """
-        sound = {name: self._sound[name] for name in operands if name in self._sound}
-        changed = subgraph.changed(sound, None) if sound else None
-        judged = changed and self._outputs.judge(changed)
-        return judged if judged and not judged.verdict.faulty else None
+    def _judged_across(self, observation: Observation, skipped: set[str]) -> JudgedOutput | None:
+        trace, name = self._trace, observation.key[0]
+        nodes = trace.graph.upstream([name], stop=self.known - skipped)
+        ran, held = nodes_that_ran(nodes, name, self._ran_inside), self._start | self._integers
+        actual = trace.device(*observation.key) if observation.key in trace.observed else None
+        if actual is None:
+            return None
+        subgraph = Subgraph(
+            trace, observation, actual, actual, nodes, ran, self._work, self._precision, self._masked, held
+        )
+        recomputed = subgraph.changed({}, None)
+        return self._outputs.judge(recomputed) if recomputed else None
 
     def _is_waived(self, unknown: Unknown, nodes: list[Node], ran: list[Node]) -> bool:
         """Whether a value needs no reference: any would do, or the user trusts the operator that has none."""

@@ -14,6 +14,7 @@ import torch
 from inspector.accuracy.judging.check import Check, Checked
 from inspector.accuracy.judging.checker import Checker
 from inspector.accuracy.judging.hypotheses import NO_STAGES, Hypotheses, OtherStages
+from inspector.accuracy.judging.lying_taps import LYING
 from inspector.accuracy.judging.misshapen import MISSHAPEN
 from inspector.accuracy.judging.order import in_device_order
 from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
@@ -103,11 +104,14 @@ class _Judge:
 
         outputs = OutputJudge(trace, policy, start)
         self._hypotheses = Hypotheses(stages, outputs, self._all_readers_accept)
-        self._checker = Checker(trace, policy, outputs, self._hypotheses, known)
+        self._checker = Checker(trace, policy, outputs, self._hypotheses, known, start)
 
     def replay(self) -> Values:
         trace = self._trace
-        return replay(trace.graph, self.start, trace.oracle, on_node=self._visit, label=f"judging run {trace.run}")
+        final = replay(trace.graph, self.start, trace.oracle, on_node=self._visit, label=f"judging run {trace.run}")
+        for name in self._checker.lying_taps.found():
+            self.checks[name, 0] = Check(unknown=LYING, is_waived=True)
+        return final
 
     def check_returned(self, final: Values) -> list[tuple[Observation, Check]]:
         returned = []

@@ -94,7 +94,9 @@ def _sum_length(node: Node, values: Values, read: list[torch.Tensor], made: list
     if node.info.left_factor:
         return int(resolve(node.argument(node.info.left_factor), values).shape[-1])
     if node.info.filters:
-        return int(resolve(node.argument(node.info.filters), values).numel()) // max(made[0].shape[1], 1)
+        return int(resolve(node.argument(node.info.filters), values).numel()) // max(
+            made[0].shape[node.info.channel_axis or 1], 1
+        )
     if node.info.sums_several_axes:
         return max(size for tensor in read for size in (0, *tensor.shape))
     if node.info.summed_axis is not None and read[0].ndim:

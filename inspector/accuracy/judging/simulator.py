@@ -55,6 +55,7 @@ class _Device:
         self._requantizers = requantizers(subgraph)
         self._last_steps = _last_steps(subgraph, self._requantizers)
         self._unrounded = _unrounded_operands(subgraph)
+        self._steps = _steps_of_operands(subgraph)
         self._carried = dict(self._unrounded)  # the rounding behind each value so far, conditioning apart
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
@@ -62,6 +63,8 @@ class _Device:
         carried = max((self._carried.get(name, 0.0) for name in node.inputs), default=0.0)
         self._carried.update(dict.fromkeys(node.outputs, math.hypot(carried, rounding.total)))
         operands = {name: self._stored(name, values[name], rounding) for name in node.inputs}
+        for name in sorted(self._steps.keys() & operands.keys()):
+            operands[name] = operands[name] + self._noise(operands[name].shape) * (self._steps[name] / math.sqrt(12))
         if not (node.info.is_exact or node.info.is_step):
             operands = {name: self._jittered(name, one, self._unrounded.get(name, 0)) for name, one in operands.items()}
         if node in self._requantizers and not node.info.requantizes:
@@ -194,10 +197,11 @@ class _Device:
         is_tabulated = quantizer.info.is_tabulated or (maker.info.is_tabulated and not quantizer.info.requantizes)
         arithmetic = Arithmetic() if is_tabulated else self._subgraph.arithmetic
         steps = min(0.5, max(arithmetic.step_noise, _FEWEST_FLIPS / max(value.numel(), 1)))
+        steps = max(steps, arithmetic.step_noise * quantizer.info.coarseness)
         noise = self._noise(value.shape) * steps
         # Any element of a last quantizer may be the one that flips, and what follows, such as a softmax, may weigh it.
         if quantizer in self._last_steps and (self._strength > 1 or self._last_steps[quantizer]):
-            return noise.sign() * self._strength / 2
+            return noise.sign() * self._strength * max(steps, 0.5)
         return noise
 
     def _across_ties(self, node: Node, operands: Values, result: torch.Tensor, carried: float) -> torch.Tensor:
@@ -225,6 +229,14 @@ def _unrounded_operands(subgraph: Subgraph) -> dict[str, float]:
     tapped = [name for name in outside_inputs(subgraph.nodes) if name in graph.producers and name in graph.specs]
     halves = [name for name in tapped if graph.specs[name].dtype in HALF_TYPES and subgraph.arithmetic.skips_roundings]
     return {name: roundoff(getattr(torch, graph.specs[name].dtype)) / 2 for name in halves}
+
+
+def _steps_of_operands(subgraph: Subgraph) -> dict[str, float]:
+    """The same for quantized values, with the size of a step. A GPU keeps those as floats between its layers."""
+    producers = subgraph.trace.graph.producers
+    tapped = [name for name in outside_inputs(subgraph.nodes) if name in producers]
+    grids = {name: producers[name].info.grid for name in tapped if producers[name].info.quantizer_role == DEQUANTIZE}
+    return {name: grid.scale for name, grid in grids.items() if grid and subgraph.arithmetic.skips_roundings}
 
 
 def _is_stepwise(node: Node, result: Any) -> bool:

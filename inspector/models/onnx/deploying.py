@@ -1,27 +1,26 @@
 """Puts an ONNX model on a target, and makes the first capture of it."""
 
 import copy
-import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
 import torch
 
 from inspector.exceptions import InspectorError
+from inspector.ir.file_inputs import bound, runs_of
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Values
+from inspector.models.file_function import AdaptedFunction, Style
 from inspector.models.model import ChooseTaps, Deployment
 from inspector.models.onnx.model import OnnxModel
-from inspector.models.running import Pace, TargetError, attempt_runs, capture_with_taps, prepare
-from inspector.onnx.arrays import to_numpy, to_torch
+from inspector.models.running import Pace, attempt_runs, capture_with_taps, prepare
 from inspector.onnx.files import external_tensors, read_model
 from inspector.onnx.graph import model_inputs
-from inspector.onnx.inputs import bound, runs_of
-from inspector.targets.runner import Target
+from inspector.onnx.inputs import declared_inputs
+from inspector.targets.runner import Target, TargetError
 
 
 def deploy(
@@ -35,8 +34,8 @@ def deploy(
         proto, name = read_model(model), os.fspath(model)
     given = runs_of(inputs)
     proto = _without_defaults(proto, given[0].keys() if isinstance(given[0], Mapping) else ())
-    runs = [bound(run, model_inputs(proto), name) for run in given]
-    style, onnx_model = _Style.of(given[0]), OnnxModel.of(proto, name, runs)
+    runs = [bound(run, declared_inputs(proto, name), name) for run in given]
+    style, onnx_model = Style.of(given[0]), OnnxModel.of(proto, name, runs)
     if onnx_model.unreplayed and (lent := _lent_values(onnx_model, target, style, pace)):
         onnx_model = OnnxModel.of(proto, name, runs, lent)
     adapted = _adapted(target, style, onnx_model.skipped_outputs)
@@ -54,20 +53,7 @@ def _without_defaults(proto: onnx.ModelProto, given: Collection[str]) -> onnx.Mo
     return proto
 
 
-@dataclass(frozen=True)
-class _Style:
-    """How the user gave the inputs, which is how a target's function gets them."""
-
-    by_name: bool
-    as_torch: bool
-
-    @classmethod
-    def of(cls, run: Any) -> "_Style":
-        values = run.values() if isinstance(run, Mapping) else run if isinstance(run, tuple) else [run]
-        return cls(isinstance(run, Mapping), any(map(torch.is_tensor, values)))
-
-
-def _lent_values(model: OnnxModel, target: Target, style: _Style, pace: Pace) -> list[Values] | None:
+def _lent_values(model: OnnxModel, target: Target, style: Style, pace: Pace) -> list[Values] | None:
     """The target's results for the operators that have no reference, so that what follows them can be judged."""
     outputs = {output.name for output in model.proto.graph.output}
     taps = [name for name in model.unreplayed if name not in outputs]
@@ -82,48 +68,10 @@ def _lent_values(model: OnnxModel, target: Target, style: _Style, pace: Pace) ->
     return None
 
 
-def _adapted(target: Target, style: _Style, skipped: Collection[str]) -> Target:
+def _adapted(target: Target, style: Style, skipped: Collection[str]) -> Target:
     def adapted(proto: onnx.ModelProto) -> Any:
         inputs, outputs = [value.name for value in model_inputs(proto)], [value.name for value in proto.graph.output]
         function = target(proto)
-        return _Function(function, inputs, outputs, style, skipped) if callable(function) else function
+        return AdaptedFunction(function, inputs, outputs, style, skipped) if callable(function) else function
 
     return adapted
-
-
-@dataclass(frozen=True)
-class _Function:
-    """A target's function, with all its attributes. It takes torch's tensors in order, and returns torch's."""
-
-    _function: Callable[..., Any]
-    _inputs: list[str]
-    _outputs: list[str]
-    _style: _Style
-    _skipped: Collection[str]  # of the outputs
-
-    def __call__(self, *tensors: torch.Tensor) -> list[Any]:
-        values = tensors if self._style.as_torch else tuple(map(to_numpy, tensors))
-        named = dict(zip(self._inputs, values, strict=True))
-        by_name = self._accepts(**named) and (self._style.by_name or not self._accepts(*values))
-        returned = self._function(**named) if by_name else self._function(*values)
-        if isinstance(returned, Mapping):
-            returned = [returned[name] for name in self._outputs if name in returned]
-        results = returned if isinstance(returned, list | tuple) else [returned]
-        if len(results) != len(self._outputs):
-            raise TargetError(
-                f"the target returned {len(results)} values, and the model has {len(self._outputs)} outputs",
-                "Run the very model that it gets, and return all its outputs in order",
-            )
-        return [to_torch(one) for name, one in zip(self._outputs, results, strict=True) if name not in self._skipped]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._function, name)
-
-    def _accepts(self, /, *arguments: Any, **keywords: Any) -> bool:
-        try:
-            inspect.signature(self._function).bind(*arguments, **keywords)
-        except TypeError:
-            return False
-        except ValueError:  # a native function does not tell
-            return True
-        return True

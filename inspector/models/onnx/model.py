@@ -12,8 +12,8 @@ from inspector.ir.graph import Values
 from inspector.models.model import Model, Program
 from inspector.models.onnx.taps import add_outputs
 from inspector.models.running import own_random_state
+from inspector.numerics.arrays import to_numpy
 from inspector.numerics.names import dtype_name
-from inspector.onnx.arrays import to_numpy
 from inspector.onnx.graph import Address
 from inspector.onnx.types import NUMBERS
 from inspector.replay.onnx.survey import surveyed_graph

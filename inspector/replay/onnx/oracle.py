@@ -18,9 +18,10 @@ import torch
 from inspector.io import limits
 from inspector.io.extras import optional_module
 from inspector.ir.graph import HALF_TYPES, Node, TorchName, Unknown, Values, no_reference, renamed
+from inspector.numerics.arrays import to_numpy, to_torch
 from inspector.numerics.metrics import digest
 from inspector.numerics.names import dtype_name
-from inspector.onnx.arrays import to_numpy, to_torch, unpacked
+from inspector.onnx.arrays import unpacked
 from inspector.onnx.nodes import OPSET, UNPACK, attributes, domain_and_type, operands, slots
 from inspector.onnx.protos import model_of
 from inspector.replay.interpreter import failure, first_unknown, resolve

@@ -9,6 +9,7 @@ from inspector.io import limits
 from inspector.ir.graph import (
     ATEN,
     ONNX,
+    TFLITE,
     Graph,
     Node,
     Origin,
@@ -20,11 +21,12 @@ from inspector.ir.graph import (
     check_flow,
 )
 from inspector.onnx import facts as onnx
+from inspector.tflite import facts as tflite
 
 Json = dict[str, Any]
 
 _NAMED = {"ref": Ref, "torch": TorchName, "unsupported": Unsupported}
-_DESCRIBERS = {ATEN: aten.described, ONNX: onnx.described}
+_DESCRIBERS = {ATEN: aten.described, ONNX: onnx.described, TFLITE: tflite.described}
 _KINDS = ("weight", "input", "literal", "opaque")
 
 

@@ -16,7 +16,7 @@ from inspector.backends.registry import backend_for
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.source import Source
-from inspector.ir.graph import ATEN, Evaluate, Graph, Node, Unknown, Values, main_layer
+from inspector.ir.graph import ATEN, TFLITE, Evaluate, Graph, Node, Unknown, Values, main_layer
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.recording import Recording, Run, Timings
 from inspector.ir.trace import DELEGATE, Observation, Trace
@@ -213,6 +213,11 @@ def _oracle(graph: Graph, backend: Backend) -> tuple[Evaluate, Container[str]]:
 
     if graph.operators == ATEN:
         return AtenOracle(backend.replacements(graph, graph.nodes, [])), ()
+    if graph.operators == TFLITE:
+        optional_module("ai_edge_litert", "litert")
+        from inspector.replay import tflite
+
+        return tflite.evaluate, ()
     optional_module("onnx", "onnxruntime")
     from inspector.replay.onnx.oracle import OnnxOracle
 

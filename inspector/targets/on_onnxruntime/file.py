@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 import torch
 
-from inspector.onnx.arrays import to_numpy, to_torch
+from inspector.numerics.arrays import to_numpy, to_torch
 from inspector.onnx.graph import model_inputs
 from inspector.onnx.types import TORCH_NAMES
 from inspector.targets.on_onnxruntime.handover import needs_files, write_files
@@ -25,7 +25,7 @@ class FileFunction:
             self._session = Session(runtime, write_files(model, self._folder.path), options)
         else:
             self._session = Session(runtime, model.SerializeToString(), options)
-        self.backend = self._session.backend
+        self.backend, self.notes = self._session.backend, self._session.notes
         self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:

@@ -1,19 +1,23 @@
 """Opens a session on the providers that were asked for, or refuses. Left alone, ONNX Runtime falls back to its CPU."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from inspector.exceptions import InspectorError
-from inspector.render.text import first_line
+from inspector.io.extras import optional_module
+from inspector.render.text import counted, first_line
 
-CPU_PROVIDER = "CPUExecutionProvider"
+CPU_PROVIDER, WEBGPU_PROVIDER = "CPUExecutionProvider", "WebGpuExecutionProvider"
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 _OR_THE_CPU = f"or give providers=[{CPU_PROVIDER!r}] to test the CPU"
 
 
 def check_installed(runtime: ModuleType, options: Mapping[str, Any]) -> None:
+    if WEBGPU_PROVIDER in _named_providers(options) and WEBGPU_PROVIDER not in runtime.get_available_providers():
+        _register_webgpu(runtime)
     installed = list(runtime.get_available_providers())
     if hasattr(runtime, "get_ep_devices"):  # plug-ins
         installed += [device.ep_name for device in runtime.get_ep_devices() if device.ep_name not in installed]
@@ -23,6 +27,27 @@ def check_installed(runtime: ModuleType, options: Mapping[str, Any]) -> None:
                 f"this ONNX Runtime has no {name}, only {', '.join(installed)}; "
                 "install the package that brings it, or choose one of those"
             )
+
+
+def _register_webgpu(runtime: ModuleType) -> None:
+    """It comes as a plug-in, which offers its provider only if it finds a device."""
+    library = optional_module("onnxruntime_ep_webgpu", "webgpu").get_library_path()
+    runtime.register_execution_provider_library("webgpu", library)
+    if WEBGPU_PROVIDER not in runtime.get_available_providers():
+        runtime.unregister_execution_provider_library("webgpu")
+        raise InspectorError(
+            f"{WEBGPU_PROVIDER} finds no GPU; install a Vulkan driver as docs/litert.md says, {_OR_THE_CPU}"
+        )
+
+
+def fallback_notes(session: Any, options: Mapping[str, Any]) -> tuple[str, ...]:
+    """Says which nodes stayed on the CPU, if another provider was asked for."""
+    if not (_accelerator(options) and hasattr(session, "get_provider_graph_assignment_info")):
+        return ()
+    parts = session.get_provider_graph_assignment_info()
+    left = Counter(node.op_type for part in parts if part.ep_name == CPU_PROVIDER for node in part.get_nodes())
+    listed = ", ".join(f"{count} {op}" for op, count in left.most_common())
+    return (f"{counted(left.total(), 'node')} stayed on {CPU_PROVIDER}: {listed}.",) if left else ()
 
 
 def open_session(runtime: ModuleType, model: Path | bytes, options: Mapping[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from inspector.backends import qualcomm
 from inspector.backends.in_process import ONNX_RUNTIME
 from inspector.exceptions import InspectorError
 from inspector.render.text import first_line
-from inspector.targets.on_onnxruntime.providers import open_session
+from inspector.targets.on_onnxruntime.providers import WEBGPU_PROVIDER, fallback_notes, open_session
 
 _WAKE_SECONDS = 0.05  # a signal does not end a wait without a timeout on every system
 _STOP_SECONDS = 1
@@ -25,6 +25,9 @@ class Session:
             self.backend = qualcomm.BACKEND.name
         elif "CUDAExecutionProvider" in self._session.get_providers():
             self.backend = "onnxruntime on cuda"
+        elif WEBGPU_PROVIDER in self._session.get_providers():
+            self.backend = "onnxruntime on webgpu"
+        self.notes = fallback_notes(self._session, options)
 
     def run(self, feeds: dict[str, Any]) -> tuple[list[Any], int]:
         """Returns the outputs and the nanoseconds.

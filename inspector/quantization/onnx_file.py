@@ -1,0 +1,44 @@
+"""A float model as an .onnx file."""
+
+import os
+from typing import Any
+
+import onnx
+
+from inspector.exceptions import InspectorError, option
+from inspector.ir.graph import Graph, Values, references
+from inspector.onnx.files import read_model
+from inspector.onnx.inputs import declared_inputs
+from inspector.quantization.float_file import FloatFile, other_borders
+from inspector.quantization.quantizers import DYNAMIC
+from inspector.quantization.twins import Side, Swap
+from inspector.replay.onnx.oracle import OnnxOracle
+from inspector.replay.onnx.survey import surveyed_graph
+
+
+class OnnxFile(FloatFile):
+    def __init__(self, given: Any, captured: Graph, capture_name: str) -> None:
+        if not isinstance(given, onnx.ModelProto | str | os.PathLike):
+            raise InspectorError(
+                f"{capture_name}: this needs the float model that it was made from; "
+                f"give that .onnx file with {option('float_model')}"
+            )
+        self._model = given if isinstance(given, onnx.ModelProto) else read_model(given)
+        self.name = "the float model" if isinstance(given, onnx.ModelProto) else os.fspath(given)
+        self.inputs = declared_inputs(self._model, self.name)
+        outputs = {value.name for value in self._model.graph.output}
+        has_outputs = outputs.issuperset(references(list(captured.results)))
+        if {value.name for value in self.inputs} != set(captured.inputs) or not has_outputs:
+            raise other_borders(capture_name)
+
+    def side(self, runs: list[Values], others: list[Values] | None) -> Side:
+        floating = surveyed_graph(self._model, self.name, runs)
+        if others is not None and surveyed_graph(self._model, self.name, others).branches != floating.branches:
+            raise InspectorError("those inputs take other branches than the capture's did; capture the model on them")
+        return Side(floating.graph, floating.weights, OnnxOracle())
+
+    def code_to_keep(self, swaps: list[Swap]) -> str:
+        # quantize_dynamic makes a MatMul of each Gemm, under a new name, before it reads the list.
+        renamed = [f"{swap.main.name}_MatMul" for swap in swaps if (swap.main.op, swap.kind) == ("Gemm", DYNAMIC)]
+        names = dict.fromkeys([*(swap.main.name for swap in swaps), *renamed])
+        return "\n".join(["nodes_to_exclude = [", *(f"    {name!r}," for name in names), "]"])

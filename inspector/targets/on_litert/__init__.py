@@ -1,0 +1,1 @@
+"""LiteRT, on the CPU or the GPU."""

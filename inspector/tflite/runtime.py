@@ -1,0 +1,35 @@
+"""Starts LiteRT in a process of its own, since it prints a screenful for each model, and aborts on some."""
+
+import os
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+from inspector.io.worker import Worker
+
+_SERVER = Path(__file__).with_name("server.py")
+_LOG_LINES = 2
+
+_REFERENCES: dict[int, Worker] = {}  # by process, as a forked one must not use its parent's
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def start_worker() -> Worker:
+    return Worker(_SERVER, _telling_lines)
+
+
+def on_reference_kernels(content: bytes, inputs: list[Any]) -> list[Any]:
+    """Runs a model once. Raises RuntimeError if the kernels refuse it."""
+    with _ONE_AT_A_TIME:
+        worker = _REFERENCES.get(os.getpid())
+        if worker is None or not worker.is_ready:
+            worker = _REFERENCES[os.getpid()] = start_worker()
+        outputs: list[Any] = worker.ask("reference", content, inputs)
+    return outputs
+
+
+def _telling_lines(log: list[str]) -> list[str]:
+    """Its errors, without their marks of time and place."""
+    errors = (re.match(r"(?:ERROR: |[EF]\d{4} [^\]]*\] )(?:\[[^\]]*\] ?)?(.+)", line) for line in log)
+    return list(dict.fromkeys(error[1].rstrip(". ") for error in errors if error))[:_LOG_LINES]
