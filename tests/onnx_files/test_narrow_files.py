@@ -53,8 +53,9 @@ def narrowed(floating, form, **options):
     return path
 
 
-def error_of(path, floating):
-    actual, expected = (onnxruntime.InferenceSession(one).run(None, {"x": X})[0] for one in (path, floating))
+def error_of(path, floating, **options):
+    sessions = (onnxruntime.InferenceSession(one, **options) for one in (path, floating))
+    actual, expected = (session.run(None, {"x": X})[0] for session in sessions)
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
@@ -87,6 +88,22 @@ def test_layers_are_ranked_and_the_advice_does_what_it_predicts(floating, form, 
     against_float = dump.errors(float_model=floating).set_index("node")["rel_l2"]
     assert against_float["/layers.2/act/Tanh"] == pytest.approx(error_of(path, floating), rel=0.02)
     assert dump.quantization(float_model=floating, inputs=[X[:1, :2]])["impact"][0] != table["impact"][0]
+
+
+def test_an_excluded_convolution_is_as_predicted_if_the_session_does_not_quantize_it_again(tmp_path):
+    weights = {f"w{index}": normal(32, 32, 1, seed=index) for index in range(3)}
+    weights["w1"][0, 0] = 12
+    text = """g (float[2, 6, 32] x) => (float[2, 32, 6] y) {
+        t = Transpose<perm = [0, 2, 1]>(x)  [first] a = Conv(t, w0)  [second] b = Conv(a, w1)  [third] y = Conv(b, w2)
+    }"""
+    floating, whole, better = saved(parsed(text, **weights), tmp_path / "f.onnx"), tmp_path / "q", tmp_path / "b"
+    for path, excluded in ((whole, []), (better, ["second"])):
+        options = {"activation_type": tools.QuantType.QUInt8, "nodes_to_exclude": excluded}
+        tools.quantize_static(floating, path, Calibration(), **options, **UNSIGNED)
+    dump = inspector.capture(whole, X, tmp_path / "capture", on=runtime())
+    (kept,) = dump.suggest_float(layers=1, float_model=floating).itertuples()
+    real = error_of(better, floating, disabled_optimizers=["WeightBiasQuantization"])
+    assert kept.output_error == pytest.approx(real, rel=0.02)
 
 
 def test_the_command_and_the_report_rank_a_float16_file(floating, tmp_path, command):
