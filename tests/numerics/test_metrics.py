@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspector.numerics.blocks import BLOCK
-from inspector.numerics.metrics import measure
+from inspector.numerics.closeness import Closeness
+from inspector.numerics.metrics import Scan, measure
 
 INF, NAN = math.inf, math.nan
 
@@ -86,3 +87,10 @@ def test_elements_pair_by_index_not_by_memory_order():
 def test_shapes_never_broadcast():
     with pytest.raises(ValueError, match="shapes differ"):
         measure(torch.ones(2, 1), torch.ones(2))
+
+
+@pytest.mark.parametrize("values", [[1.5, -2.0], [0.0, 0.0], [1.0, math.inf], [3e38, 3e38], []])
+def test_the_quick_way_for_equal_tensors_gives_what_the_whole_pass_does(values):
+    tensor = torch.tensor(values)
+    whole = Scan(tensor, tensor.clone(), Closeness.default(tensor.dtype)).metrics()
+    assert repr(measure(tensor, tensor.clone())) == repr(whole)
