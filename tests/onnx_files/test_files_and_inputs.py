@@ -39,6 +39,15 @@ def test_external_data_is_read_and_a_large_model_is_handed_over_in_files(externa
     assert verdict(external) == "healthy"
 
 
+def test_a_large_constant_is_handed_over_in_a_file_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(handover, "_MOST_BYTES", 1000)
+    model = perceptron()
+    weight = model.graph.initializer.pop(0)
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [weight.name], value=weight))
+    assert handover.write_files(model, tmp_path).stat().st_size < len(weight.raw_data)
+    assert verdict(model) == "healthy"
+
+
 def test_weights_that_are_handed_over_in_a_file_give_the_same_bits(monkeypatch):
     model = perceptron()
     (in_memory,) = runtime()(model)(X)
