@@ -47,12 +47,13 @@ class Search:
         self._count = 0
         self._notes: list[str] = []
         self._refusals: list[str] = []
-        self._plain = self._step(deployment.first, ())
+        # A whole deep model is slow to judge, and need not be if cheap taps find the fault.
+        self._always_taps = bool(deployment.model and deployment.model.is_cheap_to_tap)
+        self._plain = self._step(deployment.first, (), measures=not (self._always_taps and self._layers))
 
     def run(self) -> Located:
         best = plain = self._plain
-        is_cheap_to_tap = self._deployment.model and self._deployment.model.is_cheap_to_tap
-        if not plain.failure and (is_cheap_to_tap or not plain.leaves_no_doubt):
+        if not plain.failure and (self._always_taps or not plain.leaves_no_doubt):
             plain, best = self._by_taps(plain)
             is_open = best is plain or best.outcome is Outcome.UNJUDGED
             has_only_modules = self._deployment.model is None and plain.has_a_stray_element
@@ -74,6 +75,7 @@ class Search:
 
         if tapped and tapped.outcome is Outcome.FOUND:
             return plain, self._split(self._noting_change(tapped, change))
+        plain = self._measuring(plain)
         taps_may_hide_a_fault = tapped is None or change > 0 or plain.outcome is Outcome.FOUND
         if taps_may_hide_a_fault and not plain.leaves_no_doubt and (found := self._with_fewer_taps(plain)):
             best = self._split(found)
@@ -189,10 +191,13 @@ class Search:
             return None
         return step
 
-    def _step(self, capture: Capture, taps: Collection[str]) -> Step:
+    def _step(self, capture: Capture, taps: Collection[str], measures: bool = True) -> Step:
         self._count += 1
         self._made(capture)
         step = Step(capture, frozenset(taps), *self._policy)
+        return self._measuring(step) if measures else step
+
+    def _measuring(self, step: Step) -> Step:
         if self._measured is None and self._deployment.model and not step.failure and step.turns_on_arithmetic:
             self._measured = self._measure(self._deployment.model, step)
         return self._in_measured_arithmetic(step)

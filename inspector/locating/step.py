@@ -207,6 +207,8 @@ def _layer_count(graph: Graph, nodes: Iterable[Node]) -> int:
 
 
 def _is_on_a_grid(tensor: torch.Tensor) -> bool:
+    if len(torch.unique(tensor.flatten()[:1024].double())) > 256:  # which spares sorting all of them
+        return False
     values = torch.unique(tensor.double())
     if not (tensor.dtype == torch.float32 and 16 <= len(values) <= 256):
         return False

@@ -10,10 +10,12 @@ from inspector.ir.graph import Graph, Values, references
 from inspector.onnx.files import read_model
 from inspector.onnx.inputs import declared_inputs
 from inspector.quantization.float_file import FloatFile, other_borders
-from inspector.quantization.quantizers import DYNAMIC
+from inspector.quantization.quantizers import DYNAMIC, STATIC
 from inspector.quantization.twins import Side, Swap
 from inspector.replay.onnx.oracle import OnnxOracle
 from inspector.replay.onnx.survey import surveyed_graph
+
+_QUANTIZED_AGAIN = ("Conv", "ConvTranspose", "Gemm")  # by ONNX Runtime, if they lie between quantizers
 
 
 class OnnxFile(FloatFile):
@@ -41,4 +43,7 @@ class OnnxFile(FloatFile):
         # quantize_dynamic makes a MatMul of each Gemm, under a new name, before it reads the list.
         renamed = [f"{swap.main.name}_MatMul" for swap in swaps if (swap.main.op, swap.kind) == ("Gemm", DYNAMIC)]
         names = dict.fromkeys([*(swap.main.name for swap in swaps), *renamed])
-        return "\n".join(["nodes_to_exclude = [", *(f"    {name!r}," for name in names), "]"])
+        lines = ["nodes_to_exclude = [", *(f"    {name!r}," for name in names), "]"]
+        if any(swap.kind == STATIC and swap.main.op in _QUANTIZED_AGAIN for swap in swaps):
+            lines.append('disabled_optimizers = ["WeightBiasQuantization"]  # or the session quantizes them again')
+        return "\n".join(lines)

@@ -175,6 +175,20 @@ def test_the_part_of_a_spectrum_that_is_zero_by_symmetry_has_rounding_too():
     assert inspector.locate(model, 100 * X.reshape(2, -1), on=runtime()).verdict == "healthy"
 
 
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "healthy"), (3e-8, "healthy"), (1e-4, "faulty")])
+def test_a_loss_that_is_less_than_the_rounding_of_one_may_be_zero(offset, verdict):
+    model = parsed("g (float[3, 3] x) => (float y) { y = SoftmaxCrossEntropyLoss(x, labels) }", labels=np.arange(3))
+
+    def target(model):
+        def function(x):
+            return runtime()(model)(x)[0] + np.float32(offset)
+
+        function.backend = "onnxruntime"
+        return function
+
+    assert inspector.locate(model, 18 * np.eye(3, dtype=np.float32), on=target).verdict == verdict
+
+
 def test_a_tie_on_exact_values_must_go_to_the_index_that_onnx_names():
     model, mask = (
         parsed("g (int32[6, 32] x) => (int64[6, 1] y) { y = ArgMax<axis = 1>(x) }"),

@@ -141,6 +141,9 @@ class _Device:
         if node.info.is_approximated:
             # Such a function is accurate beside 1, and not beside its own tail: 1 + erf(x) cancels.
             result = result + self._noise(result.shape) * (min(typical(result), 1) * rounding.total)
+        if node.info.is_logarithm_of_sum:
+            # Rounding a sum that is near 1 moves its logarithm by as much, however small that is.
+            result = result + self._noise(result.shape) * rounding.total
         if node.info.is_fourier:
             result = result + self._noise(result.shape) * (typical(result) * rounding.total)
         if self._strength > 1 and not node.info.mixes_channels:

@@ -133,7 +133,8 @@ class CaptureRecording(Recording):
     def values(self, instruction: int, run: int, iteration: int) -> list[Any]:
         values = list(self._finished(run).values.values())
         if iteration or not 0 <= instruction < len(values):
-            raise InspectorError(f"{self.name}: run {run} has no instruction {instruction}; errors() lists them")
+            missing = self.words.numbered(instruction)
+            raise InspectorError(f"{self.name}: run {run} has no {missing}; errors() lists them")
         return [values[instruction].read()]
 
     def nodes(self) -> pd.DataFrame:
