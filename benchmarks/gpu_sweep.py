@@ -1,9 +1,9 @@
 """Generated models on two GPU backends. Is every real disagreement pinned, and every agreement healthy?
 
 `gpu_sweep.py run FIRST LAST` adds the models with those seeds to build/gpu_sweep.jsonl, and `score FIRST LAST` prints
-the table. The witness is the distance of the plain run's output from the model's in float64. It is counted in roundings,
-where one is the distance of PyTorch's own result in the target's type, or that type's roundoff if that is more. For a
-disagreement, the witness also runs ever longer parts of the model, and the first that disagrees ends in the culprit.
+the table. The witness is the distance of the plain run's output from the model's in float64. It is counted in
+roundings: one is the distance of PyTorch's own result in the target's type, or that type's roundoff if that is more. For
+a disagreement, the witness also runs ever longer parts of the model, and the first that disagrees ends in the culprit.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import random
+import sys
 import warnings
 from functools import cache
 
@@ -23,6 +24,10 @@ from torch.nn import functional
 
 import inspector
 from inspector import targets
+
+sys.path.insert(0, str(ROOT / "tests" / "support"))
+
+from tflite_models import on_interpreter
 
 RESULTS = ROOT / "build" / "gpu_sweep.jsonl"
 AGREES, DISAGREES = 10, 100  # roundings. Between the two, either verdict is right
@@ -154,10 +159,14 @@ def shipped(model, x, name):
     return model, x
 
 
-def roundings_off(model, x, name, output):
+def roundings_off(model, subject, x, name, output):
+    """A file is not to blame for its converter."""
     exact, dtype = copy.deepcopy(model).double()(x.double()), TARGETS[name]
     own = copy.deepcopy(model).to(dtype)(x.to(dtype))
-    if output.shape != exact.shape:
+    if isinstance(subject, bytes):
+        right = torch.from_numpy(on_interpreter(subject, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")(x)[0]).double()
+        exact, own = right, own - exact + right
+    if output.shape != exact.shape or output.dtype != (dtype if name.startswith("WebGPU") else x.dtype):
         return 1e9
     error, rounding = (float(((one - exact).norm() / exact.norm()).nan_to_num(1e9, 1e9)) for one in (output, own))
     return error / max(rounding, torch.finfo(dtype).eps / 2)
@@ -165,10 +174,12 @@ def roundings_off(model, x, name, output):
 
 def first_to_disagree(model, x, name):
     for end in range(1, len(model)):
+        if torch.equal(model[:end](x), x):  # a model with no operator is a bug of its own
+            continue
         subject, given = shipped(model[:end].eval(), x, name)
         try:
             program = subject if isinstance(subject, bytes) else torch.export.export(subject, (given,))
-            if roundings_off(model[:end], x, name, target_for(name)(program)(given)[0]) > DISAGREES:
+            if roundings_off(model[:end], subject, x, name, target_for(name)(program)(given)[0]) > DISAGREES:
                 return end - 1
         except inspector.InspectorError:  # the GPU takes nothing of so short a model
             continue
@@ -191,7 +202,7 @@ def trial(model, x, name):
         diagnosis = inspector.locate(subject, given, on=watched)
     except Exception as error:  # a converter refuses some models, in any way
         return {"skipped": f"{type(error).__name__}: {error}"[:300]}
-    off = roundings_off(model, x, name, plain[0])
+    off = roundings_off(model, subject, x, name, plain[0])
     return {
         "off": off,
         "verdict": diagnosis.verdict,

@@ -162,10 +162,16 @@ class Step:
         return list(groups.values())
 
     def faults_absent_from(self, plain: "Step") -> set[str]:
-        """Its wrong values that would spoil the outputs far more than those of the plain run are off."""
+        """Its wrong values that would spoil the outputs far more than those of the plain run are off.
+
+        A value of another type or shape is among them if the plain run is sound.
+        """
         explanations, change = self.session.explanations(*self._policy), self.distance_from(plain)
         absent = set()
         for run, explanation in self._explanations.items():
+            misshapen = {name for (name, _), check in explanation.checks.items() if check.is_misshapen}
+            if misshapen and plain.outcome is Outcome.CLEAR:
+                absent |= misshapen
             for name, impact in explanations.impacts(run).items():
                 if impact.effect > _TELLING and explanation.checks.get((name, 0), Check()).faulty:
                     # Where taps change nothing, this run's error is the plain run's, and saves a replay.

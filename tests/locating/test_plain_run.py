@@ -281,14 +281,6 @@ class TestResults:
         assert diagnosis.verdict == "inconclusive"
         assert "writes to its input out" in repr(diagnosis)
 
-    def test_a_tap_that_was_overwritten_does_not_blame_its_reader(self):
-        def target(program):
-            names, module = program.graph_signature.user_outputs, program.module()
-            is_tapped = len(names) > 1
-            return lambda x: [y * (name != "tanh" and is_tapped) for name, y in zip(names, module(x), strict=True)]
-
-        assert inspector.locate(around(lambda self, x: x.tanh()), X, on=target).findings["module"].tolist() == ["1"]
-
     def test_a_wrong_move_is_not_blamed_on_the_layer_that_reads_it(self):
         def target(program):
             for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.flip.default):

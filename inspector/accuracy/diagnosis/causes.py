@@ -55,9 +55,12 @@ def _candidates(output: JudgedOutput, mismatch: Mismatch, older: OlderTensors) -
     if (mismatch.actual.isfinite() != mismatch.expected.isfinite()).any():
         yield patterns.confined(mismatch)  # no fit to the finite elements would explain the others
         return
+    if _fits(mismatch.actual, torch.float16) and is_inexact(subgraph.actual):
+        yield patterns.stuck_in_float16(mismatch, any(subgraph.work[node].sum_length for node in subgraph.roundings))
     yield patterns.saturation(mismatch)
     yield patterns.missing_clamp(mismatch)
     yield patterns.axes_permuted(mismatch)
+    yield patterns.shifted(mismatch)
     yield _reduced_precision(subgraph, mismatch)
     yield patterns.confined(mismatch)
     yield patterns.scale_or_offset(mismatch)

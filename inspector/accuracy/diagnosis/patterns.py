@@ -12,6 +12,9 @@ from inspector.numerics.magnitudes import norm
 _CHANCE = 1e-3  # how unlikely a pattern must be among errors strewn at random
 _UNEXPLAINED = 0.1  # the share of the error that an explanation may leave
 _MOST_OF = 0.7  # of an error's norm, which is half of its square
+_MOST_SHIFT = 8
+
+SATURATING_SUM = "saturating sum"
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,43 @@ def axes_permuted(mismatch: Mismatch) -> Cause | None:
         for guess in (moved.reshape(expected.shape), expected.reshape(moved.shape).permute(undone)):
             if mismatch.explained_by(guess):
                 return Cause("permuted layout", f"the values are right if dimensions are taken in the order {order}")
+    return None
+
+
+def shifted(mismatch: Mismatch) -> Cause | None:
+    """The right values, a few places along one axis from where they belong."""
+    actual, expected = mismatch.actual, mismatch.expected
+    for axis, size in enumerate(expected.shape):
+        for places in range(1, min(size // 2, _MOST_SHIFT) + 1):
+            for shift in (places, -places):
+                start, count = max(shift, 0), size - places
+                moved, kept = actual.narrow(axis, start, count), expected.narrow(axis, start - shift, count)
+                error = mismatch.error.narrow(axis, start, count)
+                if norm(moved - kept) < _UNEXPLAINED * min(norm(error), norm(kept) / 10) and distinct(kept) >= 4:
+                    source = f"i {'-' if shift > 0 else '+'} {places}"
+                    return Cause("shifted rows", f"along dimension {axis}, index i holds what belongs at {source}")
+    return None
+
+
+def stuck_in_float16(mismatch: Mismatch, is_a_sum: bool) -> Cause | None:
+    """A GPU stops at float16's largest number. A sum stops sooner, at a power of two whose steps outgrow its terms."""
+    sizes, largest = mismatch.actual.abs(), torch.finfo(torch.float16).max
+    falls_short = mismatch.wrong & (mismatch.expected.abs() > sizes) & (mismatch.expected * mismatch.actual > 0)
+
+    def holds_the_error(stuck: torch.Tensor) -> bool:
+        return bool(stuck.any()) and norm(mismatch.error[~stuck]) < _UNEXPLAINED * norm(mismatch.error)
+
+    if holds_the_error(stuck := falls_short & (sizes == largest)):
+        wanted = float(mismatch.expected[stuck].abs().max())
+        evidence = (
+            f"{int(stuck.sum()):,} elements stop at {largest:.0f}, the largest float16, short of up to {wanted:.4g}"
+        )
+        return Cause(SATURATING_SUM if is_a_sum else "overflow", evidence)
+    if is_a_sum and holds_the_error(stuck := falls_short & (torch.frexp(sizes).mantissa == 0.5)) and stuck.sum() > 1:
+        evidence = (
+            f"{int(stuck.sum()):,} sums stop at a power of two, {float(sizes[stuck].max()):g}, as a float16 total does"
+        )
+        return Cause(SATURATING_SUM, f"{evidence} once each term is under half its step")
     return None
 
 

@@ -29,6 +29,8 @@ _REMEDIES = {
         "x86 CPUs without VNNI do that. Quantize the weights to 7 bits, as reduce_range=True does, or to uint8"
     ),
     "overflow": Remedy("keep this layer in a wider type, or rescale what it reads"),
+    "saturating sum": Remedy("keep this sum in float32, or scale its terms down and add them in parts"),
+    "shifted rows": _then_report("give this operator a tensor of another rank, such as with unsqueeze(0)"),
     "reduced precision": Remedy("if the backend is meant to compute in that type, state it as the precision"),
     "stale data": _then_report("look for a missing synchronisation or cache flush around it"),
 }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.targets.on_onnxruntime.export import save_as_onnx
 from inspector.targets.on_onnxruntime.providers import CPU_PROVIDER, check_installed
@@ -34,6 +35,8 @@ def onnxruntime(**options: Any) -> Target:
         if isinstance(model, ExportedProgram):
             optional_module("onnxscript", "onnxruntime")
             return _Function(runtime, model, options)
+        if isinstance(model, bytes):
+            raise InspectorError("ONNX Runtime cannot run a .tflite file; use inspector.targets.litert()")
         from inspector.targets.on_onnxruntime.file import FileFunction
 
         return FileFunction(runtime, model, options)
