@@ -56,12 +56,15 @@ def trial(path, target):
     row = {"verdict": sound.verdict, "seconds": time.perf_counter() - start, "text": repr(sound)}
     if "CUSTOM" in ops:
         return row
-    position = random.Random(path.name).choice([at for at, op in enumerate(ops) if "CONV_2D" in op])
+    layers = [f"{op}#{at}" for at, op in enumerate(ops) if "CONV_2D" in op]
+    planted = random.Random(path.name).choice([name for name in layers if name not in set(sound.findings["node"])])
+    position = int(planted.rpartition("#")[2])
     result = graph.tensors[graph.operators[position].outputs[0]].name.decode()
     faulty = inspector.locate(path, x, on=lambda content: target(with_scaled_weights(content, result, FACTOR)))
     return row | {
         "off by": distance(target(content)(x), on_interpreter(content)(x)),
-        "fault named alone": faulty.findings["node"].tolist() == [f"{ops[position]}#{position}"],
+        "named": len(sound.findings),
+        "fault named alone": set(faulty.findings["node"]) - set(sound.findings["node"]) == {planted},
         "fault text": repr(faulty),
     }
 
@@ -74,9 +77,9 @@ def main(folder, *names):
             row = {"target": name, "file": path.stem} | trial(path, target)
             text, fault_text = row.pop("text"), row.pop("fault text", None)
             rows.append(row)
-            print(row, text if row["verdict"] != "healthy" else "", flush=True)
+            print(row, text[:1000] if row["verdict"] != "healthy" else "", flush=True)
             if row.get("fault named alone") is False:
-                print(fault_text)
+                print(fault_text[:1500])
     print(pd.DataFrame(rows).to_markdown(index=False, floatfmt=".2g"))
 
 

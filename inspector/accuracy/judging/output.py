@@ -11,7 +11,7 @@ from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.judging.verdict import SPOILT, Verdict, check_output
 from inspector.ir.arithmetic import Basis
-from inspector.ir.graph import Need, Unknown, Values
+from inspector.ir.graph import Need, Unknown, Values, outside_inputs
 from inspector.ir.trace import Trace
 from inspector.numerics.magnitudes import errors_of
 
@@ -61,8 +61,16 @@ class JudgedOutput:
 class OutputJudge:
     def __init__(self, trace: Trace, policy: Policy, start: Values) -> None:
         self._policy, self._effects = policy, OutputEffects(trace, start)
+        self._after_wrong_nan: set[str] = set()  # the values that a culprit's NaN or Inf may have reached
 
     def judge(self, subgraph: Subgraph) -> JudgedOutput:
+        output, operands = self._excusing(subgraph), outside_inputs(subgraph.nodes)
+        has_made_one = output.verdict.faulty and output.verdict.has_nonfinite
+        if has_made_one or not self._after_wrong_nan.isdisjoint(operands):
+            self._after_wrong_nan.add(subgraph.value)
+        return output
+
+    def _excusing(self, subgraph: Subgraph) -> JudgedOutput:
         output = self._by_bounds(subgraph)
         if not (output.verdict.faulty or output.doubt):
             return output
@@ -78,7 +86,8 @@ class OutputJudge:
         others = self._by_bounds(replace(subgraph, actual=subgraph.expected.where(whole, subgraph.actual)))
         if others.verdict.faulty:
             return output
-        if self._effects.are_changed_by(subgraph, reached):
+        is_a_culprits = not self._after_wrong_nan.isdisjoint(outside_inputs(subgraph.nodes))
+        if not is_a_culprits and self._effects.are_changed_by(subgraph, reached):
             return replace(output, mishandles_nan=True)
         limit = others.verdict.limit
         excused = replace(others.verdict, limit=lambda: limit().masked_fill(reached, math.inf), has_nonfinite=True)

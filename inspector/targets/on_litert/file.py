@@ -82,5 +82,6 @@ class FileFunction:
 
 def _listed(lines: list[str]) -> str:
     """Each line is an operator and a reason, which may end with a tensor's name. One reason for each will do."""
-    reasons = dict(line.partition(". ")[0].rstrip(". ").partition(": ")[::2] for line in reversed(lines))
+    parts = (line.partition(". ")[0].partition(":") for line in reversed(lines))
+    reasons = {op: reason.strip(". ") for op, _, reason in parts if reason.strip(". ")}
     return ", ".join(f"{op} ({shortened(reason, _MOST_CHARACTERS, False)})" for op, reason in sorted(reasons.items()))
