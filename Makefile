@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 RUNTIME := $(CURDIR)/.venv-runtime/bin
+# Mesa's software Vulkan driver stands in for a GPU. Unoptimised, its shaders compile four times as fast.
+ON_GPU := VK_DRIVER_FILES=$(CURDIR)/build/mesa/driver.json LD_LIBRARY_PATH=$(CURDIR)/build/mesa/loader \
+	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 GALLIVM_PERF=nopt OMP_NUM_THREADS=1
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo notebook notebook-outputs test test-runtime properties test-install bindings bench bench-scale campaign campaign-locate campaign-onnx campaign-verdicts constants margins fuzz
+.PHONY: demo notebook notebook-outputs test test-runtime test-gpu properties test-install bindings bench bench-scale campaign campaign-gpu campaign-locate campaign-onnx campaign-verdicts constants margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -23,8 +26,11 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 # Fresh captures on the real runtime. ExecuTorch looks for its flatc on the PATH.
-test-runtime: .venv-runtime/installed build/arm64/unpacked
+test-runtime: .venv-runtime/installed build/arm64/unpacked test-gpu
 	PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 pytest -q -n auto --dist worksteal tests/live
+
+test-gpu: .venv-litert/installed build/mesa/installed
+	$(ON_GPU) .venv-litert/bin/pytest -q -n auto --dist loadfile tests/gpu
 
 # The promises of locate on many generated cases, with a new seed each time.
 properties: .venv/installed-dev
@@ -58,6 +64,10 @@ campaign-locate: .venv-runtime/installed
 campaign-verdicts: .venv-runtime/installed
 	for work in run score; do PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 python benchmarks/verdicts.py $$work || exit; done
 
+campaign-gpu: .venv-litert/installed build/mesa/installed build/mediapipe/unpacked
+	$(ON_GPU) .venv-litert/bin/python benchmarks/litert_files.py build/mediapipe
+	for work in run score; do $(ON_GPU) .venv-litert/bin/python benchmarks/gpu_sweep.py $$work $(or $(SEEDS),1000 1119) || exit; done
+
 campaign-onnx: .venv-runtime/installed
 	$(RUNTIME)/python $(INSTALL) polygraphy
 	for name in onnx_nodes onnx_files; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
@@ -88,6 +98,27 @@ fuzz: .venv/installed
 .venv-runtime/installed: .venv/installed
 	PYTHON=$(PYTHON) bash tests/make_venv.sh .venv-runtime
 	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest-xdist nbclient
+	touch $@
+
+# litert-torch pins older releases of pydantic and typing-extensions, so it has an environment of its own.
+.venv-litert/installed: .venv/installed
+	PYTHON=$(PYTHON) bash tests/make_venv.sh .venv-litert
+	.venv-litert/bin/python $(INSTALL) --editable '.[litert-torch,webgpu]' \
+		litert-torch==0.10.0 ai-edge-litert==2.3.0 onnxruntime-ep-webgpu==0.4.0 pytest-xdist
+	touch $@
+
+# Only the loader goes on the library path, since the driver's own libstdc++ would replace torch's.
+build/mesa/installed:
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe libvulkan-loader
+	mkdir $(@D)/loader
+	ln -s ../lib/libvulkan.so.1 $(@D)/loader
+	cp $(@D)/share/vulkan/icd.d/lvp_icd.*.json $(@D)/driver.json
+	touch $@
+
+build/mediapipe/unpacked: | .venv/installed
+	$(BIN)/python -m pip download --quiet --no-deps --dest $(@D) mediapipe==0.10.21
+	$(BIN)/python -m zipfile --extract $(@D)/mediapipe-0.10.21-*.whl $(@D)
 	touch $@
 
 # The headers and libraries that tests/support/capturing/arm64.py builds against.

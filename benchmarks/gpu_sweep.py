@@ -2,8 +2,8 @@
 
 `gpu_sweep.py run FIRST LAST` adds the models with those seeds to build/gpu_sweep.jsonl, and `score FIRST LAST` prints
 the table. The witness is the distance of the plain run's output from the model's in float64. It is counted in
-roundings: one is the distance of PyTorch's own result in the target's type, or that type's roundoff if that is more. For
-a disagreement, the witness also runs ever longer parts of the model, and the first that disagrees ends in the culprit.
+roundings: one is the distance of PyTorch's own result in the target's type, or that type's roundoff if that is more.
+For a disagreement it also runs ever longer parts of the model. The first that disagrees ends in the culprit.
 """
 
 import argparse

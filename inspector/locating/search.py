@@ -183,7 +183,7 @@ class Search:
             self._count += 1
             self._refusals.append(error.reason)
             return None
-        return self._usable(self._step(capture, taps))
+        return self._usable(self._step(replace(capture, notes=self._plain.capture.notes), taps))
 
     def _usable(self, step: Step) -> Step | None:
         if step.failure:

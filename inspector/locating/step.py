@@ -176,7 +176,8 @@ class Step:
                 if impact.effect > _TELLING and explanation.checks.get((name, 0), Check()).faulty:
                     # Where taps change nothing, this run's error is the plain run's, and saves a replay.
                     error = impact.error + change if change <= TIGHT else plain.output_error
-                    absent |= {name} if impact.effect > _FAR_MORE * error else set()
+                    # Garbage has another size in each run, so all that spoils an output counts alike.
+                    absent |= {name} if min(impact.effect, 1) > _FAR_MORE * error else set()
         return absent
 
     @cached_property
