@@ -56,9 +56,9 @@ def trial(path, target):
     row = {"verdict": sound.verdict, "seconds": time.perf_counter() - start, "text": repr(sound)}
     if "CUSTOM" in ops:
         return row
-    layers = [f"{op}#{at}" for at, op in enumerate(ops) if "CONV_2D" in op]
+    layers = [f"{op}@{at}" for at, op in enumerate(ops) if "CONV_2D" in op]
     planted = random.Random(path.name).choice([name for name in layers if name not in set(sound.findings["node"])])
-    position = int(planted.rpartition("#")[2])
+    position = int(planted.rpartition("@")[2])
     result = graph.tensors[graph.operators[position].outputs[0]].name.decode()
     faulty = inspector.locate(path, x, on=lambda content: target(with_scaled_weights(content, result, FACTOR)))
     return row | {

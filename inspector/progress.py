@@ -2,8 +2,10 @@
 
 import itertools
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,12 +17,26 @@ QUIET_SECONDS = 1.0
 
 
 @contextmanager
-def counter(label: str, unit: str) -> Iterator[Callable[[], object]]:
-    """For work of unknown length. It gives a function to call after each unit."""
-    ticks = (tick for tick in progress(itertools.count(), label, unit))
-    next(ticks)
-    with closing(ticks):
-        yield partial(next, ticks)
+def status(label: str) -> Iterator[Callable[[str], None]]:
+    """A line that says what is being done, and for how long. It gives a function that changes the words."""
+    line = progress(itertools.count(), label, "")
+    if not isinstance(line, tqdm):
+        yield lambda label: None
+        return
+    line.bar_format, line.miniters, done = "{desc} [{elapsed}]", 0, threading.Event()
+
+    def keep_drawing() -> None:
+        while not done.wait(QUIET_SECONDS / 4):
+            line.update(0)
+
+    drawer = threading.Thread(target=copy_context().run, args=[keep_drawing], daemon=True)
+    drawer.start()
+    try:
+        yield partial(line.set_description_str, refresh=False)
+    finally:
+        done.set()
+        drawer.join()
+        line.close()
 
 
 def progress(items: Iterable[T], label: str, unit: str, total: int | None = None) -> Iterable[T]:

@@ -17,8 +17,10 @@ from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, warn, worded
 from inspector.io.extras import optional_module
 from inspector.io.writing import write_new
+from inspector.ir.experiment import Experiment
+from inspector.ir.finding import KERNEL
 from inspector.ir.graph import ATEN, ONNX
-from inspector.ir.names import Name, covering_output, logged_output, module_output, output_named
+from inspector.ir.names import MODULE, Name, covering_output, logged_output, module_output, output_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
 from inspector.profiling.profile import Query, profile, select_runs
@@ -107,7 +109,9 @@ class Session:
         """`searched` is for `locate`: a fault that its search left wide gets the remedy for its cause."""
         from inspector.accuracy.diagnosis.findings import examine
 
-        return examine(self.explanations(allowed, precision), searched=searched)
+        return examine(self.explanations(allowed, precision), searched=searched).with_experiments(
+            self.recording.experiments
+        )
 
     def errors(self, run: int, reference: str | None, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
         against_float, trace = _is_float(reference, float_model), self.recording.trace(run)
@@ -241,7 +245,16 @@ class Session:
         self, name: Name, folder: str | os.PathLike[str], run: int, output: int, iteration: int, **policy: Any
     ) -> list[Path]:
         from inspector.accuracy.closeup import judged_output
+        from inspector.reproducing import NoScriptError, failing_script
 
+        if experiment := self._experiment_on(name, run):
+            try:
+                trace = self.recording.trace(experiment.run, tensors=self.recording.runs[experiment.run].has_values)
+                return write_new(Path(folder), failing_script(experiment, trace))
+            except NoScriptError as error:
+                if not (experiment.stage == KERNEL and trace.graph.has_dataflow):
+                    raise
+                warn(f"{error}. This test has the target's result, and does not run the runtime")
         trace = self.recording.trace(run)
         if not trace.graph.has_dataflow:
             raise InspectorError("a capture by modules has no operators to write a test of; show() has the tensors")
@@ -253,6 +266,17 @@ class Session:
         else:
             from inspector.render.file_repro import repro_files
         return write_new(Path(folder), repro_files(judged))
+
+    def _experiment_on(self, name: Name, run: int) -> Experiment | None:
+        """That of the finding which `name` stands for, if a script can be made of it."""
+        for experiment in self.recording.experiments:
+            place = experiment.place
+            module = place.origin.module or ""
+            names = {place.node, place.instruction, module, f"{MODULE}{module}", *experiment.nodes[-1:]}
+            is_of_the_run = run in (0, experiment.run)
+            if name in names and is_of_the_run and experiment.runtime and (experiment.nodes or experiment.module):
+                return experiment
+        return None
 
 
 def _is_float(reference: str | None, float_model: FloatSource) -> bool:

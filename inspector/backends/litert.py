@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from inspector.backends import xnnpack
 from inspector.backends.backend import Backend
 from inspector.ir.arithmetic import Arithmetic, Basis
 
 _STATED = Arithmetic(Basis.STATED, step_noise=0.01)
 
-CPU = Backend("litert on cpu", arithmetic=_STATED)
+CPU = Backend("litert on cpu", arithmetic=_STATED, replacements=xnnpack.BACKEND.replacements)
 # A shader hands a result on to the next operator unrounded, also where the file has integers.
 _ON_GPU = replace(_STATED, skips_roundings=True)
 GPU_IN_FLOAT32 = Backend("litert on gpu in float32", arithmetic=_ON_GPU)

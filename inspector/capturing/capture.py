@@ -18,6 +18,7 @@ from inspector.comparing.trees import adapter_for
 from inspector.dump import Dump, load
 from inspector.exceptions import InspectorError, public, warn
 from inspector.io.writing import WholeFiles
+from inspector.ir.finding import NOT_COMPILED
 from inspector.ir.inputs import plain_containers
 from inspector.ir.names import nearest
 from inspector.locating.taps import Taps, chosen_taps
@@ -81,6 +82,8 @@ def capture(
         with quiet_export():
             choose = partial(chosen_taps, taps=taps) if taps else None
             deployment = deploy(model, runs * repeats, on, pace, choose, signature)
+        if (failure := deployment.first.runs[0].failure) and failure.cause == NOT_COMPILED:
+            raise InspectorError(f"{failure.evidence}; inspector.locate finds the layer that it fails on")
         save_capture(deployment.first, destination)
         return load(folder)
     if taps:

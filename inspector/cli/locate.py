@@ -32,12 +32,14 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--signature", metavar="NAME", help="of a .tflite file, if the inputs fit several")
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, help="keep the captures there")
     parser.add_argument("--timeout", metavar="SECONDS", type=float, help="for the target to compile, and for each run")
+    parser.add_argument("--budget", metavar="SECONDS", type=float, help="for the whole search (default: 3600)")
     options.add_policy(parser)
     diagnose.add_output(parser)
 
 
 def run(arguments: Namespace) -> int:
     from inspector.io.source import Source
+    from inspector.locating.budget import BUDGET
     from inspector.locating.locate import located
     from inspector.models.running import TIMEOUT
     from inspector.tflite.files import is_tflite_file
@@ -53,8 +55,9 @@ def run(arguments: Namespace) -> int:
         model = read_program(Source.at(arguments.model, "program"))
         inputs = _inputs(model, arguments.inputs)
     timeout = TIMEOUT if arguments.timeout is None else arguments.timeout
+    budget = BUDGET if arguments.budget is None else arguments.budget
     findings, _ = located(
-        model, inputs, target, arguments.output, timeout=timeout, signature=arguments.signature, **policy
+        model, inputs, target, arguments.output, timeout=timeout, budget=budget, signature=arguments.signature, **policy
     )
     return diagnose.finish(arguments, findings, [str(arguments.model), arguments.inputs])
 

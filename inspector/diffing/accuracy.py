@@ -38,7 +38,7 @@ class AccuracyComparison:
             return
         floats = [float_outputs(run) for float_outputs, run in zip(self._floats, runs, strict=True)]
         if floats[0] is None or floats[1] is None:
-            self.problem = f"a float model is not wholly known; give its state dict with {option('float_model')}"
+            self.problem = f"a float model is not wholly known; give it with {option('float_model')}"
             return
         sides = [[one for one in side if torch.is_tensor(one)] for side in (*outputs, floats[0], floats[1])]
         if len({tuple((one.shape, one.is_floating_point()) for one in side) for side in sides}) > 1 or not sides[0]:

@@ -76,7 +76,10 @@ class ValueComparison:
     def _compare(self, runs: tuple[Run, Run]) -> None:
         old, new = (logged_tensors(side, run, self._level) for side, run in zip(self._sides, runs, strict=True))
         before, after = (
-            [loaded(output) for output in side.recording.trace(run.number, graph=False).outputs]
+            [
+                _in_real_numbers(side, *output)
+                for output in enumerate(side.recording.trace(run.number, graph=False).outputs)
+            ]
             for side, run in zip(self._sides, runs, strict=True)
         )
         if not all(run.complete for run in runs):
@@ -170,6 +173,14 @@ def _by_region(actual: torch.Tensor, expected: torch.Tensor, limit: float) -> Ro
         if error > allowed:
             return {"region": region.name, "region_rel_l2": error, "region_allowed": allowed, "differs": True}
     return {}
+
+
+def _in_real_numbers(side: MethodRuns, index: int, stored: Any) -> Any:
+    """An output that a quantizer makes is compared by what its integers stand for."""
+    output, maker = loaded(stored), side.graph.producers.get(_result(side, index) or "") if side.graph else None
+    if maker and maker.info.grid and torch.is_tensor(output) and not output.is_floating_point():
+        return (output.float() - maker.info.grid.zero_point) * maker.info.grid.scale
+    return output
 
 
 def _result(side: MethodRuns, index: int) -> str | None:

@@ -13,9 +13,9 @@ _SCRIPT = Path(__file__).with_name("serving.py")
 
 
 class Worker:
-    def __init__(self, server_file: Path, telling_lines: Callable[[list[str]], list[str]]) -> None:
-        """`telling_lines` picks from the runtime's log what explains a failure."""
-        self._telling_lines = telling_lines
+    def __init__(self, server_file: Path, explain: Callable[[list[str], str], str]) -> None:
+        """`explain` makes a failure's message of the runtime's log and its error."""
+        self._explain = explain
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (it lives as long as the process)
         # -P keeps this package's folder off the path, where its file names could hide a library's.
         self._process = subprocess.Popen(
@@ -53,7 +53,7 @@ class Worker:
             raise
         self._owes_answer = False
         if error is not None:
-            raise RuntimeError("; ".join([*self._telling_lines(self.log()), error]))
+            raise RuntimeError(self._explain(self.log(), error))
         return answer
 
     def log(self) -> list[str]:

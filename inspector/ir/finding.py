@@ -7,6 +7,8 @@ from inspector.ir.trace import Observation
 
 INPUT, EXPORT, PRECISION, FAILURE, MEMORY, KERNEL = "input", "export", "precision", "failure", "memory", "kernel"
 OUTPUT = "output"  # a result that has the wrong type or shape, or that is no faithful copy
+NOT_COMPILED, TIME_LIMIT = "not compiled", "time limit"  # causes of failures
+_READ_THE_MESSAGE = "correct what the message names, or try other options for the target"
 
 Note = str  # what a reader should know, though it is no fault
 
@@ -44,8 +46,11 @@ class Finding:
 
 def raised(error: str) -> Finding:
     """For a run in which the target raised an error."""
-    remedy = "correct what the message names, or try the submodules in turn"
-    return Finding(FAILURE, Place(), "unknown", f"the target raised {error}", remedy)
+    return Finding(FAILURE, Place(), "unknown", f"the target raised {error}", _READ_THE_MESSAGE)
+
+
+def not_compiled(error: str) -> Finding:
+    return Finding(FAILURE, Place(), NOT_COMPILED, f"the target cannot take the model: {error}", _READ_THE_MESSAGE)
 
 
 @dataclass(frozen=True)

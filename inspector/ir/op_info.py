@@ -86,6 +86,7 @@ class OpInfo:
     is_tabulated: bool = False  # its integer kernel works from a coarse table, so it rounds more than the others
     coarseness: float = 1  # of a quantizer: how many times as many steps as in 8 bits the kernel before it may be off
     may_quantize: bool = False  # its kernel may round its float operands to 8 bits
+    quantizes_rows: bool = False  # each by a scale of its own
 
     # What it sums over. Without any of these, the sizes of its operand and its results tell.
     left_factor: str | None = None  # of a matrix product, the argument whose last axis it sums over
@@ -121,6 +122,6 @@ class OpInfo:
     @property
     def channel_axis(self) -> int | None:
         """Of a layer's result."""
-        if self.left_factor or self.is_channels_last:
+        if self.left_factor or self.is_attention or self.is_channels_last:
             return -1
         return 1 if self.is_convolution else None

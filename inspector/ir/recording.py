@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from inspector.exceptions import InspectorError, warn
+from inspector.ir.experiment import Experiment
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Node, Values
 from inspector.ir.memory import MemoryPlan
@@ -87,6 +88,7 @@ class Recording:
     totals: pd.DataFrame | None = None  # times by operator type, for a recording that has no runs
     salvage: str | None = None  # what became of damaged files, in words
     notes: tuple[str, ...] = ()  # what the reader of a diagnosis should know of how it was made
+    experiments: tuple[Experiment, ...] = ()  # that a search made to explain its findings
     expects_graph = False  # a file with the graph was given, whether or not it is of use
 
     def __init__(self, files: dict[str, str | None], clock: Clock) -> None:

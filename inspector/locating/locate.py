@@ -8,15 +8,20 @@ from typing import Any
 from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.judging.policy import Allowed, Policy, Precision
 from inspector.dump import Dump
-from inspector.exceptions import public, worded
+from inspector.exceptions import option, public, worded
+from inspector.locating.budget import BUDGET, Budget
+from inspector.locating.experiments import Experiments
+from inspector.locating.explaining import explained
 from inspector.locating.search import Search
+from inspector.locating.trials import Subject
 from inspector.models.deploying import AnyModel, deploy, quiet_export
 from inspector.models.running import TIMEOUT, Pace
-from inspector.progress import counter
+from inspector.progress import status
 from inspector.results import Diagnosis
 from inspector.runtimes.captures.capture import Capture
 from inspector.runtimes.captures.writing import SearchFolder
 from inspector.targets.runner import Target
+from inspector.targets.toolchain import toolchains_used
 
 
 @public
@@ -29,6 +34,7 @@ def locate(
     allowed: Allowed = None,
     precision: Precision = None,
     timeout: float = TIMEOUT,
+    budget: float = BUDGET,
     signature: str | None = None,
 ) -> Diagnosis:
     """Finds the layer at which a model goes wrong on a target, also inside a delegate. The model is left as it is.
@@ -43,9 +49,10 @@ def locate(
         folder: where to keep the captures, one subfolder each, in place of those of an earlier search.
         allowed, precision: as for `Dump.diagnose`.
         timeout: the seconds that the target may take to compile the model, and to make each run.
+        budget: the seconds for the whole search. When they end, it gives what it has. The plain run is always made.
         signature: which of a .tflite file's to run, if the inputs fit several.
     """
-    return Diagnosis(*located(model, inputs, on, folder, allowed, precision, timeout, signature))
+    return Diagnosis(*located(model, inputs, on, folder, allowed, precision, timeout, budget, signature))
 
 
 @quiet_export()
@@ -57,6 +64,7 @@ def located(
     allowed: Allowed,
     precision: Precision,
     timeout: float,
+    budget: float = BUDGET,
     signature: str | None = None,
 ) -> tuple[Findings, Dump]:
     # What is wrong with the options is said before any work is done.
@@ -64,20 +72,25 @@ def located(
     Policy.stated(allowed, precision)
     kept = None if folder is None else SearchFolder(Path(folder).expanduser())
     captures: list[Capture] = []
-    with counter("locating", "capture") as count:
-
-        def made(capture: Capture) -> None:
-            count()
-            if kept:
-                captures.append(capture)
-
-        deployment = deploy(model, inputs, target, pace, signature=signature)
-        found = Search(deployment, pace, allowed, precision, made).run()
-    findings, notes = found.best.findings, found.notes
+    with status("locating: the plain run") as say:
+        time_left = Budget(budget, pace, say)
+        with toolchains_used() as used:
+            deployment = deploy(model, inputs, target, pace, signature=signature)
+        found = Search(
+            deployment, time_left, allowed, precision, captures.append if kept else lambda capture: None
+        ).run()
+        toolchain, whole = used[0] if len(used) == 1 else None, Subject(model, inputs, signature)
+        best, experiments = explained(
+            found.best, Experiments(deployment, toolchain, target, whole, time_left, precision)
+        )
+    best.session.recording.experiments = experiments
+    findings, notes = best.findings.with_experiments(experiments), found.notes
+    if time_left.missed:
+        notes.append(f"The search ran out of its {option('budget')} of {budget:g} s at: {time_left.missed}.")
     if kept:
-        saved = kept.save(captures, found.best.capture)
+        saved = kept.save(captures, replace(best.capture, experiments=experiments))
         notes.append(f"The capture that was diagnosed is in {saved}.")
     rows = findings.rows
     if hint := worded(", from the diagnosis's dump", "" if kept else ", from the capture that --output keeps"):
         rows = rows.assign(remedy=rows["remedy"].mask(rows["points_to_repro"], rows["remedy"].astype(str) + hint))
-    return replace(findings, notes=[*findings.notes, *notes], rows=rows), Dump(found.best.session)
+    return replace(findings, notes=[*findings.notes, *notes], rows=rows), Dump(best.session)

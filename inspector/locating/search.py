@@ -4,17 +4,19 @@ The plain run comes first, and has the last word: a capture takes its place only
 """
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from inspector.accuracy.judging.policy import Allowed, Precision
 from inspector.accuracy.judging.verdict import SPOILT
 from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
 from inspector.ir.graph import Graph, Need
+from inspector.locating.budget import Budget, OutOfTimeError
 from inspector.locating.known_answers import measure_arithmetic
 from inspector.locating.step import TIGHT, Outcome, Step
 from inspector.locating.taps import inner_taps, layer_taps, module_borders
 from inspector.models.model import Deployment, Model
-from inspector.models.running import Pace, capture_with_taps
+from inspector.models.running import capture_with_taps
 from inspector.render.text import counted
 from inspector.runtimes.captures.capture import Capture
 from inspector.targets.runner import TargetError
@@ -33,13 +35,13 @@ class Search:
     def __init__(
         self,
         deployment: Deployment,
-        pace: Pace,
+        budget: Budget,
         allowed: Allowed,
         precision: Precision,
         made: Callable[[Capture], None],
     ) -> None:
         """`made` is told of each capture."""
-        self._deployment, self._pace, self._policy, self._made = deployment, pace, (allowed, precision), made
+        self._deployment, self._budget, self._policy, self._made = deployment, budget, (allowed, precision), made
         self._graph = deployment.model.graph if deployment.model else Graph()
         self._layers = layer_taps(self._graph)
         self._measured: Arithmetic | None = None
@@ -59,7 +61,8 @@ class Search:
             has_only_modules = self._deployment.model is None and plain.has_a_stray_element
             if is_open and (plain.outcome is not Outcome.CLEAR or has_only_modules):
                 best = self._by_modules(plain) or best
-        if best is plain and self._count > 1 + len(self._refusals) and not _is_pinned(plain):
+        was_narrowed = self._count > 1 + len(self._refusals) and not self._budget.missed
+        if best is plain and was_narrowed and not _is_pinned(plain):
             self._notes.append("The fault vanishes with every set of taps that was tried, so it was not narrowed.")
         if self._refusals:
             self._notes.append(f"Some taps could not be used, because {self._refusals[0]}.")
@@ -161,10 +164,12 @@ class Search:
         return best
 
     def _by_modules(self, plain: Step) -> Step | None:
-        for capture in self._deployment.by_modules() if self._deployment.by_modules else ():
-            step = self._usable(self._step(capture, ()))
-            if step and (step.outcome is Outcome.FOUND or _speaks_for(step, plain)):
-                return step
+        captures = self._deployment.by_modules() if self._deployment.by_modules else None
+        with suppress(OutOfTimeError):
+            while captures and self._budget.start("watching modules") and (capture := next(captures, None)):
+                step = self._usable(self._step(capture, ()))
+                if step and (step.outcome is Outcome.FOUND or _speaks_for(step, plain)):
+                    return step
         return None
 
     def _showing_a_fault(self, taps: Collection[str]) -> Step | None:
@@ -177,8 +182,13 @@ class Search:
     def _tapped(self, taps: Collection[str]) -> Step | None:
         """None if the target cannot compile or run the program with these taps."""
         assert self._deployment.model is not None
+        work = f"capture {self._count + 1}, with {counted(len(taps), 'tap')}"
         try:
-            capture = capture_with_taps(self._deployment.model, self._deployment.target, taps, self._pace)
+            capture = capture_with_taps(self._deployment.model, self._deployment.target, taps, self._budget.start(work))
+            if any(run.failure for run in capture.runs):
+                self._budget.check(work)
+        except OutOfTimeError:
+            return None
         except TargetError as error:
             self._count += 1
             self._refusals.append(error.reason)
@@ -206,8 +216,10 @@ class Search:
         """A target may take only the user's model. Then its layers can show if it quantizes, or has full precision."""
         if not self._has_tried_to_measure:
             self._has_tried_to_measure = True
-            if measured := measure_arithmetic(model, self._deployment.target, step.arithmetic, self._pace):
-                return measured
+            with suppress(OutOfTimeError):
+                pace = self._budget.start("measuring the target's arithmetic")
+                if measured := measure_arithmetic(model, self._deployment.target, step.arithmetic, pace):
+                    return measured
         if step.has_quantized_results:
             return replace(step.arithmetic, basis=Basis.MEASURED, narrow_type=None, quantizes=Quantizes.EVERYTHING)
         if step.arithmetic.basis is Basis.UNKNOWN and step.has_exact_products:

@@ -15,6 +15,7 @@ from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.masks import MASK, unmasked_error
 from inspector.accuracy.judging.policy import Allowed, Precision
+from inspector.accuracy.stages.precision import most_rounding
 from inspector.backends.in_process import ONNX_RUNTIME
 from inspector.backends.registry import backend_for
 from inspector.ir.arithmetic import Arithmetic, Basis
@@ -100,11 +101,24 @@ class Step:
         """The target's, each with the model's. There are none if the target is not meant to give those."""
         if self.capture.is_converted or any(run.findings for run in self.capture.runs):
             return []
-        expected, pairs = self.capture.tensors().expected, list[tuple[Any, Any]]()
-        for number, run in enumerate(self.capture.runs):
-            right = expected[number] if expected else self.session.results(*self._policy).reference(number).outputs
-            pairs += zip(map(loaded, run.outputs), right, strict=False)
+        pairs = zip(
+            (loaded(output) for run in self.capture.runs for output in run.outputs), self.expected_outputs, strict=False
+        )
         return [(ours, own) for ours, own in pairs if torch.is_tensor(own) and ours.shape == own.shape and own.numel()]
+
+    @cached_property
+    def expected_outputs(self) -> list[Any]:
+        """Of all runs: the user's model's if we have that, and else the replay's."""
+        expected = self.capture.tensors().expected
+        results, numbers = self.session.results(*self._policy), range(len(self.capture.runs))
+        return [one for run in numbers for one in (expected[run] if expected else results.reference(run).outputs)]
+
+    @property
+    def widest_bound(self) -> float:
+        """The most that any of its outputs may be off."""
+        if self.capture.is_converted:
+            return most_rounding(one.dtype for run in self.capture.runs for one in run.outputs) / 10
+        return max((check.allowed for check in self._checks() if math.isfinite(check.allowed)), default=0.0)
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -64,3 +64,5 @@ class Deployment:
     model: Model | None  # None if it has no graph that computes what it does
     target: Target  # which takes that model's programs
     by_modules: Callable[[], Iterator[Capture]] | None = None  # captures that need no graph, the finest first
+    # If the target runs modules as they are: given a path and a run, that submodule with its call, if it gets one.
+    submodule: Callable[[str, int], tuple[Any, Call] | None] | None = None

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from inspector.backends.in_process import UNNAMED
 from inspector.comparing.trees import to_tensor
 from inspector.exceptions import InspectorError, option
-from inspector.ir.finding import FAILURE, Finding, Place, raised
+from inspector.ir.finding import FAILURE, TIME_LIMIT, Finding, Place, not_compiled, raised
 from inspector.ir.graph import Graph, Values, references
 from inspector.ir.trace import StoredTensor
 from inspector.models.model import Model, Program
@@ -26,7 +26,7 @@ from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.render.text import reason
 from inspector.runtimes.captures.capture import Capture, CapturedRun
-from inspector.targets.runner import Target, TargetError
+from inspector.targets.runner import CompileError, Target, TargetError, compiled_by
 
 T = TypeVar("T")
 
@@ -64,17 +64,12 @@ def capture_with_taps(model: Model, target: Target, taps: Collection[str], pace:
 
 
 def prepare(target: Target, content: Any, pace: Pace) -> Callable[..., Any]:
-    """Returns the target's function. If the target hangs, that is a function whose first run does."""
+    """Returns the target's function. If the target hangs or fails, that is a function whose first run does."""
     try:
         with torch.no_grad(), own_random_state(), time_limit(pace.timeout):
-            function = target(content)
+            function = compiled_by(target, content)
     except TimeIsUp:
         return _out_of_time
-    except InspectorError:
-        raise
-    except Exception as error:  # a compiler raises every kind
-        remedy = "Try the submodule that you suspect, or other options for the target"
-        raise TargetError(f"the target cannot take the model: {reason(error)}", remedy) from error
     if not callable(function):
         raise InspectorError(
             f"the target returned a {type(function).__name__}; it must return a function of the inputs"
@@ -106,9 +101,11 @@ def attempt_runs(run: Callable[[int], T], count: int, pace: Pace) -> list[T | Fi
             except TimeIsUp:
                 evidence = f"the target gave no result in {pace.timeout:g} s, and was stopped"
                 remedy = f"if it is only slow, give it longer with {option('timeout')}; else try the submodules in turn"
-                return [*results[:number], Finding(FAILURE, Place(), "time limit", evidence, remedy)]
+                return [*results[:number], Finding(FAILURE, Place(), TIME_LIMIT, evidence, remedy)]
             except InspectorError:
                 raise
+            except CompileError as error:
+                return [not_compiled(reason(error))]
             except Exception as error:  # a runtime raises every kind
                 results.append(raised(reason(error)))
     return results

@@ -187,6 +187,8 @@ def _entry(index: int, rows: pd.DataFrame, findings: Findings) -> Entry:
         if rows["run"].notna().all() and (findings.runs > 1 or row["run"]):
             facts.append(("in", _runs(rows["run"])))
         facts.append(("cause", f"{row['cause']}: {row['evidence']}"))
+    if row["step"]:
+        facts.append(("step", row["step"]))
     facts.append(("remedy", row["remedy"]))
     if isinstance(row["node"], str):
         facts.append(("node", row["node"]))

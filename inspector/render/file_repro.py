@@ -8,13 +8,13 @@ import zipfile
 import numpy as np
 import torch
 
-from inspector.accuracy.judging.judge import on_grid
 from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.exceptions import InspectorError
 from inspector.ir.graph import ONNX, Values
-from inspector.ir.op_info import DEQUANTIZE
+from inspector.ir.part import Part
 from inspector.numerics.arrays import to_numpy
+from inspector.render.part_files import as_onnx, as_tflite, conversions
 
 _CASE = '''\
 """The operators that made one output, with the inputs that they had on the target.
@@ -68,9 +68,10 @@ _ON_LITERT = """\
     model = litert.CompiledModel.from_file(str(HERE / "{stem}.tflite"), options=options)
     inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
     for buffer, array in zip(inputs, INPUTS.values()):
-        buffer.write(array)
+        buffer.write(array.reshape(-1).view(np.uint8))
     model.run_by_index(0, inputs, outputs)
-    output = outputs[0].read(CASE["expected"].size, outputs[0].get_tensor_details()["dtype"])
+    dtype = np.dtype(outputs[0].get_tensor_details()["dtype"])
+    output = outputs[0].read(CASE["expected"].size * dtype.itemsize, np.uint8).view(dtype)
     output = output.reshape(CASE["expected"].shape)
     return {output}"""
 _ON_GPU = """litert.Options(
@@ -84,7 +85,8 @@ def repro_files(output: JudgedOutput) -> dict[str, bytes]:
     subgraph, verdict, graph = output.subgraph, output.verdict, output.subgraph.trace.graph
     node = next((node for node in reversed(subgraph.nodes) if node.info.is_layer), subgraph.node)
     stem = re.sub(r"\W", "_", node.name, flags=re.ASCII).strip("_")[-80:] or "node"
-    model, inputs, parts = _as_onnx(subgraph, stem) if graph.operators == ONNX else _as_tflite(subgraph, stem)
+    part = Part(graph, subgraph.nodes, subgraph.given(), [subgraph.value])
+    model, inputs, passages = _as_onnx(part, stem) if graph.operators == ONNX else _as_tflite(part, stem, subgraph)
     outputs = {
         "expected": subgraph.expected,
         "target": subgraph.actual,
@@ -95,57 +97,40 @@ def repro_files(output: JudgedOutput) -> dict[str, bytes]:
     listed = "{\n" + "".join(f"    {key!r}: {value!r},\n" for key, value in about.items()) + "}"
     return {
         f"{stem}.{graph.operators}": model,
-        f"{stem}.inputs.npz": _archive(inputs),
-        f"{stem}.outputs.npz": _archive(outputs),
-        f"test_{stem}.py": _CASE.format(about=listed, stem=stem, **parts).encode(),
+        f"{stem}.inputs.npz": archive(inputs),
+        f"{stem}.outputs.npz": archive(outputs),
+        f"test_{stem}.py": _CASE.format(about=listed, stem=stem, **passages).encode(),
     }
 
 
-def _as_onnx(subgraph: Subgraph, stem: str) -> tuple[bytes, Values, dict[str, str]]:
-    """The model, its inputs, and its parts of the test."""
-    from inspector.onnx.protos import model_of
-
-    graph, given = subgraph.trace.graph, subgraph.given()
-    inputs = {name: value for name, value in given.items() if name not in graph.weights}
-    model = model_of(subgraph.nodes, given, inputs, [subgraph.value], graph.specs)
-    parts = {"place": "provider", "imports": "import onnxruntime", "run": _ON_ONNX_RUNTIME.format(stem=stem)}
-    return model.SerializeToString(), inputs, parts
+def _as_onnx(part: Part, stem: str) -> tuple[bytes, Values, dict[str, str]]:
+    """The model, its inputs, and its passages of the test."""
+    passages = {"place": "provider", "imports": "import onnxruntime", "run": _ON_ONNX_RUNTIME.format(stem=stem)}
+    return as_onnx(part).SerializeToString(), part.inputs, passages
 
 
-def _as_tflite(subgraph: Subgraph, stem: str) -> tuple[bytes, Values, dict[str, str]]:
-    """A quantized tensor is an input or an output as its integers."""
-    from inspector.tflite.files import pack
-    from inspector.tflite.writing import model_of
-
-    graph, given = subgraph.trace.graph, subgraph.given()
-    inputs = {name: value for name, value in given.items() if name not in graph.weights}
-    makers = {name: graph.producers[name] for name in (*inputs, subgraph.value) if name in graph.producers}
-    conversions = {name: node for name, node in makers.items() if node.info.quantizer_role == DEQUANTIZE}
-    model = model_of(subgraph.nodes, given, inputs, [subgraph.value], conversions)
-    output = "output"
-    for name, node in conversions.items():
-        if (grid := node.info.grid) and name in inputs:
-            inputs[name] = on_grid(inputs[name], grid).to(getattr(torch, graph.specs[node.inputs[0]].dtype))
-        elif grid:
-            output = f"(output.astype(np.float32) - {grid.zero_point!r}) * np.float32({grid.scale!r})"
+def _as_tflite(part: Part, stem: str, subgraph: Subgraph) -> tuple[bytes, Values, dict[str, str]]:
+    (content, inputs), output = as_tflite(part), "output"
+    if (node := conversions(part).get(subgraph.value)) and (grid := node.info.grid):
+        output = f"(output.astype(np.float32) - {grid.zero_point!r}) * np.float32({grid.scale!r})"
     options = "litert.Options(litert.HardwareAccelerator.CPU)"
     if "gpu" in (subgraph.observation.backend or ""):
         options = _ON_GPU.format(in_float32=subgraph.arithmetic.narrow_type is None)
-    parts = {
+    passages = {
         "place": "accelerator",
         "imports": "from ai_edge_litert import compiled_model as litert",
         "run": _ON_LITERT.format(options=options, stem=stem, output=output),
     }
-    return pack(model), {f"input {at}": value for at, value in enumerate(inputs.values())}, parts
+    return content, {f"input {at}": value for at, value in enumerate(inputs.values())}, passages
 
 
-def _archive(tensors: Values) -> bytes:
+def archive(tensors: Values) -> bytes:
     """np.savez takes names as keywords, and so refuses an input called "file"."""
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as members:
         for name, tensor in tensors.items():
             array = to_numpy(tensor)
             if not isinstance(array, np.ndarray) or array.dtype.isbuiltin != 1:
                 raise InspectorError(f"{name} has a type that an .npz file cannot hold; show() has the tensors")
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with members.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
     return content.getvalue()

@@ -18,7 +18,7 @@ from inspector.render.text import WIDTH, cell, counted, paragraph, readable, sho
 _WHERE = ("instruction", "module", "op")
 ERRORS = (*_WHERE, "faulty", "introduced", "allowed", "rel_l2", "cosine", "max_abs", "nonfinite", "status")
 CULPRITS = ("run", *_WHERE, "cause", "introduced", "allowed", "impact", "source")
-FINDINGS = ("stage", "run", *_WHERE, "cause", "evidence", "source")
+FINDINGS = ("stage", "run", *_WHERE, "step", "cause", "evidence", "source")
 _METRICS = ("rel_l2", "snr_db", "cosine", "max_abs", "mismatches", "nonfinite")
 OUTPUTS = ("output", "reference", "float_model", "shape", *_METRICS, "status")
 PROFILE = ("method", "phase", *_WHERE, "shape", "backend", "share", "self_time", "unit", "p50", "p90", "source")

@@ -47,6 +47,10 @@ class AtenOracle:
     def __call__(self, node: Node, values: Values) -> list[Any]:
         return evaluate(node, values, self.replacements.get(node.name))
 
+    def parameters(self, node: Node) -> dict[str, Any]:
+        """Those that may be left out or None, with what they then are."""
+        return operators.optional_parameters(node.op)
+
 
 def in_float32(evaluate: Evaluate) -> Evaluate:
     """With float32 wherever an operand or an argument is float16 or bfloat16."""

@@ -128,6 +128,14 @@ def parameters(op: str) -> dict[str, Any]:
     return {given.name: given.default_value for given in _inputs(schema.arguments)} if schema else {}
 
 
+def optional_parameters(op: str) -> dict[str, Any]:
+    schema = getattr(in_place(op) or _built_in(op), "_schema", None)
+    given = _inputs(schema.arguments) if schema else []
+    return {
+        one.name: one.default_value for one in given if one.has_default_value() or one.type.kind() == "OptionalType"
+    }
+
+
 @cache
 def _built_in(op: str) -> Implementation | None:
     op = _functional(op)

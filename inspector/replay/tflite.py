@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
+from inspector.backends.xnnpack import choose_by_row, dequantize_by_row, quantize_by_row
 from inspector.ir.graph import HALF_TYPES, Node, Unknown, Values, no_reference
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import failure, first_unknown, resolve
@@ -38,6 +40,8 @@ def evaluate(node: Node, values: Values) -> list[Any]:
             return [convert(operands[0], stored_as, **{name: resolve(one, given) for name, one in options.items()})]
         if node.op in ("QUANTIZE", "DEQUANTIZE"):  # the conversions around it do its work
             return [operands[0].to(getattr(torch, node.argument(nodes.TYPES)[0]))]
+        if node.info.may_quantize and node.info.is_product:
+            given |= _dynamically_rounded(node, given)
         return _by_reference_kernel(node, given)
     except Exception as error:  # one node's failure must cost only its own rows
         return failure(node, error)
@@ -70,6 +74,13 @@ def _to_reals(
     return (levels.long() - zero_point).float() * scale
 
 
+def _dynamically_rounded(node: Node, given: Values) -> Values:
+    """A layer with integer weights rounds its float input as XNNPACK does: each row, or each image, to its own range."""
+    name = nodes.operands(node)[2 if node.op.startswith("TRANSPOSE") else 0].name
+    scale, zero_point = choose_by_row(given[name], "item" if node.info.is_convolution else "last")
+    return {name: dequantize_by_row(quantize_by_row(given[name], scale, zero_point), scale, zero_point)}
+
+
 def _by_reference_kernel(node: Node, given: Values) -> list[Any]:
     """Half types are computed in float32 and rounded once. Integers are constants, as many kernels want of sizes."""
     types = node.argument(nodes.TYPES)
@@ -80,4 +91,6 @@ def _by_reference_kernel(node: Node, given: Values) -> list[Any]:
     inputs = [name for name, one in given.items() if one.is_floating_point() and name not in variables]
     content = pack(model_of([node], given, inputs, node.outputs))
     results = on_reference_kernels(content, [given[name].contiguous().numpy() for name in inputs])
-    return [torch.from_numpy(one).to(getattr(torch, dtype)) for one, dtype in zip(results, types, strict=True)]
+    return [
+        torch.as_tensor(np.asarray(one)).to(getattr(torch, dtype)) for one, dtype in zip(results, types, strict=True)
+    ]

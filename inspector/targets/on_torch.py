@@ -4,8 +4,9 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -16,12 +17,27 @@ from torch.utils._pytree import tree_leaves
 from inspector.backends.in_process import torch_backend
 from inspector.comparing.transfers import synchronize, tensors_in
 from inspector.exceptions import InspectorError
+from inspector.ir.experiment import Runtime
 from inspector.numerics.metrics import identical
+from inspector.numerics.names import dtype_name
 from inspector.render.text import reason
 from inspector.targets.calls import Call
 from inspector.targets.converting import convert, needs_converting
 from inspector.targets.program_io import traced_inputs, traced_outputs
 from inspector.targets.runner import Runner, Target, require_program
+from inspector.targets.toolchain import Toolchain, ToolchainStep, is_plain_data
+
+# The options of inductor that turn a pass off, with the value that does. The widest in their effects come last.
+_INDUCTOR_PASSES = {
+    "joint_graph_constant_folding": False,
+    "layout_optimization": False,
+    "inplace_buffers": False,
+    "allow_buffer_reuse": False,
+    "pattern_matcher": False,
+    "max_fusion_size": 1,
+    "use_pre_grad_passes": False,
+    "use_post_grad_passes": False,
+}
 
 
 def eager(*, device: str | torch.device = "cpu", dtype: torch.dtype | None = None) -> Target:
@@ -32,12 +48,40 @@ def eager(*, device: str | torch.device = "cpu", dtype: torch.dtype | None = Non
         torch.empty(0, device=device, dtype=dtype)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InspectorError(f"torch cannot use {device} here ({reason(error)}); choose another device") from None
-    return TorchTarget(torch_backend(torch.device(device).type, str(dtype)), torch.device(device), dtype)
+    target = TorchTarget(torch_backend(torch.device(device).type, str(dtype)), torch.device(device), dtype)
+    runtime = Runtime("eager", {"device": str(device), "dtype": dtype and dtype_name(dtype)})
+    return replace(target, toolchain=Toolchain([ToolchainStep("", target)], runtime=runtime))
 
 
 def compiled(**options: Any) -> Target:
     """Runs what `torch.compile(model, **options)` does."""
+    tracing = {name: value for name, value in options.items() if name not in ("backend", "mode", "options")}
+    backend, whole = options.get("backend", "inductor"), _compiling(options)
+
+    def without(passes: list[str]) -> Target:
+        settings = import_module("torch._inductor").list_mode_options(options.get("mode") or "default")
+        settings = settings | (options.get("options") or {})
+        return _compiling(tracing | {"options": settings | {name: _INDUCTOR_PASSES[name] for name in passes}})
+
+    steps = [
+        ToolchainStep("dynamo", _compiling(tracing | {"backend": "eager"})),
+        ToolchainStep("autograd", _compiling(tracing | {"backend": "aot_eager"})),
+        ToolchainStep("inductor", whole, _inductor_passes, without),
+    ]
+    if backend != "inductor":
+        steps = steps[:2] if backend == "aot_eager" else steps[:1]
+        steps += [] if backend in ("eager", "aot_eager") else [ToolchainStep("", whole)]
+    runtime = Runtime("compiled", options) if is_plain_data(options) else None
+    return replace(whole, toolchain=Toolchain(steps, runtime=runtime))
+
+
+def _compiling(options: dict[str, Any]) -> "TorchTarget":
     return TorchTarget("torch.compile", compile=partial(_compile, options=options))
+
+
+def _inductor_passes() -> list[str]:
+    known = import_module("torch._inductor").list_options()
+    return [name for name in _INDUCTOR_PASSES if name in known]
 
 
 @dataclass(frozen=True)
@@ -48,9 +92,11 @@ class TorchTarget:
     device: torch.device | None = None
     dtype: torch.dtype | None = None
     compile: Callable[[torch.nn.Module], Callable[..., Any]] = lambda module: module
+    toolchain: Toolchain = field(default_factory=lambda: Toolchain([]), compare=False)
 
     def __call__(self, program: ExportedProgram) -> Runner:
         require_program(program)
+        self.toolchain.announce()
         module = (move_to_device_pass(program, self.device) if self.device else program).module()
         if self.dtype is None or not needs_converting(module, traced_inputs(program), self.dtype):
             function = self.compile(module)
@@ -71,6 +117,7 @@ class TorchTarget:
 
     def function_of(self, module: torch.nn.Module) -> Callable[..., Any]:
         """Returns what runs a module of the target's type, on inputs on its device. It may change the module."""
+        self.toolchain.announce()
         return self.compile(module.to(self.device) if self.device else module)
 
 

@@ -14,7 +14,8 @@ from inspector.io.extras import optional_module
 from inspector.render.text import reason
 from inspector.targets.calls import as_calls
 from inspector.targets.program_io import traced_inputs
-from inspector.targets.runner import Target
+from inspector.targets.runner import Target, compiled_by
+from inspector.targets.toolchain import BuiltInTarget
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class QuantizedRunner:
         return getattr(self._function, name)
 
 
-def quantizing(target: Target, quantizer: Any, calibration: Any) -> Target:
+def quantizing(target: BuiltInTarget, quantizer: Any, calibration: Any) -> Target:
     """Returns a target that takes a float program."""
     if quantizer is None or calibration is None:
         raise InspectorError("quantizer= and calibration= go together; calibration is a list of the model's inputs")
@@ -50,9 +51,11 @@ def quantizing(target: Target, quantizer: Any, calibration: Any) -> Target:
         uncalibrated = copy.deepcopy(prepared)
         _calibrate(prepared, program, calibration)
         quantized = _exported_like(pt2e.convert_pt2e(prepared), program)
-        return QuantizedRunner(target(copy.deepcopy(quantized)), Quantization(uncalibrated, quantized, target))
+        return QuantizedRunner(
+            compiled_by(target, copy.deepcopy(quantized)), Quantization(uncalibrated, quantized, target)
+        )
 
-    return quantized_target
+    return BuiltInTarget(quantized_target, target.toolchain)
 
 
 def _calibrate(prepared: torch.fx.GraphModule, program: ExportedProgram, calibration: Any) -> None:

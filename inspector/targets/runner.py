@@ -31,6 +31,30 @@ class TargetError(InspectorError):
         self.reason = reason
 
 
+class CompileError(Exception):
+    """The target raised its `__cause__` as it took the model."""
+
+
+@dataclass(frozen=True)
+class Uncompiled:
+    """Stands for the function of a target that could not take the model."""
+
+    error: Exception
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise CompileError from self.error
+
+
+def compiled_by(target: Target, model: Any) -> Callable[..., Any]:
+    """A target's own refusal is still an error. Any other failure shows when its function is called."""
+    try:
+        return target(model)
+    except InspectorError:
+        raise
+    except Exception as error:  # a compiler raises every kind
+        return Uncompiled(error)
+
+
 def require_program(model: Any) -> None:
     """For a target that runs only PyTorch's models."""
     if not isinstance(model, ExportedProgram):

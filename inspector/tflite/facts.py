@@ -66,6 +66,7 @@ def described(node: Node) -> Node:
         info,
         sums_several_axes=info.sums_several_axes or bool(node.argument("adj_x")),
         may_quantize=bool(node.argument(IS_HYBRID)) and (info.is_product or node.op in _RECURRENT),
+        quantizes_rows=node.op == "FULLY_CONNECTED",
         indices=_indices(node),
     )
     return replace(node, info=info)

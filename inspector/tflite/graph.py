@@ -74,7 +74,7 @@ class _Reader:
         number = max(code.builtinCode, code.deprecatedBuiltinCode)
         op = names_in("BuiltinOperator").get(number, f"operator {number}")
         is_custom, op = op == "CUSTOM", text(code.customCode) if op == "CUSTOM" else op
-        name = f"{op}#{position}"
+        name = f"{op}@{position}"
         if op in ("DENSIFY", "DEQUANTIZE") and not is_custom and self._stored_value(inputs[0]) in self._weights:
             return self._add_weight_conversion(op, name, inputs[0], outputs[0])
 
@@ -92,6 +92,7 @@ class _Reader:
             nodes.TYPES: [spec.dtype for _, spec in made],
             nodes.SHAPES: [listed(self._tensors[index].shape) for index in outputs],
             nodes.IS_CUSTOM: is_custom,
+            nodes.CUSTOM_OPTIONS: listed(operator.customOptions),
             nodes.IS_HYBRID: is_hybrid,
             nodes.VARIABLES: [
                 at for at, index in enumerate(inputs) if index != ABSENT and self._tensors[index].isVariable
@@ -170,7 +171,7 @@ class _Reader:
             own_name = self._name_of(index)
             spec = replace(self._specs.get(stored) or spec_of(self._tensors[index]), dtype="float32")
             self._real[index] = self._new_value(f"{own_name} real" if own_name in self._taken else own_name, spec)
-            layer, origin = self._layers.get(index, (f"tensor#{index}", Origin()))
+            layer, origin = self._layers.get(index, (f"tensor@{index}", Origin()))
             self._add(f"{layer}:real", nodes.TO_REALS, self._conversion(index, stored), [self._real[index]], origin)
         return self._real[index]
 

@@ -16,7 +16,7 @@ TO_INTEGERS, TO_REALS = "quantize", "dequantize"  # our own nodes. The file's ar
 # Arguments that are not the operator's own.
 VERSION, OPTIONS = "(version)", "(options)"  # of the operator, and the name of its table of options
 TYPES, SHAPES = "(types)", "(shapes)"  # that the file declares for its results
-IS_CUSTOM = "(is custom)"
+IS_CUSTOM, CUSTOM_OPTIONS = "(is custom)", "(custom options)"  # the latter are bytes that only its kernel can read
 IS_HYBRID = "(is hybrid)"  # it takes floats with integer weights, and its kernel may quantize the floats as it runs
 SUBGRAPHS = "(subgraphs)"  # a weight with the bytes of a model that has the graphs which it calls
 VARIABLES = "(variables)"  # the positions of the operands that it also writes to, as an LSTM does to its state

@@ -10,13 +10,14 @@ from inspector.io.worker import Worker
 
 _SERVER = Path(__file__).with_name("server.py")
 _LOG_LINES = 2
+_MARKS = r"^(└ )?(ERROR: |[EF]\d{4} [^\]]*\] )?(\[[^\]]*\] ?)?"
 
 _REFERENCES: dict[int, Worker] = {}  # by process, as a forked one must not use its parent's
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def start_worker() -> Worker:
-    return Worker(_SERVER, _telling_lines)
+    return Worker(_SERVER, _explained)
 
 
 def on_reference_kernels(content: bytes, inputs: list[Any]) -> list[Any]:
@@ -29,7 +30,8 @@ def on_reference_kernels(content: bytes, inputs: list[Any]) -> list[Any]:
     return outputs
 
 
-def _telling_lines(log: list[str]) -> list[str]:
-    """Its errors, without their marks of time and place."""
-    errors = (re.match(r"(?:ERROR: |[EF]\d{4} [^\]]*\] )(?:\[[^\]]*\] ?)?(.+)", line) for line in log)
-    return list(dict.fromkeys(error[1].rstrip(". ") for error in errors if error))[:_LOG_LINES]
+def _explained(log: list[str], error: str) -> str:
+    """Its first errors and then its last word, without their marks of time and place."""
+    logged = [line for line in log if re.match(r"ERROR: |[EF]\d{4} ", line)]
+    lines = (re.sub(_MARKS, "", line).strip(". ") for line in (*logged[:_LOG_LINES], *error.splitlines()))
+    return "; ".join(dict.fromkeys(filter(None, lines))) or f"LiteRT gives no reason but {error.splitlines()[-1]}"

@@ -16,9 +16,9 @@ class Server:
     def __init__(self) -> None:
         self._model: Any = None
 
-    def load_on_cpu(self, content: bytes, signature: Signature) -> None:
+    def load_on_cpu(self, content: bytes, signature: Signature, kernels: str) -> None:
         self._model = None
-        self._model = _Interpreted(content, signature, experimental_default_delegate_latest_features=True)
+        self._model = _interpreted(content, signature, kernels)
 
     def load_on_gpu(self, content: bytes, signature: Signature, in_float32: bool, with_cpu: bool) -> None:
         self._model = None
@@ -31,14 +31,19 @@ class Server:
         return outputs, time.perf_counter_ns() - start
 
     def reference(self, content: bytes, inputs: list[Any]) -> list[Any]:
-        """A few operators, such as ROUND and ELU, have one plain kernel, which only the ordinary resolver lists."""
-        resolvers = import_module("ai_edge_litert.interpreter").OpResolverType
-        try:
-            model = _Interpreted(content, None, experimental_op_resolver_type=resolvers.BUILTIN_REF)
-        except ValueError:
-            ordinary = resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-            model = _Interpreted(content, None, experimental_op_resolver_type=ordinary)
-        return model.run(inputs)
+        return _interpreted(content, None, "BUILTIN_REF").run(inputs)
+
+
+def _interpreted(content: bytes, signature: Signature, kernels: str) -> "_Interpreted":
+    """A few operators, such as ROUND and ELU, have one plain kernel, which the reference resolver does not list."""
+    resolver = getattr(import_module("ai_edge_litert.interpreter").OpResolverType, kernels)
+    options = {"experimental_default_delegate_latest_features": True} if kernels == "AUTO" else {}
+    try:
+        return _Interpreted(content, signature, experimental_op_resolver_type=resolver, **options)
+    except ValueError:
+        if kernels != "BUILTIN_REF":
+            raise
+        return _interpreted(content, signature, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
 
 
 class _Interpreted:
@@ -85,7 +90,12 @@ class _Compiled:
             if list(array.shape) != list(declared[name]["shape"]):
                 model.resize_input_tensor_by_name(key, name, array.shape)
         given = {name: model.create_input_buffer_by_name(key, name) for name in arrays}
-        results = {name: model.create_output_buffer_by_name(key, name) for name in self._outputs}
+        # A tensor has one buffer, even if it is both an input and an output, or is returned twice.
+        buffers, results = {declared[name]["index"]: buffer for name, buffer in given.items()}, {}
+        for name, details in model.get_output_tensor_details(key).items():
+            if details["index"] not in buffers:
+                buffers[details["index"]] = model.create_output_buffer_by_name(key, name)
+            results[name] = buffers[details["index"]]
         for name, array in arrays.items():
             given[name].write(array.reshape(-1).view(np.uint8))
         model.run_by_name(key, given, results)

@@ -4,12 +4,14 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from inspector.exceptions import InspectorError
 from inspector.ir.file_inputs import Declared
 from inspector.ir.graph import TensorSpec
 from inspector.numerics.arrays import SHARED_TYPES
 from inspector.tflite.files import FlatModel, listed, text
-from inspector.tflite.tensors import dtype_of
+from inspector.tflite.tensors import Scales, dtype_of, scales_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class Signature:
                     "convert the model without the operators that read it"
                 )
         return declared
+
+    def quantized_borders(self, model: FlatModel) -> dict[str, tuple[torch.dtype, Scales]]:
+        """Its inputs and outputs that have a scale, by name."""
+        subgraph = model.subgraphs[self.subgraph]
+        tensors = (subgraph.tensors[index] for index in (*listed(subgraph.inputs), *listed(subgraph.outputs)))
+        found = zip((*self.inputs, *self.outputs), tensors, strict=True)
+        scales = ((name, dtype_of(tensor), scales_of(model, subgraph, tensor)) for name, tensor in found)
+        return {name: (getattr(torch, dtype), own) for name, dtype, own in scales if own}
 
 
 def signatures(model: FlatModel) -> list[Signature]:

@@ -62,9 +62,11 @@ class _Writer:
         shapes = node.argument(nodes.SHAPES) or [self._graph.tensors[operands[0]].shape]
         results = [self._new_tensor(*result) for result in zip(node.outputs, types, shapes, strict=True)]
 
-        number = getattr(self._flat.BuiltinOperator, node.op)
-        code = self._flat.OperatorCodeT(min(number, _LAST_OLD_CODE), None, node.argument(nodes.VERSION, 1), number)
+        custom = node.op if node.argument(nodes.IS_CUSTOM) else None
+        number = getattr(self._flat.BuiltinOperator, "CUSTOM" if custom else node.op)
+        code = self._flat.OperatorCodeT(min(number, _LAST_OLD_CODE), custom, node.argument(nodes.VERSION, 1), number)
         operator = self._flat.OperatorT(len(self._model.operatorCodes), operands, results)
+        operator.customOptions = node.argument(nodes.CUSTOM_OPTIONS)
         if table := node.argument(nodes.OPTIONS):
             write_options(operator, table, nodes.options(node))
         self._model.operatorCodes.append(code)

@@ -118,7 +118,7 @@ def test_float16_weights_do_not_excuse_float16_errors():
 def test_a_quantized_tap_shows_real_numbers():
     floats, integers = (inspector.locate(network(form), IMAGE, on=litert()).dump for form in ("float", "int8"))
     stem = integers.tensor(integers.errors().query("module == 'net.stem'")["node"].iloc[0])
-    assert (stem - floats.tensor("CONV_2D#0")).abs().max() < 2 * STEP
+    assert (stem - floats.tensor("CONV_2D@0")).abs().max() < 2 * STEP
 
 
 def test_channels_are_on_the_last_axis():
@@ -131,7 +131,7 @@ def test_channels_are_on_the_last_axis():
 
     diagnosis = inspector.locate(network(), IMAGE, on=one_channel_off)
     assert diagnosis.findings["evidence"][0].startswith("every wrong element is in channel 5 of 16")
-    assert "Channel 5 of 16" in repr(diagnosis.dump.show("DEPTHWISE_CONV_2D#1"))
+    assert "Channel 5 of 16" in repr(diagnosis.dump.show("DEPTHWISE_CONV_2D@1"))
 
 
 class TestOwnTargets:

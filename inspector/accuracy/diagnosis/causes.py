@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from inspector.accuracy.diagnosis import patterns, semantics
+from inspector.accuracy.diagnosis import patterns, semantics, variants
 from inspector.accuracy.diagnosis.patterns import Cause, Mismatch, distinct
 from inspector.accuracy.diagnosis.stale import OlderTensors
 from inspector.accuracy.judging.output import JudgedOutput
@@ -47,6 +47,7 @@ def _candidates(output: JudgedOutput, mismatch: Mismatch, older: OlderTensors) -
     yield semantics.integer_semantics(subgraph, mismatch)
     yield semantics.cancellation(subgraph, mismatch)
     yield patterns.all_zeros(mismatch)
+    yield _with_one_change(output, mismatch)
     yield older.other_output(subgraph)
     if is_inexact(subgraph.actual):
         yield patterns.infinite_where_largest(mismatch) or _beyond_float16(subgraph, mismatch)
@@ -65,7 +66,13 @@ def _candidates(output: JudgedOutput, mismatch: Mismatch, older: OlderTensors) -
     yield patterns.confined(mismatch)
     yield patterns.scale_or_offset(mismatch)
     yield patterns.shuffled(mismatch)
-    yield older.own_input(subgraph)
+
+
+def _with_one_change(output: JudgedOutput, mismatch: Mismatch) -> Cause | None:
+    """An activation that was dropped has a name of its own."""
+    cause = variants.reproducing_variant(output, mismatch)
+    is_finite = bool(mismatch.actual.isfinite().all() and mismatch.expected.isfinite().all())
+    return (patterns.missing_clamp(mismatch) if cause and is_finite else None) or cause
 
 
 def _unknown(mismatch: Mismatch) -> Cause:

@@ -1,13 +1,15 @@
 """Examines every run, and gathers what was found."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from inspector.accuracy.diagnosis import repeats
+from inspector.accuracy.diagnosis.causes import UNKNOWN
 from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
 from inspector.accuracy.diagnosis.float_loss import FloatLoss, float_loss
 from inspector.accuracy.diagnosis.impact import Impact
@@ -24,6 +26,7 @@ from inspector.accuracy.stages.inputs import refusal_finding, size_finding
 from inspector.accuracy.tables import as_table, check_of, error_row, labels
 from inspector.exceptions import option
 from inspector.ir.arithmetic import Basis
+from inspector.ir.experiment import Experiment
 from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding
 from inspector.ir.graph import Need, Ref
 from inspector.ir.recording import CONSTANT, Run
@@ -37,7 +40,20 @@ HEALTHY, FAULTY, INCONCLUSIVE = "healthy", "faulty", "inconclusive"
 _CULPRIT_TYPES = {"cause": "object", "evidence": "object", "impact": "float64", "layers": "object", "code": "object"}
 _UNCHECKED = ("run", "instruction", "iteration", "node", "output", "op", "module", "backend", "reason")
 
-COLUMNS = ("stage", "run", "instruction", "node", "op", "module", "source", "cause", "evidence", "remedy", "code")
+COLUMNS = (
+    "stage",
+    "run",
+    "instruction",
+    "node",
+    "op",
+    "module",
+    "source",
+    "cause",
+    "evidence",
+    "remedy",
+    "code",
+    "step",
+)
 # `culprit` is a kernel finding's position among the culprits, and `is_narrowed` whether its place is one layer.
 _DETAILS = ("culprit", "is_narrowed", "points_to_repro")
 _BEFORE_THE_RUN = (INPUT, EXPORT, PRECISION)  # the stages that come first; the others are in the order they happened
@@ -68,6 +84,22 @@ class Findings:
     def table(self) -> pd.DataFrame:
         """A row a finding, earliest cause first."""
         return self.rows[list(COLUMNS)]
+
+    def with_experiments(self, experiments: Sequence[Experiment]) -> "Findings":
+        """Each finding gets its step, and a cause if it had none."""
+        rows, culprits = self.rows.copy(), self.culprits.copy()
+        for experiment in experiments:
+            place = experiment.place
+            is_there = (rows["node"].fillna("") == (place.node or "")) & (
+                rows["module"].fillna("") == (place.origin.module or "")
+            )
+            own = is_there & (rows["stage"] == experiment.stage)
+            rows.loc[own, "step"] = experiment.step
+            if experiment.cause and experiment.stage == KERNEL:
+                own &= rows["cause"] == UNKNOWN
+                rows.loc[own, ["cause", "evidence"]] = experiment.cause
+                culprits.loc[rows.loc[own, "culprit"], ["cause", "evidence"]] = experiment.cause
+        return replace(self, rows=rows, culprits=culprits)
 
     @cached_property
     def grouped(self) -> list[pd.DataFrame]:
@@ -215,7 +247,7 @@ class _Examination:
         if finding:
             place, origin = finding.place, finding.place.origin
             where = place.instruction, place.node, place.op, origin.module, origin.source
-            row = finding.stage, run, *where, finding.cause, finding.evidence, finding.remedy, origin.code
+            row = finding.stage, run, *where, finding.cause, finding.evidence, finding.remedy, origin.code, ""
             details = {"is_narrowed": True, "points_to_repro": finding.points_to_repro}
             self.findings.append(dict(zip(COLUMNS, row, strict=True)) | details)
 

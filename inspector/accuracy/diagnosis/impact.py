@@ -34,7 +34,7 @@ class Impact:
     """All are NaN if the outputs cannot be compared."""
 
     share: float = math.nan  # of the outputs' error, that the fault makes alone
-    effect: float = math.nan  # the largest relative error that it then gives a float output
+    effect: float = math.nan  # the largest relative error that it then gives an output
     error: float = math.nan  # the largest that one really has
 
 
@@ -64,9 +64,8 @@ def impact(sound: Reference, faults: dict[ValueKey, Fault]) -> Impact:
             device = actual.read()
             total.append(_error(device, right))
             alone.append(_error(wrong, right))
-            if right.is_floating_point():
-                effects.append(relative_error(wrong, right))
-                errors.append(relative_error(device.reshape(right.shape), right))
+            effects.append(relative_error(wrong, right))
+            errors.append(relative_error(device.reshape(right.shape), right))
     return Impact(_share(alone, total), max(effects, default=math.nan), max(errors, default=math.nan))
 
 

@@ -13,6 +13,7 @@ _CHANCE = 1e-3  # how unlikely a pattern must be among errors strewn at random
 _UNEXPLAINED = 0.1  # the share of the error that an explanation may leave
 _MOST_OF = 0.7  # of an error's norm, which is half of its square
 _MOST_SHIFT = 8
+_LEAST_RANGE = 128  # no type overflows below it. The logarithm of a number that became 0 is smaller
 
 SATURATING_SUM = "saturating sum"
 
@@ -58,7 +59,7 @@ def infinite_where_largest(mismatch: Mismatch) -> Cause | None:
     if not blown.any() or not torch.equal(mismatch.actual[blown].sign(), mismatch.expected[blown].sign()):
         return None
     least = float(mismatch.expected[blown].abs().min())
-    if (mismatch.expected[mismatch.actual.isfinite()].abs() > 1.01 * least).any():
+    if least < _LEAST_RANGE or (mismatch.expected[mismatch.actual.isfinite()].abs() > 1.01 * least).any():
         return None
     return Cause("overflow", f"the {int(blown.sum()):,} elements of size {least:.3g} and over are Inf")
 

@@ -37,14 +37,6 @@ class OlderTensors:
                 return Cause(_STALE, f"it is, bit for bit, the earlier output of {other.node.name}")
         return None
 
-    def own_input(self, subgraph: Subgraph) -> Cause | None:
-        """That is more often the work of a weight of 0 or 1, so it is the last cause to be tried."""
-        inputs = outside_inputs(subgraph.nodes)
-        for other in () if _is_plain(subgraph.actual) else self._equal_to(subgraph):
-            if other.value in inputs and other.node:
-                return Cause(_STALE, f"it is, bit for bit, its own input, the output of {other.node.name}")
-        return None
-
     def _equal_to(self, subgraph: Subgraph) -> Iterator[Observation]:
         """The earlier outputs with its elements, the latest first."""
         size, positions, own = subgraph.actual.numel(), self._trace.positions, subgraph.observation

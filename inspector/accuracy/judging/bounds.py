@@ -60,7 +60,8 @@ class Bounds:
         """The absolute error of keeping the smallest values of the type, or of flushing them to zero."""
         if not is_inexact(self._expected):
             return 0.0
-        dtype = max(self._expected.dtype, self._subgraph.cast_from or self._expected.dtype, key=_least_normal)
+        narrowed = (one.narrow_type for one in self._subgraph.roundings.values())
+        dtype = max(filter(None, [self._expected.dtype, self._subgraph.cast_from, *narrowed]), key=_least_normal)
         info = torch.finfo(dtype)
         keeps_subnormals = dtype == torch.float16 and not self._subgraph.arithmetic.works_in_float16
         return info.tiny * info.eps if keeps_subnormals else info.tiny

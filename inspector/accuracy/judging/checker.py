@@ -7,7 +7,7 @@ import torch
 from inspector.accuracy.judging.check import Check, Checked
 from inspector.accuracy.judging.hypotheses import Hypotheses
 from inspector.accuracy.judging.lying_taps import LyingTaps
-from inspector.accuracy.judging.masks import masked_values
+from inspector.accuracy.judging.masks import masked_values, with_masks_of
 from inspector.accuracy.judging.misshapen import MISSHAPEN, misshapen_check
 from inspector.accuracy.judging.output import JudgedOutput, OutputJudge
 from inspector.accuracy.judging.policy import Policy
@@ -103,20 +103,25 @@ class Checker:
         if not torch.is_tensor(expected) or expected.shape != actual.shape:
             return input_unknown if assumed else Checked(Check(unknown=_OTHER_SHAPE, reads=reads))
 
+        if name in self._masked and trace.arithmetic_of(observation.backend).narrow_type == "float16":
+            expected = with_masks_of(actual, expected)  # float32's least number does not fit
         held = {name: at_hand[name] for name in operands if name in at_hand}
         held |= {name: self._integers[name] for name in operands if name in self._integers}
         subgraph = Subgraph(
             trace, observation, actual, expected, nodes, ran, self._work, self._precision, self._masked, held
         )
         judged = self._judged(subgraph)
+        # One that passes beside a NaN may only have been excused.
+        is_in_doubt = judged.verdict.faulty or judged.verdict.has_nonfinite
+        if trace.is_own and is_in_doubt and not assumed and (retried := self.lying_taps.retry(observation, operands)):
+            return _checked(retried, retried.subgraph.expected, reads)
+        if trace.is_own:
+            self.lying_taps.note(observation, operands, judged.verdict.faulty)
         if not judged.verdict.faulty:
-            self.lying_taps.note_sound(observation, operands)
             is_waived = judged.doubt is not None and self._is_waived(judged.doubt, nodes, ran)
             return _checked(judged, expected, reads, is_waived=is_waived)
         if assumed:
             return input_unknown
-        if trace.is_own and (retried := self.lying_taps.retry_faulty(observation, operands)):
-            return _checked(retried, retried.subgraph.expected, reads)
         explained, finding = self._hypotheses.explain(judged)
         if explained is None:
             return Checked(Check(unknown=_HIDDEN, reads=reads, finding=finding))

@@ -27,11 +27,13 @@ class LyingTaps:
         self._contradicted: set[str] = set()
         self._believers: dict[str, list[Observation]] = {}  # the readers that are right for what a faulty tap shows
 
-    def note_sound(self, observation: Observation, operands: list[str]) -> None:
-        for name in self._wrong.keys() & operands:
+    def note(self, observation: Observation, operands: list[str], is_faulty: bool) -> None:
+        if is_faulty:
+            self._wrong[observation.key[0]] = operands
+        for name in () if is_faulty else self._wrong.keys() & operands:
             self._believers.setdefault(name, []).append(observation)
 
-    def retry_faulty(self, observation: Observation, operands: list[str]) -> JudgedOutput | None:
+    def retry(self, observation: Observation, operands: list[str]) -> JudgedOutput | None:
         """The output judged across the faulty taps before it, if it is sound so."""
         skipped, reached = set[str](), operands
         for _ in range(_MOST_IN_A_ROW):
@@ -44,7 +46,6 @@ class LyingTaps:
                 self._contradicted |= skipped
                 return judged
             reached = [name for tap in doubted for name in self._wrong[tap]]
-        self._wrong[observation.key[0]] = operands
         return None
 
     def found(self) -> set[str]:

@@ -107,13 +107,16 @@ class OutputJudge:
 
         # An output that needs no liberties is held to a tighter bound. Where those are only a guess, it is the bound.
         is_guess = subgraph.arithmetic.basis is Basis.UNKNOWN
-        strict = check_output(at_best, simulates=is_guess)
+        # Whether a half type's sums are narrow too depends on the CPU. `locate` measures that, and a capture does not.
+        is_open = subgraph.arithmetic.basis is Basis.DOCUMENTED and not subgraph.arithmetic.narrow_type
+        is_open = is_open and subgraph.trace.is_own and subgraph.has_many_layers
+        strict = check_output(at_best, simulates=is_guess or is_open)
         if not strict.faulty:
             return JudgedOutput(subgraph, strict, is_loose=is_guess and is_loose(at_best))
         lenient = check_output(subgraph)
         if lenient.faulty:
             return JudgedOutput(subgraph, strict if is_guess else lenient)
-        return JudgedOutput(subgraph, lenient, took_liberties=True)
+        return JudgedOutput(subgraph, lenient, took_liberties=True, is_loose=is_open)
 
 
 def _has_liberties(subgraph: Subgraph, at_best: Subgraph) -> bool:

@@ -28,7 +28,8 @@ _TIE_REACH = 4
 
 def simulate(subgraph: Subgraph, value: str, seed: int, strength: float = 1) -> Any:
     """Returns one of the subgraph's values. A `strength` above 1 multiplies the noise, to show how far it can reach."""
-    return subgraph.recompute(_Device(subgraph, seed, strength).evaluate, value=value)
+    device = _Device(subgraph, seed, strength)
+    return subgraph.recompute(device.evaluate, device.given(), value)
 
 
 def requantizers(subgraph: Subgraph) -> set[Node]:
@@ -55,16 +56,19 @@ class _Device:
         self._requantizers = requantizers(subgraph)
         self._last_steps = _last_steps(subgraph, self._requantizers)
         self._unrounded = _unrounded_operands(subgraph)
-        self._steps = _steps_of_operands(subgraph)
         self._carried = dict(self._unrounded)  # the rounding behind each value so far, conditioning apart
+
+    def given(self) -> Values:
+        given = self._subgraph.given()
+        for name, step in _steps_of_operands(self._subgraph).items():
+            given[name] = given[name] + self._noise(given[name].shape) * (step / math.sqrt(12))
+        return given
 
     def evaluate(self, node: Node, values: Values) -> list[Any]:
         rounding = self._subgraph.roundings.get(node, Rounding())
         carried = max((self._carried.get(name, 0.0) for name in node.inputs), default=0.0)
         self._carried.update(dict.fromkeys(node.outputs, math.hypot(carried, rounding.total)))
         operands = {name: self._stored(name, values[name], rounding) for name in node.inputs}
-        for name in sorted(self._steps.keys() & operands.keys()):
-            operands[name] = operands[name] + self._noise(operands[name].shape) * (self._steps[name] / math.sqrt(12))
         if not (node.info.is_exact or node.info.is_step):
             operands = {name: self._jittered(name, one, self._unrounded.get(name, 0)) for name, one in operands.items()}
         if node in self._requantizers and not node.info.requantizes:
@@ -95,7 +99,7 @@ class _Device:
         if node.info.looked_up:  # only the rows that it takes need any
             return [self._on_grid(node.outputs[0], self._oracle(node, operands)[0], like=operands[node.inputs[0]])]
         rounded = {
-            name: self._on_grid(name, value, like=value)
+            name: self._on_grid(name, value, like=value, by_row=node.info.quantizes_rows)
             for name, value in operands.items()
             if torch.is_tensor(value)
             and not (name in self._graph.constants and (value.ndim < 2 or node.info.may_quantize))
@@ -105,7 +109,7 @@ class _Device:
             return results
         return [self._on_grid(name, result, like=result) for name, result in zip(node.outputs, results, strict=True)]
 
-    def _on_grid(self, name: str, value: Any, like: torch.Tensor) -> Any:
+    def _on_grid(self, name: str, value: Any, like: torch.Tensor, by_row: bool = False) -> Any:
         if not (_takes_noise(value) and value.numel()):
             return value
         sizes, bits = (
@@ -114,9 +118,9 @@ class _Device:
         )
         if bits < 8 and name in self._graph.constants:
             # The largest of a block's weights is about three times their root mean square.
-            step = 2 * 3 * typical(sizes) / (2**bits - 1)
+            step: Any = 2 * 3 * typical(sizes) / (2**bits - 1)
         else:
-            step = 2 * float(sizes.max()) / 255
+            step = 2 * (sizes.amax(-1, keepdim=True) if by_row else float(sizes.max())) / 255
         return value + self._noise(value.shape) * (step / math.sqrt(12))
 
     def _noisy_operands(self, node: Node, operands: Values, rounding: Rounding) -> Values:

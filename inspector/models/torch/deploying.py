@@ -31,6 +31,7 @@ from inspector.models.torch.departures import export_findings, quantizer_finding
 from inspector.models.torch.eager import EagerModel, ModelError, in_type, run_eagerly
 from inspector.models.torch.exported import ExportedModel, MisfitError
 from inspector.models.torch.exporting import Exporter, ExportError, export
+from inspector.models.torch.submodules import called_submodule
 from inspector.runtimes.captures.capture import Capture
 from inspector.targets.calls import Call, as_calls
 from inspector.targets.converting import exported_parts, needs_converting
@@ -55,8 +56,8 @@ def deploy(model: TorchModel, inputs: Any, target: Target, pace: Pace, choose_ta
     warn_of_training(model)
     eager = run_eagerly(model, as_calls(inputs, model))  # first, or wrong inputs would be blamed on the export
     if isinstance(target, TorchTarget) and choose_taps is None:
-        return _on_torch(eager, target, pace)
-    exported = _exported(eager, getattr(target, "exporter", torch.export.export))
+        return replace(_on_torch(eager, target, pace), submodule=partial(called_submodule, eager))
+    exported = _exported(eager, getattr(target, "exporter", None) or torch.export.export)
     return _on_program_target(exported, lambda: eager, target, pace, choose_taps)
 
 

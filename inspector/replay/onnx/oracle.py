@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnx import defs, helper
 
 from inspector.io import limits
 from inspector.io.extras import optional_module
@@ -65,6 +66,17 @@ class OnnxOracle:
             except Exception as error:  # operators raise every kind, and the next witness may do better
                 errors.append(error)
         return failure(node, errors[0]) if errors else [no_reference(node.op)] * len(node.outputs)
+
+    def parameters(self, node: Node) -> dict[str, Any]:
+        """The attributes that have a default in the operator's schema."""
+        domain, op_type = domain_and_type(node.op)
+        if not defs.has(op_type, node.argument(OPSET, 1), domain):
+            return {}
+        known = defs.get_schema(op_type, node.argument(OPSET), domain).attributes
+        defaults = {
+            name: helper.get_attribute_value(one.default_value) for name, one in known.items() if one.default_value.name
+        }
+        return {name: value.decode() if isinstance(value, bytes) else value for name, value in defaults.items()}
 
     def _witnesses(self, node: Node) -> list[Witness]:
         domain = domain_and_type(node.op)[0]

@@ -47,6 +47,17 @@ def surveyed_graph(
         branches |= settled
 
 
+def reference_outputs(model: onnx.ModelProto, inputs: Values) -> list[torch.Tensor]:
+    """Runs a whole model on the oracle. Raises RuntimeError if it has no reference of its own for a node."""
+    read, oracle = read_graph(model, "the model", {}), OnnxOracle()
+    given = weights_of(read.constants, "the model") | {name: torch.as_tensor(one) for name, one in inputs.items()}
+    final = replay(read.graph, given, oracle)
+    outputs = [final[result.name] for result in read.graph.results]
+    if oracle.borrowed or not all(map(torch.is_tensor, outputs)):
+        raise RuntimeError("the model has an operator with no independent reference")
+    return outputs
+
+
 @dataclass
 class _Survey:
     """What the replays of all runs showed."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from inspector.io.source import Source
 from inspector.ir.arithmetic import Arithmetic
+from inspector.ir.experiment import Experiment
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Values
 from inspector.ir.trace import StoredTensor
@@ -46,3 +47,4 @@ class Capture:
     measured: Arithmetic | None = None  # the target's, in place of what its backend is known for
     notes: tuple[str, ...] = ()
     files: dict[str, Source] = field(default_factory=dict)  # the target's own, such as model.pte, by their names
+    experiments: tuple[Experiment, ...] = ()  # that a search made to explain its findings

@@ -15,6 +15,7 @@ from inspector.exceptions import InspectorError
 from inspector.io.members import ZipMembers
 from inspector.io.source import Source
 from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
+from inspector.ir.experiment import Experiment, Runtime
 from inspector.ir.finding import Finding, Place
 from inspector.ir.graph import HALF_TYPES, Values
 from inspector.ir.trace import StoredTensor
@@ -68,6 +69,29 @@ def _capture(manifest: Json, logged: list[LoggedRun], members: ZipMembers) -> Ca
         bool(manifest["is_converted"]),
         _measured(str(manifest["backend"]), manifest.get("measured")),
         tuple(map(str, manifest["notes"])),
+        experiments=tuple(_experiment(stored, runs) for stored in manifest.get("experiments", ())),
+    )
+
+
+def _experiment(stored: list[Any], runs: list[CapturedRun]) -> Experiment:
+    stage, (instruction, node, op, origin), step, nodes, _, run, runtime, tolerance, failure, cause = stored
+    if not runs[run].graph.by_name.keys() >= set(nodes):
+        raise ValueError("an experiment names a node that its graph does not have")
+    return Experiment(
+        str(stage),
+        Place(
+            None if instruction is None else int(instruction),
+            text_or_none(node),
+            text_or_none(op),
+            origin_from_json(origin),
+        ),
+        str(step),
+        tuple(nodes),
+        run=int(run),
+        runtime=runtime and Runtime(str(runtime[0]), dict(runtime[1])),
+        tolerance=float(tolerance),
+        failure=text_or_none(failure),
+        cause=cause and (str(cause[0]), str(cause[1])),
     )
 
 

@@ -50,7 +50,7 @@ class CaptureRecording(Recording):
     def __init__(self, capture: Capture, saved: SavedFiles | None = None) -> None:
         self._capture, self._saved = capture, saved
         super().__init__(_file_names(saved), saved.clock if saved else Clock("ns"))
-        self.notes = capture.notes
+        self.notes, self.experiments = capture.notes, capture.experiments
         self._traces = lru_cache(maxsize=2)(self._trace)
 
     has_graph = is_own = True

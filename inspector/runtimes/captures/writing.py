@@ -96,6 +96,7 @@ def _write_graph_file(file: BinaryIO, capture: Capture, weights: _Weights, check
         "is_converted": capture.is_converted,
         "measured": capture.measured and _measured_to_json(capture.measured),
         "notes": capture.notes,
+        "experiments": [astuple(replace(experiment, module=None)) for experiment in capture.experiments],
         "weights": astuple(weights),
         "checksums": checksums,
         "runs": [_run_to_json(run, graphs) for run in capture.runs],

@@ -34,7 +34,7 @@ class Here:
 
 
 def start_worker() -> Worker:
-    return Worker(_SERVER, telling_lines)
+    return Worker(_SERVER, lambda log, error: "; ".join([*telling_lines(log), error]))
 
 
 def telling_lines(log: list[str]) -> list[str]:

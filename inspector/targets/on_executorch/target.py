@@ -1,6 +1,7 @@
 """ExecuTorch. Its runtime can abort, so it runs in a process of its own, or wherever the user's script takes it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.source import Source
 from inspector.io.worker import Workers
+from inspector.ir.experiment import Runtime
 from inspector.targets.on_executorch.elsewhere import Elsewhere, shape_witness
 from inspector.targets.on_executorch.here import Here, start_worker
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered, lower_to_files
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.quantizing import quantizing
 from inspector.targets.runner import Target, require_program
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep
 
 
 def executorch(
@@ -44,24 +47,38 @@ def executorch(
     partitioners = list(partitioner) if isinstance(partitioner, Sequence) else [partitioner]
     workers = Workers(start_worker)
 
-    def standard(program: ExportedProgram) -> Any:
+    config = exir.EdgeCompileConfig(_check_ir_validity=False)
+
+    def with_partitioners(chosen: list[Any], program: ExportedProgram) -> Any:
         if any("quantized_decomposed" in str(node.target) for node in program.graph.nodes):
             optional_module("executorch.kernels.quantized", "executorch")  # registers their out variants
-        config = exir.EdgeCompileConfig(_check_ir_validity=False)
-        edge = exir.to_edge_transform_and_lower(program, partitioner=partitioners, compile_config=config)
-        return edge.to_executorch()
+        return exir.to_edge_transform_and_lower(program, partitioner=chosen, compile_config=config).to_executorch()
 
-    def target(program: ExportedProgram) -> _Function:
+    def lowered_by(lowering: Callable[[ExportedProgram], Any], program: ExportedProgram) -> _Function:
         require_program(program)
         io = ProgramIO.of(program)
         if run is None:
             workers.warm_up()  # a process starts during the lowering
-            lowered = lower_to_files(program, io, lower or standard)
+            lowered = lower_to_files(program, io, lowering)
             return _Function(io, lowered, Here(lowered, workers))
         witness = shape_witness(program)  # before the lowering, which may change the program
-        lowered = lower_to_files(program, io, lower or standard)
+        lowered = lower_to_files(program, io, lowering)
         return _Function(io, lowered, Elsewhere(lowered, io, run, witness))
 
+    def edge_in_torch(program: ExportedProgram) -> Any:
+        return exir.to_edge(program, compile_config=config).exported_program().module()
+
+    steps = [
+        ToolchainStep("to_edge", edge_in_torch),
+        ToolchainStep("kernel", partial(lowered_by, partial(with_partitioners, []))),
+    ]
+    if lower is not None:  # its own passes may be at fault as well as its delegates
+        steps.append(ToolchainStep("", partial(lowered_by, lower)))
+    elif partitioners:
+        steps.append(ToolchainStep("delegate", partial(lowered_by, partial(with_partitioners, partitioners))))
+    classes = [f"{type(one).__module__}.{type(one).__name__}" for one in partitioners]
+    runtime = Runtime("executorch", {"partitioners": classes}) if lower is None and run is None else None
+    target = BuiltInTarget(steps[-1].target, Toolchain(steps, runtime=runtime))
     return target if quantizer is None and calibration is None else quantizing(target, quantizer, calibration)
 
 

@@ -25,24 +25,30 @@ _MOST_CHARACTERS = 80
 
 
 class Accelerator(Enum):
-    CPU = litert.CPU.name
-    GPU_IN_FLOAT32 = litert.GPU_IN_FLOAT32.name
-    GPU_IN_FLOAT16 = litert.GPU_IN_FLOAT16.name
+    """Each with its backend and, on the CPU, LiteRT's name for its set of kernels."""
+
+    REFERENCE = litert.CPU.name, "BUILTIN_REF"
+    NO_DELEGATE = litert.CPU.name, "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+    CPU = litert.CPU.name, "AUTO"
+    GPU_IN_FLOAT32 = litert.GPU_IN_FLOAT32.name, None
+    GPU_IN_FLOAT16 = litert.GPU_IN_FLOAT16.name, None
 
 
 class FileFunction:
     """It takes the inputs by position or by name. It returns torch's tensors if it is given any, and else NumPy's."""
 
     def __init__(self, content: bytes, accelerator: Accelerator, workers: Workers) -> None:
-        self.signature = signatures(unpack(content, "the model"))[0]
-        self.backend = accelerator.value
+        model = unpack(content, "the model")
+        self.signature = signatures(model)[0]
+        self.scales = self.signature.quantized_borders(model)
+        self.backend, kernels = accelerator.value
         self.nanoseconds: int | None = None  # of the last run
         self.notes: tuple[str, ...] = ()
         self._worker = workers.lend(self)
         key, inputs, outputs = self.signature.key, self.signature.inputs, self.signature.outputs
         names = None if key is None else (key, inputs, outputs)
-        if accelerator is Accelerator.CPU:
-            self._worker.ask("load_on_cpu", content, names)
+        if kernels:
+            self._worker.ask("load_on_cpu", content, names, kernels)
         else:
             self._load_on_gpu(content, names, accelerator is Accelerator.GPU_IN_FLOAT32)
 

@@ -13,6 +13,7 @@ from inspector.io.extras import optional_module
 from inspector.targets.program_io import traced_outputs
 from inspector.targets.runner import Target
 from inspector.targets.stateless import Stateless
+from inspector.tflite.tensors import Scales
 
 # The converter makes these types narrower unless it is given enable_x64.
 _NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
@@ -33,9 +34,17 @@ class ProgramFunction:
         leaves = self._stateless.inputs(arguments, keywords)
         function = self._latest = self._function_for(leaves)
         tensors = [self._narrowed(leaf) for leaf in leaves if torch.is_tensor(leaf)]
-        given = {name: tensors[int(name.removeprefix("args_"))] for name in function.signature.inputs}
+        scales = function.scales  # with a quant_config, the file may take and return integers
+        given = {
+            name: _stored(tensors[int(name.removeprefix("args_"))], scales.get(name))
+            for name in function.signature.inputs
+        }
         outputs = dict(zip(function.signature.outputs, function(**given), strict=True))
-        results = [_widened(torch.as_tensor(outputs[f"output_{at}"]), dtype) for at, dtype in enumerate(self._types)]
+        names = (f"output_{position}" for position in range(len(self._types)))
+        results = [
+            _restored(torch.as_tensor(outputs[name]), dtype, scales.get(name))
+            for name, dtype in zip(names, self._types, strict=True)
+        ]
         return self._stateless.outputs(leaves, results)
 
     def __getattr__(self, name: str) -> Any:
@@ -79,7 +88,17 @@ class _OnTensors(torch.nn.Module):
         return tuple(filter(torch.is_tensor, tree_leaves(self.model(*arguments, **keywords))))
 
 
-def _widened(result: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _stored(tensor: torch.Tensor, quantized: tuple[torch.dtype, Scales] | None) -> torch.Tensor:
+    if quantized is None or not tensor.is_floating_point():
+        return tensor
+    dtype, scales = quantized
+    levels = (tensor / float(scales.scale)).round() + int(scales.zero_point)
+    return levels.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
+def _restored(result: torch.Tensor, dtype: torch.dtype, quantized: tuple[torch.dtype, Scales] | None) -> torch.Tensor:
+    if quantized is not None and dtype.is_floating_point:
+        return (result.long() - int(quantized[1].zero_point)).to(dtype) * float(quantized[1].scale)
     return result.to(dtype) if _NARROWED.get(dtype) == result.dtype else result
 
 

@@ -1,6 +1,7 @@
 """LiteRT, for a .tflite model or through litert-torch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch.export import ExportedProgram
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.worker import Workers
+from inspector.ir.experiment import Runtime
 from inspector.targets.runner import Target
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, is_plain_data
 
 
 def litert(*, accelerator: str = "cpu", dtype: torch.dtype | None = None, **convert_options: Any) -> Target:
@@ -33,16 +36,23 @@ def litert(*, accelerator: str = "cpu", dtype: torch.dtype | None = None, **conv
     on_gpu = Accelerator.GPU_IN_FLOAT32 if dtype == torch.float32 else Accelerator.GPU_IN_FLOAT16
     chosen, workers = on_gpu if accelerator == "gpu" else Accelerator.CPU, Workers(start_worker)
 
-    def target(model: Any) -> Callable[..., list[Any]]:
+    def running_on(accelerator: Accelerator, model: Any) -> Callable[..., list[Any]]:
         if isinstance(model, ExportedProgram):
             from inspector.targets.on_litert.program import ProgramFunction
 
-            return ProgramFunction(model, target, convert_options)
+            return ProgramFunction(model, partial(running_on, accelerator), convert_options)
         if not isinstance(model, bytes | bytearray):
             raise InspectorError(
                 f"LiteRT runs PyTorch's models and .tflite files, and was given a {type(model).__name__}; "
                 "for an ONNX model, use inspector.targets.onnxruntime()"
             )
-        return FileFunction(bytes(model), chosen, workers)
+        return FileFunction(bytes(model), accelerator, workers)
 
-    return target
+    converter = ToolchainStep("converter", partial(running_on, Accelerator.REFERENCE))
+    for_files = [
+        ToolchainStep("kernel", partial(running_on, Accelerator.NO_DELEGATE)),
+        ToolchainStep("delegate", partial(running_on, chosen)),
+    ]
+    settings = {"accelerator": accelerator, "in_float32": dtype == torch.float32, "convert": convert_options}
+    runtime = Runtime("litert", settings) if is_plain_data(settings) else None
+    return BuiltInTarget(for_files[-1].target, Toolchain([converter, *for_files], for_files, runtime))

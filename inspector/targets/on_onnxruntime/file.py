@@ -10,7 +10,7 @@ from inspector.numerics.arrays import to_numpy, to_torch
 from inspector.onnx.graph import model_inputs
 from inspector.onnx.types import TORCH_NAMES
 from inspector.targets.on_onnxruntime.handover import needs_files, write_files
-from inspector.targets.on_onnxruntime.session import Session
+from inspector.targets.on_onnxruntime.session import OpenSession
 from inspector.targets.on_onnxruntime.values import to_tensor, to_value
 from inspector.targets.scratch import ScratchFolder
 
@@ -18,13 +18,15 @@ from inspector.targets.scratch import ScratchFolder
 class FileFunction:
     """It takes the inputs by position or by name. It returns torch's tensors if it is given any, and else NumPy's."""
 
-    def __init__(self, runtime: ModuleType, model: onnx.ModelProto, options: dict[str, Any]) -> None:
+    def __init__(
+        self, runtime: ModuleType, model: onnx.ModelProto, options: dict[str, Any], open_session: OpenSession
+    ) -> None:
         self._runtime, self._inputs = runtime, [value.name for value in model_inputs(model)]
         if needs_files(model, options):
             self._folder = ScratchFolder()  # the session maps its weights from their file
-            self._session = Session(runtime, write_files(model, self._folder.path), options)
+            self._session = open_session(write_files(model, self._folder.path))
         else:
-            self._session = Session(runtime, model.SerializeToString(), options)
+            self._session = open_session(model.SerializeToString())
         self.backend, self.notes = self._session.backend, self._session.notes
         self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from types import ModuleType
@@ -28,6 +29,19 @@ class Session:
         elif WEBGPU_PROVIDER in self._session.get_providers():
             self.backend = "onnxruntime on webgpu"
         self.notes = fallback_notes(self._session, options)
+
+    @classmethod
+    def unoptimised(cls, runtime: ModuleType, model: Path | bytes, options: dict[str, Any]) -> "Session":
+        """Session options cannot be copied, so the user's own are changed for as long as it takes to open."""
+        settings = options.get("sess_options") or runtime.SessionOptions()
+        level, settings.graph_optimization_level = (
+            settings.graph_optimization_level,
+            runtime.GraphOptimizationLevel.ORT_DISABLE_ALL,
+        )
+        try:
+            return cls(runtime, model, options | {"sess_options": settings})
+        finally:
+            settings.graph_optimization_level = level
 
     def run(self, feeds: dict[str, Any]) -> tuple[list[Any], int]:
         """Returns the outputs and the nanoseconds.
@@ -63,3 +77,6 @@ class Session:
                 "fall back to another provider; check the device and its driver, or choose another provider"
             ) from error
         raise RuntimeError(str(error)) from error
+
+
+OpenSession = Callable[[Path | bytes], Session]

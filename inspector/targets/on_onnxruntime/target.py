@@ -1,6 +1,8 @@
 """ONNX Runtime, for an ONNX model or through torch's ONNX exporter."""
 
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -9,13 +11,17 @@ from torch.export import ExportedProgram
 
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
-from inspector.targets.on_onnxruntime.export import save_as_onnx
+from inspector.ir.experiment import Runtime
+from inspector.ir.graph import Values
+from inspector.targets.on_onnxruntime.export import Exporter
+from inspector.targets.on_onnxruntime.passes import exporter_passes, runtime_passes
 from inspector.targets.on_onnxruntime.providers import CPU_PROVIDER, check_installed
-from inspector.targets.on_onnxruntime.session import Session
+from inspector.targets.on_onnxruntime.session import OpenSession, Session
 from inspector.targets.on_onnxruntime.values import to_tensor, to_value
 from inspector.targets.runner import Target
 from inspector.targets.scratch import ScratchFolder
 from inspector.targets.stateless import Stateless
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, is_plain_data
 
 
 def onnxruntime(**options: Any) -> Target:
@@ -31,18 +37,36 @@ def onnxruntime(**options: Any) -> Target:
         options.setdefault("providers", [CPU_PROVIDER])
     check_installed(runtime, options)
 
-    def target(model: Any) -> Callable[..., list[Any]]:
+    exporter = Exporter()
+
+    def in_session(model: Any, open_session: OpenSession) -> Callable[..., list[Any]]:
         if isinstance(model, ExportedProgram):
-            optional_module("onnxscript", "onnxruntime")
-            return _Function(runtime, model, options)
+            return _Function(model, exporter.save, partial(_InSession, runtime, open_session))
         if isinstance(model, bytes):
             raise InspectorError("ONNX Runtime cannot run a .tflite file; use inspector.targets.litert()")
         from inspector.targets.on_onnxruntime.file import FileFunction
 
-        return FileFunction(runtime, model, options)
+        return FileFunction(runtime, model, options, open_session)
 
-    target.exporter = _export  # type: ignore[attr-defined]
-    return target
+    def with_optimizers_off(passes: list[str]) -> Target:
+        disabled = {"disabled_optimizers": {*options.get("disabled_optimizers", ()), *passes}} if passes else {}
+        return partial(in_session, open_session=lambda model: Session(runtime, model, options | disabled))
+
+    def with_rules_off(passes: list[str] | None) -> Target:
+        """None is with no optimizer. The result runs on our reference, which owes nothing to the runtime."""
+        return lambda program: _Function(program, partial(exporter.save_without, passes), _on_the_reference)
+
+    unoptimised = partial(in_session, open_session=partial(Session.unoptimised, runtime, options=options))
+    for_files = [
+        ToolchainStep("provider", unoptimised),
+        ToolchainStep("runtime optimizer", with_optimizers_off([]), runtime_passes, with_optimizers_off),
+    ]
+    exporting = [
+        ToolchainStep("translation", with_rules_off(None)),
+        ToolchainStep("exporter optimizer", with_rules_off([]), exporter_passes, with_rules_off),
+    ]
+    recipe = Runtime("onnxruntime", options) if is_plain_data(options) else None
+    return BuiltInTarget(for_files[-1].target, Toolchain(exporting + for_files, for_files, recipe), _export)
 
 
 def _export(*arguments: Any, **keywords: Any) -> ExportedProgram:
@@ -53,18 +77,44 @@ def _export(*arguments: Any, **keywords: Any) -> ExportedProgram:
 
 
 class _Function:
-    def __init__(self, runtime: ModuleType, program: ExportedProgram, options: dict[str, Any]) -> None:
-        self._runtime, self._stateless = runtime, Stateless(program)
-        self._folder = ScratchFolder()  # the session maps large weights from their file
+    def __init__(
+        self,
+        program: ExportedProgram,
+        save: Callable[[ExportedProgram, Path], dict[str, int]],
+        load: Callable[[Path], Any],
+    ) -> None:
+        self._stateless = Stateless(program)
+        self._folder = ScratchFolder()  # a session maps large weights from their file
         path = self._folder.path / "model.onnx"
-        self._positions = save_as_onnx(self._stateless.program, path)
-        self._session = Session(runtime, path, options)
-        self.backend, self.notes = self._session.backend, self._session.notes
-        self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
+        self._positions = save(self._stateless.program, path)
+        self._run = load(path)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
         given = self._stateless.inputs(arguments, keywords)
-        feeds = {name: to_value(self._runtime, given[position]) for name, position in self._positions.items()}
+        return self._stateless.outputs(given, self._run({name: given[at] for name, at in self._positions.items()}))
+
+    def __getattr__(self, name: str) -> Any:
+        """The backend, the notes and the last run's time are the session's."""
+        if name not in ("backend", "notes", "nanoseconds"):
+            raise AttributeError(name)
+        return getattr(self._run, name)
+
+
+class _InSession:
+    def __init__(self, runtime: ModuleType, open_session: OpenSession, path: Path) -> None:
+        self._runtime, self._session = runtime, open_session(path)
+        self.backend, self.notes = self._session.backend, self._session.notes
+        self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
+
+    def __call__(self, inputs: Values) -> list[torch.Tensor]:
+        feeds = {name: to_value(self._runtime, value) for name, value in inputs.items()}
         self.nanoseconds = None
         values, self.nanoseconds = self._session.run(feeds)
-        return self._stateless.outputs(given, map(to_tensor, values))
+        return [to_tensor(value) for value in values]
+
+
+def _on_the_reference(path: Path) -> Callable[[Values], list[Any]]:
+    from inspector.onnx.files import read_model
+    from inspector.replay.onnx.survey import reference_outputs
+
+    return partial(reference_outputs, read_model(path))

@@ -1,0 +1,64 @@
+"""What a built-in target says of its own insides, so that a search can tell which of its steps is at fault."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from inspector.ir.experiment import Runtime
+from inspector.targets.runner import Target
+
+_USED: ContextVar[list["Toolchain"] | None] = ContextVar("used toolchains", default=None)
+
+
+@dataclass(frozen=True)
+class ToolchainStep:
+    name: str  # empty for one that is the user's own
+    target: Target  # which ends with this step, and runs what it made in the plainest way
+    passes: Callable[[], list[str]] = list  # that can be turned off. Of two that would do, the earlier is named
+    without: Callable[[list[str]], Target] | None = None
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """The steps are in order, and the last one's target is the whole toolchain."""
+
+    for_programs: list[ToolchainStep]
+    for_files: list[ToolchainStep] = field(default_factory=list)
+    runtime: Runtime | None = None  # None if it has options that a script cannot spell
+
+    def announce(self) -> None:
+        used = _USED.get()
+        if used is not None and not any(self is other for other in used):
+            used.append(self)
+
+
+@dataclass(frozen=True)
+class BuiltInTarget:
+    prepare: Target
+    toolchain: Toolchain
+    exporter: Callable[..., Any] | None = None  # in place of torch.export.export
+
+    def __call__(self, model: Any) -> Callable[..., Any]:
+        self.toolchain.announce()
+        return self.prepare(model)
+
+
+@contextmanager
+def toolchains_used() -> Iterator[list[Toolchain]]:
+    """Lists those that take a model within the block, also behind a wrapper of the user's."""
+    used: list[Toolchain] = []
+    token = _USED.set(used)
+    try:
+        yield used
+    finally:
+        _USED.reset(token)
+
+
+def is_plain_data(value: Any) -> bool:
+    if isinstance(value, dict):
+        return is_plain_data([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return all(map(is_plain_data, value))
+    return isinstance(value, str | int | float | None)
