@@ -101,7 +101,9 @@ class Search:
             absent = tapped.faults_absent_from(plain) if tapped else set()
             if not (tapped and absent):
                 break
-            wrong = {name for group in tapped.groups if group.values & absent for name in group.values}
+            # If the plain run is sound, the other wrong taps are no more to be trusted.
+            doubted = [group for group in tapped.groups if group.values & absent or plain.outcome is Outcome.CLEAR]
+            wrong = {name for group in doubted for name in group.values}
             layers, self._layers = self._layers, [name for name in self._layers if name not in wrong]
             tapped = self._tapped(self._layers) if self._layers and self._layers != layers else None
         else:

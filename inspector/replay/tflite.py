@@ -75,7 +75,7 @@ def _to_reals(
 
 
 def _dynamically_rounded(node: Node, given: Values) -> Values:
-    """A layer with integer weights rounds its float input as XNNPACK does: each row, or each image, to its own range."""
+    """A layer with integer weights rounds its input as XNNPACK does: each row, or each image, to its own range."""
     name = nodes.operands(node)[2 if node.op.startswith("TRANSPOSE") else 0].name
     scale, zero_point = choose_by_row(given[name], "item" if node.info.is_convolution else "last")
     return {name: dequantize_by_row(quantize_by_row(given[name], scale, zero_point), scale, zero_point)}

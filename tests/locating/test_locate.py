@@ -174,7 +174,7 @@ class TestBadInput:
     @pytest.mark.parametrize(
         ("target", "message"),
         [
-            (lambda program: 1 / 0, "cannot take the model: ZeroDivisionError.*Try the submodule"),
+            (lambda program: 1 / 0, "cannot take the model: ZeroDivisionError.*check the target"),
             (lambda program: None, "must return a function"),
             (lambda program: lambda x: (), "returned 0 tensors"),
             ("xnnpack", "the target is a str"),

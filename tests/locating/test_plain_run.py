@@ -478,8 +478,8 @@ class TestNoHarm:
         model = nn.Sequential(nn.Linear(16, 16), nn.Tanh())
         for form in (torch.jit.script(model), torch.export.unflatten(torch.export.export(model, (X,)))):
             assert inspector.locate(form, X, on=eager()).verdict == "healthy"
-        with pytest.raises(InspectorError, match="the target cannot take the model"):
-            inspector.locate(torch.jit.script(model), X, on=compiled())
+        findings = inspector.locate(torch.jit.script(model), X, on=compiled()).findings
+        assert findings["cause"].tolist() == ["not compiled"]
 
     @pytest.mark.parametrize("hangs_in", ["compiling", "running"])
     def test_a_target_that_hangs_ends_in_a_finding(self, hangs_in):

@@ -59,7 +59,7 @@ def reproducing_variant(output: JudgedOutput, mismatch: Mismatch) -> Cause | Non
     nodes = [node for node in reversed(subgraph.nodes) if _can_vary(subgraph, node)]
     values = _all_values(subgraph) if nodes else {}
     is_weak_evidence = not is_inexact(subgraph.expected) and int(mismatch.wrong.sum()) < _FEWEST_INTEGERS
-    kinds = [_in_memory_order] if is_weak_evidence else [_in_memory_order, _other_arguments, _dropped]
+    kinds = [_in_memory_order] if is_weak_evidence else [_in_memory_order, _dropped, _other_arguments]
     variants = chain.from_iterable(kind(subgraph, node, values) for node in nodes for kind in kinds)
     finite = mismatch.expected.nan_to_num(0, 0, 0)
     bound = max(_SOUND * output.verdict.allowed * norm(finite), norm(mismatch.error) / 1000)

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from inspector.backends import litert
 from inspector.io.extras import optional_module
 from inspector.targets.program_io import traced_outputs
 from inspector.targets.runner import Target
@@ -29,6 +30,8 @@ class ProgramFunction:
         if program.example_inputs is None:
             raise ValueError("the program has no example inputs, which the converter needs")
         self._latest = self._function_for(self._stateless.inputs(*program.example_inputs))
+        is_dynamic = any("choose_qparams" in str(node.target) for node in program.graph.nodes)
+        self.backend = litert.DYNAMIC[self._latest.backend].name if is_dynamic else self._latest.backend
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
         leaves = self._stateless.inputs(arguments, keywords)
@@ -48,8 +51,8 @@ class ProgramFunction:
         return self._stateless.outputs(leaves, results)
 
     def __getattr__(self, name: str) -> Any:
-        """The backend, the notes and the last run's time are those of the converted model."""
-        if name not in ("backend", "notes", "nanoseconds"):
+        """The notes and the last run's time are those of the converted model."""
+        if name not in ("notes", "nanoseconds"):
             raise AttributeError(name)
         return getattr(self._latest, name)
 
