@@ -44,7 +44,7 @@ bindings: .venv-runtime/installed
 	$(RUNTIME)/python schema/generate.py
 
 bench: .venv-runtime/installed
-	for name in speed cost own_work compare advice tokens; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
+	for name in speed cost own_work compare advice tokens steps; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 # Its captures take 20 GB of disk, and the largest needs over 8 GB of memory to make.
 bench-scale: .venv-runtime/installed

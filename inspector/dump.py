@@ -196,7 +196,10 @@ class Dump:
         allowed: Allowed = None,
         precision: Precision = None,
     ) -> list[Path]:
-        """Writes one output as a pytest case that needs only torch, and returns the paths of its files."""
+        """Writes one output as a pytest case that needs none of our code, and returns the paths of its files.
+
+        For a finding of `locate` on a built-in target, it is a script that fails on the real runtime, and has been run.
+        """
         return self._session.repro(name, folder, run, output, iteration, allowed=allowed, precision=precision)
 
     @public

@@ -13,7 +13,7 @@ _ON_GPU = replace(_STATED, skips_roundings=True)
 GPU_IN_FLOAT32 = Backend("litert on gpu in float32", arithmetic=_ON_GPU)
 GPU_IN_FLOAT16 = Backend("litert on gpu in float16", arithmetic=replace(_ON_GPU, narrow_type="float16"))
 
-# The converter drops a PyTorch model's dynamic quantizers, and each kernel then rounds its input in its own way.
+# In a PyTorch model that is quantized dynamically for LiteRT, nothing shows that each layer will round its input.
 DYNAMIC = {
     backend.name: Backend(
         f"{backend.name}, with dynamic int8", arithmetic=replace(backend.arithmetic, quantizes=Quantizes.PRODUCTS)

@@ -1,4 +1,4 @@
-"""Write a pytest case of one output for its kernel's author. It needs only torch."""
+"""Write a pytest case of one output for its kernel's author. After locate, it runs on the real runtime."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

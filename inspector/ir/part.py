@@ -34,8 +34,12 @@ class Part:
 
         nodes = sorted(members, key=graph.order.__getitem__)
         read = {name for node in nodes for name in node.inputs}
-        made = [name for node in nodes for name in node.outputs if name in graph.specs and name not in graph.foldable]
-        outputs = [name for name in made if graph.is_used(name) and (name not in read or _leaves(graph, name, members))]
+        # A file's operator that has no reference has no known type either.
+        made = [name for node in nodes for name in node.outputs if name in graph.specs or node.info.is_layer]
+        ends = [
+            name for name in made if name not in graph.foldable and (name not in read or _leaves(graph, name, members))
+        ]
+        outputs = [name for name in ends if graph.is_used(name)] or ends
         return cls(graph, nodes, values_of(outside_inputs(nodes)), outputs)
 
     @property

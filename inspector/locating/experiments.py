@@ -194,7 +194,7 @@ def _layers(graph: Graph) -> list[Node]:
 
 def _can_be_chosen(graph: Graph, node: Node) -> bool:
     """Weights, sizes and quantizers come along with the nodes that they are for."""
-    tensors = [name for name in node.outputs if name in graph.specs and name in graph.needed]
+    tensors = [name for name in node.outputs if node.info.is_layer or (name in graph.specs and name in graph.needed)]
     return bool(tensors) and not graph.foldable.issuperset(tensors) and not node.info.quantizer_role
 
 

@@ -15,7 +15,9 @@ def as_onnx(part: Part) -> Any:
     from inspector.onnx.protos import model_of
 
     specs = part.graph.specs
-    open_sizes = {name: TensorSpec(specs[name].dtype, ("?",) * len(specs[name].shape)) for name in part.outputs}
+    open_sizes = {
+        name: TensorSpec(specs[name].dtype, ("?",) * len(specs[name].shape)) for name in part.outputs if name in specs
+    }
     return model_of(part.nodes, part.values, part.inputs, part.outputs, specs | open_sizes)
 
 

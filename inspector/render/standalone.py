@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -23,9 +24,6 @@ WRONG = "is wrong"  # what the script says if the fault shows
 _SCRIPT = '''\
 """A few operators that a runtime gets wrong. Run this with python or pytest. It fails until the fault is gone."""
 
-from pathlib import Path
-
-import numpy as np
 {imports}
 
 ABOUT = {about}
@@ -34,7 +32,6 @@ TOLERANCE = {tolerance:.2g}  # of an output's largest error over its largest val
 
 HERE = Path(__file__).parent
 {subject}
-
 def on_the_runtime():
 {run}
 
@@ -135,7 +132,7 @@ def standalone_files(experiment: Experiment, stem: str, part: Part | None, expec
     place = experiment.place
     about = {"operator": place.op, "step": experiment.step, "failure": experiment.failure}
     script = _SCRIPT.format(
-        imports="\n".join(imports),
+        imports=_in_order(["from pathlib import Path", "import numpy as np", *imports]),
         about=_listed({key: value for key, value in about.items() if value}),
         versions=_listed(_versions(_PACKAGES[runtime.name])),
         tolerance=experiment.tolerance,
@@ -282,6 +279,12 @@ _FOR_MODULES: dict[str, Callable[[Runtime], Code]] = {
     "onnxruntime": _onnxruntime,
     "litert": _litert,
 }
+
+
+def _in_order(imports: list[str]) -> str:
+    own = [line for line in imports if line.split()[1] in sys.stdlib_module_names]
+    groups = (own, [line for line in imports if line not in own])
+    return "\n\n".join("\n".join(sorted(group, key=lambda line: (line[0] == "f", line))) for group in groups)
 
 
 def _versions(packages: list[str]) -> dict[str, str]:

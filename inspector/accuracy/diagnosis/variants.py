@@ -13,6 +13,7 @@ import torch
 
 from inspector.accuracy.diagnosis.patterns import Cause, Mismatch
 from inspector.accuracy.judging.output import JudgedOutput
+from inspector.accuracy.judging.rounding import operator_error
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.graph import Node, Ref, Values
 from inspector.numerics.blocks import numeric
@@ -23,7 +24,7 @@ OTHER_ARGUMENT, DROPPED, MEMORY_ORDER = "other argument", "dropped operator", "d
 
 _MOST_REPLAYS = 400  # of single nodes, for one output. A variant in a delegate costs all of its nodes
 _FEWEST_VARIANTS = 40  # that are tried even so
-_SOUND = 4  # the device must be within this many allowed errors of a variant, and a thousandth of its own error will do
+_SOUND = 4  # the device must be within this many allowed errors of a variant
 _FEWEST_INTEGERS = 8  # that must be wrong, or some variant would give them by chance
 
 _AXES = ("dim", "dims", "axis", "axes", "dim0", "dim1", "start_dim", "end_dim")
@@ -61,8 +62,7 @@ def reproducing_variant(output: JudgedOutput, mismatch: Mismatch) -> Cause | Non
     is_weak_evidence = not is_inexact(subgraph.expected) and int(mismatch.wrong.sum()) < _FEWEST_INTEGERS
     kinds = [_in_memory_order] if is_weak_evidence else [_in_memory_order, _dropped, _other_arguments]
     variants = chain.from_iterable(kind(subgraph, node, values) for node in nodes for kind in kinds)
-    finite = mismatch.expected.nan_to_num(0, 0, 0)
-    bound = max(_SOUND * output.verdict.allowed * norm(finite), norm(mismatch.error) / 1000)
+    bound = _SOUND * max(output.verdict.allowed, operator_error(torch.float32))
     for variant in islice(variants, max(_FEWEST_VARIANTS, _MOST_REPLAYS // len(subgraph.nodes))):
         guess = subgraph.recompute(_with_variant(subgraph, variant), given=values)
         if torch.is_tensor(guess) and guess.shape == subgraph.actual.shape and _gives(mismatch, guess, bound):
@@ -77,7 +77,7 @@ def _gives(mismatch: Mismatch, guess: torch.Tensor, bound: float) -> bool:
         return False
     left = norm((guess - actual)[is_finite].nan_to_num(torch.inf))
     has_new_nonfinite = bool((is_finite != mismatch.expected.isfinite()).any())
-    return left <= bound and (has_new_nonfinite or mismatch.explained_by(guess))
+    return left <= bound * norm(actual[is_finite]) and (has_new_nonfinite or mismatch.explained_by(guess))
 
 
 def _can_vary(subgraph: Subgraph, node: Node) -> bool:

@@ -10,9 +10,10 @@ from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.ir.finding import INPUT, Finding, Hypothesis
 from inspector.ir.graph import Values
 from inspector.ir.trace import Trace
-from inspector.numerics.magnitudes import errors_of
+from inspector.numerics.magnitudes import errors_of, is_inexact
 from inspector.numerics.metrics import measure
 
+_FEWEST_INTEGERS = 3
 _UNEXPLAINED = 0.1  # the share of an error that a guess may leave, as for a kernel's causes
 
 Propose = Callable[[Subgraph], Iterable[Hypothesis]]  # for a wrong output
@@ -65,7 +66,10 @@ class Hypotheses:
 
 
 def _leaves_much(wrong: JudgedOutput, changed: Subgraph) -> bool:
-    """A wrong guess could pass by taking a little off the error under a wide bound, or by a NaN that is excused."""
+    """A wrong guess could pass by taking a little off the error under a wide bound, by a NaN that is excused, or
+    by chance on a few integers."""
+    if not is_inexact(changed.actual) and changed.actual.numel() < _FEWEST_INTEGERS:
+        return True
     if errors_of(changed.actual, changed.expected).isinf().any():
         return True
     before, after = (measure(one.actual, one.expected).rel_l2 for one in (wrong.subgraph, changed))

@@ -14,6 +14,9 @@ from inspector.io.extras import optional_module
 from inspector.targets.program_io import traced_outputs
 from inspector.targets.runner import Target
 from inspector.targets.stateless import Stateless
+from inspector.tflite.files import unpack
+from inspector.tflite.graph import read_graph
+from inspector.tflite.signatures import signatures
 from inspector.tflite.tensors import Scales
 
 # The converter makes these types narrower unless it is given enable_x64.
@@ -26,12 +29,12 @@ class ProgramFunction:
     def __init__(self, program: ExportedProgram, file_target: Target, options: dict[str, Any]) -> None:
         self._stateless, self._file_target, self._options = Stateless(program), file_target, options
         self._types = [value.dtype for value in traced_outputs(self._stateless.program) if torch.is_tensor(value)]
+        self._is_dynamic = False
         self._converted: dict[tuple[torch.Size, ...], Any] = {}
         if program.example_inputs is None:
             raise ValueError("the program has no example inputs, which the converter needs")
         self._latest = self._function_for(self._stateless.inputs(*program.example_inputs))
-        is_dynamic = any("choose_qparams" in str(node.target) for node in program.graph.nodes)
-        self.backend = litert.DYNAMIC[self._latest.backend].name if is_dynamic else self._latest.backend
+        self.backend = litert.DYNAMIC[self._latest.backend].name if self._is_dynamic else self._latest.backend
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
         leaves = self._stateless.inputs(arguments, keywords)
@@ -64,6 +67,7 @@ class ProgramFunction:
             with _without_progress():
                 converted = converter.convert(_OnTensors(self._stateless.program, leaves), tensors, **self._options)
                 content = converted.model_content()
+            self._is_dynamic = "quant_config" in self._options and _has_dynamic_layers(content)
             self._converted[sizes] = self._file_target(content)
         return self._converted[sizes]
 
@@ -89,6 +93,12 @@ class _OnTensors(torch.nn.Module):
         ]
         arguments, keywords = self._structure.unflatten(leaves)
         return tuple(filter(torch.is_tensor, tree_leaves(self.model(*arguments, **keywords))))
+
+
+def _has_dynamic_layers(content: bytes) -> bool:
+    model = unpack(content, "the converted model")
+    graph = read_graph(model, signatures(model)[0], "the converted model", runs=1).graph
+    return any(node.info.may_quantize for node in graph.nodes)
 
 
 def _stored(tensor: torch.Tensor, quantized: tuple[torch.dtype, Scales] | None) -> torch.Tensor:
