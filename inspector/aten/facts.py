@@ -109,6 +109,7 @@ def operator_facts(op: str) -> OpInfo:
         is_cast=family in _CASTS,
         is_elementwise=is_pointwise or family in _OTHER_ELEMENTWISE or op.endswith("quantize_per_tensor.default"),
         is_approximated=functional in _APPROXIMATED or functional in _SOFTMAXES,
+        cancels_one=functional == "erf",
         may_work_in_place=is_pointwise or family.startswith(("index_put", "copy")),
         is_fusable=is_fusable,
         is_dropout=functional == "dropout",

@@ -62,7 +62,7 @@ class OpInfo:
     is_cast: bool = False
     is_elementwise: bool = False  # each element of its result follows from that element of its broadcast operands
     is_approximated: bool = False  # kernels compute it by a polynomial or from exp, as they do GELU and softmax
-    is_logarithm_of_sum: bool = False  # of one that is near 1 where its result is near 0, as in a cross entropy
+    cancels_one: bool = False  # near 0, its result is what a number near 1 differs by, as in erf or a cross entropy
     is_fourier: bool = False  # its error is spread over its whole result, even where that is zero by symmetry
     may_work_in_place: bool = False  # its result may share the memory of an operand
     is_fusable: bool = False  # backends fuse it into the layer before it

@@ -102,7 +102,7 @@ def _operator_facts(op: str) -> OpInfo:
         is_cast=family in _CASTS,
         is_elementwise=family in _ELEMENTWISE,
         is_approximated=family in _APPROXIMATED | _SOFTMAXES | _ON_APPROXIMATIONS,
-        is_logarithm_of_sum=family == "SoftmaxCrossEntropyLoss",
+        cancels_one=family in ("Erf", "SoftmaxCrossEntropyLoss"),
         is_fourier=family in ("DFT", "STFT"),
         is_fusable=family in _FUSABLE,
         may_draw=family in _DRAWS,

@@ -147,3 +147,43 @@ class TestWhatTheGpuDoesNotTake:
         if done.returncode == 0:
             pytest.skip("this machine has a real GPU")
         assert "WebGpuExecutionProvider finds no GPU" in done.stderr
+
+
+def test_webgpus_erf_in_float16_is_accurate_only_beside_one(on):
+    class Erf(nn.Module):
+        def forward(self, x):
+            return x.erf()
+
+    assert inspector.locate(Erf(), X.half() / 10, on=on["webgpu"]).verdict == "healthy"
+
+
+def test_an_input_that_is_also_returned(on):
+    b = Builder()
+    x = b.input("x", [4, 16])
+    content = b.returns(b.op("TANH", [x], "y", [4, 16]), x, signature="serving_default")
+    assert inspector.locate(content, b.weights(4, 16), on=on["gpu32"]).verdict == "healthy"
+
+
+def test_near_ties_of_an_argmax_after_an_int8_resize(on):
+    b, grid = Builder(), ("int8", (0.1, 3))
+    resize = schema.ResizeBilinearOptionsT(halfPixelCenters=True)
+    x = b.input("x", [1, 8, 8, 8], *grid)
+    y = b.op("RESIZE_BILINEAR", [x, b.constant([20, 20])], "large", [1, 20, 20, 8], *grid, resize, version=3)
+    y = b.op("ARG_MAX", [y, b.constant(3)], "best", [1, 20, 20], "int32", options=schema.ArgMaxOptionsT(2), version=2)
+    levels = b.random.integers(-128, 127, (1, 8, 8, 8), np.int8)
+    assert inspector.locate(b.returns(y), levels, on=on["gpu32"]).verdict == "healthy"
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_model_that_pt2e_quantized_is_healthy(is_dynamic):
+    from litert_torch.quantize import pt2e_quantizer, quant_config
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(800, 10)).eval()
+    config = pt2e_quantizer.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
+    made = pt2e_quantizer.PT2EQuantizer().set_global(config)
+    observed = prepare_pt2e(torch.export.export(model, (X,)).module(), made)
+    observed(X)
+    target = targets.litert(quant_config=quant_config.QuantConfig(pt2e_quantizer=made))
+    assert inspector.locate(convert_pt2e(observed, fold_quantize=False), X, on=target).verdict == "healthy"

@@ -262,3 +262,11 @@ def test_a_target_may_round_a_few_times_as_much_as_pytorch(tmp_path, times, verd
         return lambda x: (exact + times * (exact - rounded)).float()
 
     assert inspector.capture(model, x, tmp_path, on=rounding_more).diagnose().verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "healthy"), (1.01, "inconclusive")])
+def test_many_float16_layers_do_not_pass_as_one_on_sums_that_may_be_narrow(tmp_path, factor, verdict):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8))).half(), torch.randn(16, 256).half()
+    target = scaling(factor, named("XnnpackBackend", plain), "7.weight")
+    assert inspector.capture(model, x, tmp_path, on=target).diagnose().verdict == verdict

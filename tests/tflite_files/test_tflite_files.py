@@ -115,6 +115,28 @@ def test_float16_weights_do_not_excuse_float16_errors():
     ]
 
 
+def test_dynamic_int8_does_not_excuse_a_dropped_bias():
+    def without_bias(content):
+        model = unpacked(content)
+        head = model.subgraphs[0].operators[5]
+        head.inputs = [*head.inputs[:2], -1]
+        return litert()(packed(model))
+
+    assert named(inspector.locate(network("dynamic"), IMAGE, on=without_bias)) == [["FULLY_CONNECTED", "net.head"]]
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "healthy"), (2, "faulty")])
+def test_a_result_with_no_dimensions_is_judged(factor, verdict):
+    def target(content):
+        run = on_interpreter(content)
+        return lambda x: [np.asarray(result * (factor if result.ndim == 0 else 1)) for result in run(x)]
+
+    b = Builder()
+    y = b.op("EXP", [b.input("x", [4, 8])], "y", [4, 8])
+    content = b.returns(b.op("SUM", [y, b.constant([0, 1])], "total", [], options=schema.ReducerOptionsT()))
+    assert inspector.locate(content, b.weights(4, 8), on=target).verdict == verdict
+
+
 def test_a_quantized_tap_shows_real_numbers():
     floats, integers = (inspector.locate(network(form), IMAGE, on=litert()).dump for form in ("float", "int8"))
     stem = integers.tensor(integers.errors().query("module == 'net.stem'")["node"].iloc[0])

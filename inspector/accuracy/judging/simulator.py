@@ -145,8 +145,8 @@ class _Device:
         if node.info.is_approximated:
             # Such a function is accurate beside 1, and not beside its own tail: 1 + erf(x) cancels.
             result = result + self._noise(result.shape) * (min(typical(result), 1) * rounding.total)
-        if node.info.is_logarithm_of_sum:
-            # Rounding a sum that is near 1 moves its logarithm by as much, however small that is.
+        if node.info.cancels_one:
+            # Rounding the number that is near 1 moves the result by as much, however small that is.
             result = result + self._noise(result.shape) * rounding.total
         if node.info.is_fourier:
             result = result + self._noise(result.shape) * (typical(result) * rounding.total)
