@@ -32,6 +32,7 @@ def on_reference_kernels(content: bytes, inputs: list[Any]) -> list[Any]:
 
 def _explained(log: list[str], error: str) -> str:
     """Its first errors and then its last word, without their marks of time and place."""
-    logged = [line for line in log if re.match(r"ERROR: |[EF]\d{4} ", line)]
+    # XNNPACK logs one of LiteRT's own flags as an error, in the first program of a process that works too.
+    logged = [line for line in log if re.match(r"ERROR: |[EF]\d{4} ", line) and "is deprecated" not in line]
     lines = (re.sub(_MARKS, "", line).strip(". ") for line in (*logged[:_LOG_LINES], *error.splitlines()))
     return "; ".join(dict.fromkeys(filter(None, lines))) or f"LiteRT gives no reason but {error.splitlines()[-1]}"

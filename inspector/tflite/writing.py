@@ -63,7 +63,9 @@ class _Writer:
         results = [self._new_tensor(*result) for result in zip(node.outputs, types, shapes, strict=True)]
 
         custom = node.op if node.argument(nodes.IS_CUSTOM) else None
-        number = getattr(self._flat.BuiltinOperator, "CUSTOM" if custom else node.op)
+        number = getattr(self._flat.BuiltinOperator, "CUSTOM" if custom else node.op, None)
+        if number is None:
+            raise NotImplementedError(f"this release of LiteRT has no {node.op}")
         code = self._flat.OperatorCodeT(min(number, _LAST_OLD_CODE), custom, node.argument(nodes.VERSION, 1), number)
         operator = self._flat.OperatorT(len(self._model.operatorCodes), operands, results)
         operator.customOptions = node.argument(nodes.CUSTOM_OPTIONS)

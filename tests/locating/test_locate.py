@@ -186,7 +186,7 @@ class TestBadInput:
             inspector.locate(model, X, on=target)
 
     def test_a_run_that_raises_is_a_finding(self, model):
-        findings = inspector.locate(model, X, on=lambda program: lambda x: x[9]).findings
+        findings = inspector.locate(model, X, on=lambda program: lambda x: x[2]).findings
         assert findings["stage"].tolist() == ["failure"]
         assert "IndexError" in findings["evidence"][0]
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from tflite_models import Builder, on_interpreter, packed, schema, unpacked, with_scaled_weights
+from tflite_models import Builder, on_interpreter, op_of, packed, schema, unpacked, with_scaled_weights
 
 import inspector
 from inspector import InspectorError
@@ -118,7 +118,7 @@ def test_float16_weights_do_not_excuse_float16_errors():
 def test_dynamic_int8_does_not_excuse_a_dropped_bias():
     def without_bias(content):
         model = unpacked(content)
-        head = model.subgraphs[0].operators[5]
+        (head,) = (one for one in model.subgraphs[0].operators if op_of(model, one) == "FULLY_CONNECTED")
         head.inputs = [*head.inputs[:2], -1]
         return litert()(packed(model))
 
@@ -257,8 +257,9 @@ class TestCustomOperators:
         assert inspector.locate(self.content(), IMAGE, on=self.with_its_kernel).verdict == verdict
 
     def test_a_runtime_that_lacks_it_says_so(self):
-        with pytest.raises(InspectorError, match="unresolved custom op: Doubled"):
-            inspector.locate(self.content(), IMAGE, on=litert())
+        findings = inspector.locate(self.content(), IMAGE, on=litert()).findings
+        assert findings[["stage", "op"]].to_numpy().tolist() == [["failure", "Doubled"]]
+        assert "unresolved custom op: Doubled" in findings["evidence"][0]
 
 
 class TestTwoFiles:

@@ -59,7 +59,8 @@ def infinite_where_largest(mismatch: Mismatch) -> Cause | None:
     if not blown.any() or not torch.equal(mismatch.actual[blown].sign(), mismatch.expected[blown].sign()):
         return None
     least = float(mismatch.expected[blown].abs().min())
-    if least < _LEAST_RANGE or (mismatch.expected[mismatch.actual.isfinite()].abs() > 1.01 * least).any():
+    may_be_log_of_zero = least < _LEAST_RANGE and bool((mismatch.actual[blown] < 0).all())
+    if may_be_log_of_zero or (mismatch.expected[mismatch.actual.isfinite()].abs() > 1.01 * least).any():
         return None
     return Cause("overflow", f"the {int(blown.sum()):,} elements of size {least:.3g} and over are Inf")
 
