@@ -143,7 +143,8 @@ def add_output_choice(parser: ArgumentParser) -> None:
 
 
 def chosen_name(arguments: Namespace, dump: Dump) -> Name:
-    return on_command_line(session_of(dump).recording.trace(arguments.run).graph, arguments.node)
+    trace = session_of(dump).recording.trace(arguments.run, tensors=False)  # a run that crashed has none
+    return on_command_line(trace.graph, arguments.node)
 
 
 def policy(arguments: Namespace) -> dict[str, Any]:

@@ -158,16 +158,19 @@ class Experiments:
 
     def _guilty_step(self, sample: _Sample, faulty: Trial) -> ToolchainStep | None:
         """The first that has the fault, if the one before it is known to be without."""
-        guilty = self._steps[-1] if self._steps else None
+        guilty, is_certain = self._steps[-1] if self._steps else None, True
         for step in reversed(self._steps[:-1]):
             trial = self._try(sample.subject, step.target, f"running the toolchain up to {step.name}")
             if trial.is_like(faulty):
-                guilty = step
-            elif faulty.failure or trial.is_cured_of(faulty):
-                break
+                guilty, is_certain = step, True
+            elif trial.is_cured_of(faulty):
+                # A wrong result can be what a later step fails on, as an index that is out of range.
+                return None if faulty.failure and trial.is_wrong else guilty
+            elif faulty.failure:
+                is_certain = False  # a step that fails in another way may only lack an operator
             else:
                 return None
-        return guilty
+        return guilty if is_certain else None
 
     def _guilty_passes(self, step: ToolchainStep, sample: _Sample, faulty: Trial) -> list[str]:
         """The fewest whose removal cures it."""

@@ -240,7 +240,8 @@ def _speaks_for(step: Step, plain: Step) -> bool:
         # What is left unchecked is not cleared by a run that gave other outputs. Random ones need no check.
         # Layers that amplify their rounding also amplify what a tap changes, so those only need to be near.
         near = SPOILT if _amplifies_rounding(plain) else TIGHT
-        return not plain.findings.gaps or step.distance_from(plain) <= near
+        is_only_random = plain.findings.draws and not plain.findings.gaps
+        return bool(is_only_random) or step.distance_from(plain) <= near
     return plain.outcome is Outcome.CLEAR
 
 

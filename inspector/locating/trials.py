@@ -30,6 +30,7 @@ from inspector.targets.runner import Target
 # is so much nearer to the reference.
 _NEARER = 10
 _BEYOND_ROUNDING = 10  # a script's tolerance, in allowed errors
+_WIDEST_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,15 @@ class Trial:
     def is_like(self, faulty: "Trial") -> bool:
         if faulty.failure:
             return self.fails_as(faulty.failure)
+        if faulty.has_sound_outputs:
+            return self.is_wrong
         return self._has_results and _distance(self.results, faulty.results) * _NEARER <= min(faulty.error, 1)
 
     def is_cured_of(self, faulty: "Trial") -> bool:
         if faulty.failure:
             return self._has_results
+        if faulty.has_sound_outputs:
+            return self._has_results and not self.is_wrong
         return self._has_results and _distance(self.results, faulty.expected) * _NEARER <= min(faulty.error, 1)
 
     @property
@@ -95,11 +100,19 @@ class Trial:
     def tolerance(self) -> float:
         """Well above its rounding, and well below its fault."""
         assert self.step is not None
-        return 0.0 if self.failure else min(self.error / 2, _BEYOND_ROUNDING * self.step.widest_bound, 0.1)
+        if self.failure:  # which left no result to tell its rounding by
+            return _WIDEST_TOLERANCE
+        return min(self.error / 2, _BEYOND_ROUNDING * self.step.widest_bound, _WIDEST_TOLERANCE)
 
     @property
     def _has_results(self) -> bool:
         return self.step is not None and not self.failure
+
+    @property
+    def has_sound_outputs(self) -> bool:
+        """Then its fault is in what it writes to a buffer or an input, and the outputs tell nothing."""
+        assert self.step is not None
+        return bool(self.step.capture.runs[0].graph.writes or not self.error) and self.error <= self.step.widest_bound
 
     @cached_property
     def results(self) -> list[Any]:

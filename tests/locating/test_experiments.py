@@ -45,6 +45,13 @@ def other_axis(program):
     return sound(program)
 
 
+def graph_with_other_axis(module, inputs):
+    for node in module.graph.find_nodes(op="call_method", target="softmax"):
+        node.args = node.args[0], 0
+    module.recompile()
+    return module
+
+
 def after_a_linear(program):
     """As a fusion would, it needs the layer before."""
     softmaxes = program.graph.find_nodes(op="call_function", target=aten.softmax.int)
@@ -119,6 +126,19 @@ class TestSteps:
         target = toolchain(sound, earlier, other_axis)
         assert first(inspector.locate(model_with(nn.Softmax(-1)), X, on=target), "module", "step") == ["3", ""]
 
+    def test_a_fault_that_only_a_buffer_shows(self):
+        class Tally(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("last", torch.zeros(8, 16))
+
+            def forward(self, x):
+                self.last.copy_(x.softmax(-1))
+                return x
+
+        diagnosis = inspector.locate(model_with(Tally()), X, on=compiled(backend=graph_with_other_axis))
+        assert first(diagnosis, "module", "step") == ["3", ""]  # and not dynamo, which is sound
+
     def test_a_wrapper_keeps_the_steps_but_is_no_step(self):
         def spoiling(program):
             program.state_dict["2.weight"].data.mul_(2)
@@ -142,6 +162,11 @@ class TestCrashes:
         diagnosis = inspector.locate(model_with(nn.Softmax(-1)), X, on=target)
         assert first(diagnosis, "stage", "module", "cause", "step") == ["failure", "3", "not compiled", step]
         assert "this compiler has no kernel for softmax" in first(diagnosis, "evidence")[0]
+
+    @pytest.mark.parametrize("earlier", [other_axis, lambda program: lambda *inputs: [][0]])
+    def test_no_step_is_named_if_an_earlier_one_may_have_led_to_it(self, earlier):
+        diagnosis = inspector.locate(model_with(nn.Softmax(-1)), X, on=toolchain(earlier, earlier, refusing))
+        assert first(diagnosis, "module", "step") == ["3", ""]
 
     def test_a_run_that_needs_two_layers_to_fail_has_its_line(self):
         class Gate(nn.Module):
@@ -264,3 +289,14 @@ class TestFiles:
             }""")
         diagnosis = inspector.locate(model, X, on=onnxruntime())
         assert first(diagnosis, "stage", "module") == ["failure", "b"]
+
+    def test_the_command_writes_the_script_of_a_saved_crash(self, tmp_path, command):
+        model = onnx.parser.parse_model("""
+            <ir_version: 8, opset_import: ["": 17]>
+            g (double[8, 16] x) => (double[8, 16] y) {
+                ["/a/Tanh"] t = Tanh(x)
+                ["/b/Asinh"] y = Asinh(t)
+            }""")
+        inspector.locate(model, X.double(), on=onnxruntime(), folder=tmp_path / "search")
+        assert command("repro", max((tmp_path / "search").iterdir()), "b", "-o", tmp_path / "repro")[0] == 0
+        assert {path.suffix for path in (tmp_path / "repro").iterdir()} >= {".py", ".onnx"}

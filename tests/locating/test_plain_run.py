@@ -325,6 +325,11 @@ class TestResults:
         model = nn.Sequential(nn.Linear(16, 16), Step(lambda self, x: x > 0))
         assert inspector.capture(model, X, tmp_path, on=negating("0.weight")).diagnose().verdict == "faulty"
 
+    def test_a_fault_after_uninitialised_memory_that_the_export_does_not_have(self):
+        model = around(lambda self, x: x / torch.Tensor(x.size()).fill_(1).sum())  # dynamo takes the sizes for data
+        diagnosis = inspector.locate(model, X, on=inspector.targets.compiled(backend="eager"))
+        assert diagnosis.findings["module"].tolist() == ["1"]
+
     def test_a_fault_beside_a_random_draw(self):
         model = around(lambda self, x: x + torch.randn(16))
         assert inspector.locate(model, X, on=eager()).verdict == "healthy"

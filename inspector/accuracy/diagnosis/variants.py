@@ -103,11 +103,13 @@ def _with_variant(subgraph: Subgraph, variant: _Variant) -> Callable[[Node, Valu
 
 def _dropped(subgraph: Subgraph, node: Node, values: Values) -> Iterator[_Variant]:
     result: Any = values.get(node.outputs[0])
-    for name in node.inputs if torch.is_tensor(result) else ():
+    called = {value.name: argument for argument, value in node.arguments if isinstance(value, Ref)}
+    for position, name in enumerate(node.inputs) if torch.is_tensor(result) else ():
         operand = values[name]
         is_alike = torch.is_tensor(operand) and (operand.shape, operand.dtype) == (result.shape, result.dtype)
         if is_alike and name not in subgraph.trace.graph.foldable:
-            evidence = f"it is right without {_called(subgraph, node)}, if that hands its input on unchanged"
+            kept = f"operand {called.get(name, position)}" if position else "input"
+            evidence = f"it is right without {_called(subgraph, node)}, if that hands its {kept} on unchanged"
             yield _Variant(
                 node, Cause(DROPPED, evidence), partial(_handing_on, name, [values[one] for one in node.outputs[1:]])
             )
