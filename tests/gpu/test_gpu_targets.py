@@ -154,7 +154,7 @@ def test_webgpus_erf_in_float16_is_accurate_only_beside_one(on):
         def forward(self, x):
             return x.erf()
 
-    assert inspector.locate(Erf(), X.half() / 10, on=on["webgpu"]).verdict == "healthy"
+    assert inspector.locate(Erf(), X.half() / 3, on=on["webgpu"]).verdict == "healthy"
 
 
 def test_an_input_that_is_also_returned(on):

@@ -64,7 +64,7 @@ def test_the_repro_of_the_padding_fails_on_the_gpu(on, tmp_path):
     diagnosis = inspector.locate(litert_torch.convert(model, (x,)).model_content(), x, on=on["gpu32"])
     diagnosis.dump.repro(diagnosis.findings["node"][0], tmp_path)
     done = subprocess.run([sys.executable, "-m", "pytest", "-k", "runtime", tmp_path], capture_output=True, text=True)
-    assert "elements are wrong" in done.stdout
+    assert "AssertionError: output 0 is wrong" in done.stdout
 
 
 @pytest.mark.parametrize(
