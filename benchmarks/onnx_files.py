@@ -100,7 +100,9 @@ def main():
                 f"{name}: {sound.verdict}, {judged} of {nodes} nodes tapped, {len(sound.unchecked)} unchecked;", end=" "
             )
             print("the fault is at", spoilt.findings["node"].tolist(), flush=True)
-        for name, sentences in {"two sentences": SENTENCES, "a paragraph": [" ".join(SENTENCES * 6)]}.items():
+        paragraph = " ".join(SENTENCES * 6)
+        batches = {"two sentences": SENTENCES, "a paragraph": [paragraph], "four paragraphs": [paragraph] * 4}
+        for name, sentences in batches.items():
             print(name)
             save_inputs(inputs, sentences)
             race(paths["float32"], inputs, folder)
