@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from inspector.exceptions import InspectorError, InspectorWarning
     from inspector.locating.locate import locate
     from inspector.regression import Diff, diff
+    from inspector.repairing.repair import repair
+    from inspector.repairing.result import Repair
     from inspector.reporting import Report, report
     from inspector.results import Closeup, Diagnosis
 
@@ -31,6 +33,7 @@ __all__ = [
     "Dump",
     "InspectorError",
     "InspectorWarning",
+    "Repair",
     "Report",
     "Tolerance",
     "Validations",
@@ -43,6 +46,7 @@ __all__ = [
     "load",
     "locate",
     "plot",
+    "repair",
     "report",
     "targets",
     "testing",
@@ -58,6 +62,7 @@ _HOMES = {
     "Dump": "dump",
     "InspectorError": "exceptions",
     "InspectorWarning": "exceptions",
+    "Repair": "repairing.result",
     "Report": "reporting",
     "Tolerance": "comparing.tolerance",
     "Validations": "comparing.validations",
@@ -68,6 +73,7 @@ _HOMES = {
     "diff": "regression",
     "load": "dump",
     "locate": "locating.locate",
+    "repair": "repairing.repair",
     "report": "reporting",
     "validate": "comparing.validation",
 }

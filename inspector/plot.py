@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
     from inspector.comparing.comparison import Comparison
     from inspector.quantization.analysis import FloatSource
+    from inspector.repairing.result import Repair
 
 __all__ = [
     "bars",
@@ -44,6 +45,7 @@ __all__ = [
     "suggestions",
     "timeline",
     "tokens",
+    "trials",
 ]
 
 
@@ -143,6 +145,17 @@ def diff(changes: Diff, *, ax: Axes | None = None) -> Figure:
     if not isinstance(changes, Diff):
         raise _needs("what diff() returns", changes)
     return builds_figure(compared_figures(changes.latency, changes.accuracy, changes.memory), ax)
+
+
+@public
+def trials(repair: Repair, *, cost: str | None = None, ax: Axes | None = None) -> Figure:
+    """Each trial's error against its `cost`: "bytes" or "time", and by default the one in which they differ more."""
+    from inspector.render.figures.trials import trials_figure
+    from inspector.repairing.result import Repair, outcome_of
+
+    if not isinstance(repair, Repair):
+        raise _needs("what repair() returns", repair)
+    return trials_figure(outcome_of(repair), cost, ax)
 
 
 def _table(given: object, question: Callable[[Dump], pd.DataFrame]) -> pd.DataFrame:

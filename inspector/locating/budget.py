@@ -22,14 +22,18 @@ class Budget:
         self.missed: str | None = None  # what the search was doing when it ran out
 
     @property
+    def left(self) -> float:
+        return max(self._end - time.monotonic(), 0)
+
+    @property
     def is_spent(self) -> bool:
         return time.monotonic() >= self._end
 
     def start(self, work: str) -> Pace:
         """Returns the time limits for the next run of a target. Raises OutOfTimeError if there is no time for one."""
-        left = self._end - time.monotonic()
+        left = self.left
         self.check(work)
-        self._say(f"locating: {work}")
+        self._say(work)
         return replace(self._pace, timeout=min(self._pace.timeout, left))
 
     def check(self, work: str) -> None:

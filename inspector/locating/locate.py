@@ -73,7 +73,7 @@ def located(
     kept = None if folder is None else SearchFolder(Path(folder).expanduser())
     captures: list[Capture] = []
     with status("locating: the plain run") as say:
-        time_left = Budget(budget, pace, say)
+        time_left = Budget(budget, pace, lambda work: say(f"locating: {work}"))
         with toolchains_used() as used:
             deployment = deploy(model, inputs, target, pace, signature=signature)
         found = Search(

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import torch
 from torch.export import ExportedProgram
@@ -32,22 +32,11 @@ def deploy(
     signature: str | None = None,
 ) -> Deployment:
     """Without `choose_taps`, the first capture is the plain run: what the user would really ship."""
-    is_file = isinstance(model, str | os.PathLike | bytes) or type(model).__name__ == "ModelProto"
-    if not (is_file or isinstance(model, torch.nn.Module | ExportedProgram)):
-        raise InspectorError(
-            f"the model is a {type(model).__name__}; "
-            "give a torch.nn.Module, an ExportedProgram, or the path of an .onnx or a .tflite file"
-        )
-    if not callable(target) or isinstance(target, torch.nn.Module):
-        raise InspectorError(f"the target is a {type(target).__name__}; give one such as inspector.targets.eager()")
-    if any(target is getattr(targets, name) for name in targets.__all__):
-        raise InspectorError(f"that function makes a target, so call it: {target.__name__}()")
-    if isinstance(model, bytes) or (isinstance(model, str | os.PathLike) and is_tflite_file(model)):
+    check_arguments(model, target, signature)
+    if _is_tflite(model):
         from inspector.models.tflite import deploying as tflite_file
 
         return tflite_file.deploy(model, inputs, target, pace, choose_taps, signature)
-    if signature is not None:
-        raise InspectorError(f"only a .tflite file has signatures; leave {option('signature')} out")
     if isinstance(model, torch.nn.Module | ExportedProgram):
         from inspector.models.torch import deploying as pytorch
 
@@ -58,6 +47,25 @@ def deploy(
     from inspector.models.onnx import deploying as onnx_file
 
     return onnx_file.deploy(model, inputs, target, pace, choose_taps)
+
+
+def check_arguments(model: AnyModel, target: Target, signature: str | None) -> None:
+    is_file = isinstance(model, str | os.PathLike | bytes) or type(model).__name__ == "ModelProto"
+    if not (is_file or isinstance(model, torch.nn.Module | ExportedProgram)):
+        raise InspectorError(
+            f"the model is a {type(model).__name__}; "
+            "give a torch.nn.Module, an ExportedProgram, or the path of an .onnx or a .tflite file"
+        )
+    if not callable(target) or isinstance(target, torch.nn.Module):
+        raise InspectorError(f"the target is a {type(target).__name__}; give one such as inspector.targets.eager()")
+    if any(target is getattr(targets, name) for name in targets.__all__):
+        raise InspectorError(f"that function makes a target, so call it: {target.__name__}()")
+    if signature is not None and not _is_tflite(model):
+        raise InspectorError(f"only a .tflite file has signatures; leave {option('signature')} out")
+
+
+def _is_tflite(model: AnyModel) -> TypeGuard[str | os.PathLike[str] | bytes]:
+    return isinstance(model, bytes) or (isinstance(model, str | os.PathLike) and is_tflite_file(model))
 
 
 @contextmanager

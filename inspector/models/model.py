@@ -66,3 +66,4 @@ class Deployment:
     by_modules: Callable[[], Iterator[Capture]] | None = None  # captures that need no graph, the finest first
     # If the target runs modules as they are: given a path and a run, that submodule with its call, if it gets one.
     submodule: Callable[[str, int], tuple[Any, Call] | None] | None = None
+    adapt: Callable[[Target], Target] = lambda target: target  # as `target` was made from the user's

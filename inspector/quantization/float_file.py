@@ -1,6 +1,7 @@
 """What `TwoFiles` needs of the float model's file. Each format provides it."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from inspector.exceptions import InspectorError
 from inspector.ir.file_inputs import Declared
@@ -12,6 +13,7 @@ class FloatFile(ABC):
     """It takes and returns what the captured graph does, under the same names."""
 
     name: str
+    content: Any  # in its format's own terms
     inputs: list[Declared]
 
     @abstractmethod

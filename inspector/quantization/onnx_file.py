@@ -25,17 +25,17 @@ class OnnxFile(FloatFile):
                 f"{capture_name}: this needs the float model that it was made from; "
                 f"give that .onnx file with {option('float_model')}"
             )
-        self._model = given if isinstance(given, onnx.ModelProto) else read_model(given)
+        self.content = given if isinstance(given, onnx.ModelProto) else read_model(given)
         self.name = "the float model" if isinstance(given, onnx.ModelProto) else os.fspath(given)
-        self.inputs = declared_inputs(self._model, self.name)
-        outputs = {value.name for value in self._model.graph.output}
+        self.inputs = declared_inputs(self.content, self.name)
+        outputs = {value.name for value in self.content.graph.output}
         has_outputs = outputs.issuperset(references(list(captured.results)))
         if {value.name for value in self.inputs} != set(captured.inputs) or not has_outputs:
             raise other_borders(capture_name)
 
     def side(self, runs: list[Values], others: list[Values] | None) -> Side:
-        floating = surveyed_graph(self._model, self.name, runs)
-        if others is not None and surveyed_graph(self._model, self.name, others).branches != floating.branches:
+        floating = surveyed_graph(self.content, self.name, runs)
+        if others is not None and surveyed_graph(self.content, self.name, others).branches != floating.branches:
             raise InspectorError("those inputs take other branches than the capture's did; capture the model on them")
         return Side(floating.graph, floating.weights, OnnxOracle())
 

@@ -15,7 +15,14 @@ from inspector.numerics.names import element_bytes
 from inspector.progress import progress
 from inspector.quantization.qparams import QParams
 from inspector.quantization.quantizers import STATIC, WEIGHT, Quantizer
-from inspector.quantization.recipe_code import KEEP_FLOAT, PER_CHANNEL, RECALIBRATE, SIXTEEN_BITS, Recipe, recipe_of
+from inspector.quantization.recipe_code import (
+    KEEP_FLOAT,
+    PER_CHANNEL,
+    RECALIBRATE,
+    SIXTEEN_BITS,
+    Recipe,
+    likely_recipe,
+)
 from inspector.quantization.sensitivity import Sensitivity
 from inspector.quantization.suggestion import LayerSearch
 
@@ -45,7 +52,10 @@ def suggest_changes(sensitivity: Sensitivity, backends: set[str]) -> pd.DataFram
     if sensitivity.disagreement:
         now = sensitivity.predict(frozenset())[0]
         return pd.DataFrame([(sensitivity.method, UNKNOWN_CHANGE, [], math.nan, now, 0, "")], columns=COLUMNS)
-    recipe = recipe_of(sensitivity, backends)
+    quantizers = sensitivity.model.quantizers
+    recipe = likely_recipe(
+        backends, any(one.node.family.endswith("_affine") for one in quantizers if one.kind != STATIC)
+    )
     simulation = _Simulation(sensitivity, recipe)
     changes = [
         *simulation.per_channel(),
@@ -63,7 +73,7 @@ def suggest_changes(sensitivity: Sensitivity, backends: set[str]) -> pd.DataFram
             one.error,
             simulation.now,
             one.added_bytes,
-            recipe.code(one.kind, one.layers),
+            recipe.change(one.kind, one.layers).code,
         )
         for one in changes
     ]

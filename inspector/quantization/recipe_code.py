@@ -1,152 +1,190 @@
-"""Works out from a graph how it was quantized, and writes a change to that as code that can be pasted.
+"""Writes a change to a PT2E quantizer's recipe as code. It edits the configs that the quantizer has, so all else stays.
 
-The code goes after the lines that set `quantizer` up, and before `prepare_pt2e`.
+There is code only for the quantizers that our tests run it on. For others, a comment says what to change.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from textwrap import indent
 
-from inspector.backends import ethos_u, qualcomm, xnnpack
+from inspector.backends import ethos_u, xnnpack
+from inspector.ir.change import Change, Point, set_literal
 from inspector.ir.trace import CPU
-from inspector.quantization.quantizers import DYNAMIC, STATIC, WEIGHT
-from inspector.quantization.sensitivity import Sensitivity
 
-PER_CHANNEL, RECALIBRATE = "per-channel weights", "recalibrate"
-SIXTEEN_BITS, KEEP_FLOAT = "16-bit activations", "keep float"
+PER_CHANNEL, RECALIBRATE, HISTOGRAMS = "per-channel weights", "recalibrate", "histogram observers"
+SIXTEEN_BITS, DYNAMIC_SCALES, KEEP_FLOAT = "16-bit activations", "dynamic quantization", "keep float"
 
-_CALIBRATE = "# After prepare_pt2e, calibrate on the inputs of this dump, and on more like them."
 _IN_WORDS = {
-    PER_CHANNEL: "# Give each weight one scale for each output channel.",
-    RECALIBRATE: f"# Observe activations by their minimum and maximum.\n{_CALIBRATE}",
-    SIXTEEN_BITS: "# Quantize activations to 16 bits, if the backend has kernels for that.",
-    KEEP_FLOAT: "# Leave these modules out of quantization.",
+    PER_CHANNEL: "give each weight one scale for each output channel.",
+    RECALIBRATE: "observe activations by their minimum and maximum.\n# Then calibrate on inputs like those measured.",
+    HISTOGRAMS: "observe activations by their histograms, which clips rare values.",
+    SIXTEEN_BITS: "quantize activations to 16 bits.",
+    DYNAMIC_SCALES: "choose the activations' scales in each run, with per-channel weights.",
+    KEEP_FLOAT: "leave these modules in float.",
 }
+_BY_CHANNEL = """\
+observer = pt2e.PerChannelMinMaxObserver.with_args(eps=float(config.weight.observer_or_fake_quant_ctr().eps))
+weight = replace(config.weight, qscheme=torch.per_channel_symmetric, ch_axis=0, observer_or_fake_quant_ctr=observer)"""
+_STATIC_ONLY = """\
+if config.input_activation.is_dynamic:
+    return config"""
+_OBSERVED_BY = f"""\
+{_STATIC_ONLY}
+observer = pt2e.{{}}.with_args(eps=float(config.input_activation.observer_or_fake_quant_ctr().eps))
+spec = replace(config.input_activation, observer_or_fake_quant_ctr=observer)"""
+_WITH_SPEC = "return replace(config, input_activation=spec, output_activation=config.output_activation and spec)"
+# The bodies of `changed(config)`.
+_EDITS = {
+    PER_CHANNEL: f"{_BY_CHANNEL}\nreturn replace(config, weight=weight)",
+    RECALIBRATE: f"{_OBSERVED_BY.format('MinMaxObserver')}\n{_WITH_SPEC}",
+    HISTOGRAMS: f"{_OBSERVED_BY.format('HistogramObserver')}\n{_WITH_SPEC}",
+    SIXTEEN_BITS: f"""\
+{_STATIC_ONLY}
+observer = pt2e.MinMaxObserver.with_args(eps=2**-20)
+spec = replace(config.input_activation, dtype=torch.int16, quant_min=-32767, quant_max=32767)
+spec = replace(spec, qscheme=torch.per_tensor_symmetric, observer_or_fake_quant_ctr=observer)
+{_WITH_SPEC}""",
+    DYNAMIC_SCALES: f"""\
+{_BY_CHANNEL}
+spec = replace(config.input_activation, dtype=torch.int8, quant_min=-128, quant_max=127, is_dynamic=True)
+spec = replace(spec, observer_or_fake_quant_ctr=pt2e.PlaceholderObserver.with_args(eps=2**-12))
+return replace(config, input_activation=spec, output_activation=None, weight=weight)""",
+}
+_IN_FLOAT = """\
+def is_in_float(node):
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
+    return modules[-1] in keep_float"""
 
 
-@dataclass(frozen=True)
 class Recipe:
-    """Of a quantizer that we do not know, so that its code is only a comment."""
-
-    is_per_channel: bool
-    is_dynamic: bool
-    weight_range: tuple[int, int]
-    only_linears: bool
+    """Of a quantizer that we have no code for."""
 
     least_scale = 2**-12  # of its observers
+    offers: tuple[str, ...] = (PER_CHANNEL, RECALIBRATE, SIXTEEN_BITS)  # besides layers in float
     lacks = frozenset[str]()  # the changes that its backend has no kernels for
+    scales_each_row = False  # in dynamic quantization, where PT2E has one scale for the whole tensor
 
-    def code(self, change: str, layers: list[str]) -> str:
-        return (_listed(layers) if change == KEEP_FLOAT else "") + _IN_WORDS[change]
+    def change(self, name: str, layers: Sequence[str] = ()) -> Change:
+        code = self._keeping(layers) if name == KEEP_FLOAT else self._editing(name)
+        lines = f"# Before the model is quantized, {_IN_WORDS[name]}", code
+        return Change(name, Point.QUANTIZER, "\n".join(filter(None, lines)), tuple(layers))
+
+    def _editing(self, name: str) -> str:
+        return ""
+
+    def _keeping(self, layers: Sequence[str]) -> str:
+        return "\n".join(f"#   {layer!r}" for layer in layers)
+
+
+class _AnyQuantizer(Recipe):
+    """Its code is shown only once it has been run on the user's quantizer."""
+
+    offers: tuple[str, ...] = ()
+
+    def _keeping(self, layers: Sequence[str]) -> str:
+        return f"""\
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+keep_float = {set_literal(layers)}
+{_IN_FLOAT}
+def annotate(model, earlier=quantizer.annotate):
+    for node in filter(is_in_float, model.graph.nodes):  # a quantizer passes over what is annotated
+        node.meta["quantization_annotation"] = QuantizationAnnotation(_annotated=True)
+    return earlier(model)
+quantizer.annotate = annotate"""
 
 
 class _XnnpackQuantizer(Recipe):
-    def code(self, change: str, layers: list[str]) -> str:
-        if change == KEEP_FLOAT:  # its set_module_name(name, None) asserts
-            return _listed(layers) + (
-                "def is_quantized(node, earlier=quantizer.filter_fn):\n"
-                '    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]\n'
-                "    return modules[-1] not in keep_float and (earlier is None or earlier(node))\n"
-                "quantizer.set_filter_function(is_quantized)"
-            )
-        options = f"is_per_channel={self.is_per_channel or change == PER_CHANNEL}"
-        if self.is_dynamic:
-            options += ", is_dynamic=True"
-        if self.weight_range != (-127, 127):
-            options += ", weight_qmin={}, weight_qmax={}".format(*self.weight_range)
-        lines = [
-            "import torch",
-            "from executorch.backends.xnnpack.quantizer import xnnpack_quantizer",
-            f"config = xnnpack_quantizer.get_symmetric_quantization_config({options})",
-        ]
-        if change != PER_CHANNEL:
-            lines += [
-                "from dataclasses import replace",
-                "from torchao.quantization.pt2e import MinMaxObserver",
-                f"observer = MinMaxObserver.with_args(eps=2**-{20 if change == SIXTEEN_BITS else 12})",
-                "spec = replace(config.input_activation, observer_or_fake_quant_ctr=observer)",
-            ]
-            if change == SIXTEEN_BITS:
-                lines.append("spec = replace(spec, dtype=torch.int16, quant_min=-32768, quant_max=32767)")
-            lines.append("config = replace(config, input_activation=spec, output_activation=spec)")
-        if self.only_linears:  # a config for an operator wins over the global one, and leaves the others as they are
-            lines.append("quantizer.set_operator_type(torch.ops.aten.linear.default, config)")
-        else:
-            lines.append("quantizer.set_global(config)")
-        return "\n".join([*lines, _CALIBRATE] if change == RECALIBRATE else lines)
+    offers: tuple[str, ...] = (PER_CHANNEL, RECALIBRATE, HISTOGRAMS, SIXTEEN_BITS)
+
+    def _editing(self, name: str) -> str:
+        return f"""\
+{_changed(name)}
+if quantizer.global_config:
+    quantizer.set_global(changed(quantizer.global_config))
+for configs in (quantizer.operator_type_config, quantizer.module_type_config, quantizer.module_name_config):
+    configs.update({{key: changed(config) for key, config in configs.items() if config}})"""
+
+    def _keeping(self, layers: Sequence[str]) -> str:
+        """Its `set_module_name(name, None)` asserts."""
+        return f"""\
+keep_float = {set_literal(layers)}
+{_IN_FLOAT}
+def is_quantized(node, earlier=quantizer.filter_fn):
+    return not is_in_float(node) and (earlier is None or earlier(node))
+quantizer.set_filter_function(is_quantized)"""
 
 
 class _ForXnnpack(_XnnpackQuantizer):
+    offers = (*_XnnpackQuantizer.offers, DYNAMIC_SCALES)
     lacks = frozenset([SIXTEEN_BITS])
+    scales_each_row = True
 
-    def code(self, change: str, layers: list[str]) -> str:
-        if change in self.lacks:
-            return "# XNNPACK has no 16-bit kernels. This is what a backend that has them would give."
-        return super().code(change, layers)
+    def change(self, name: str, layers: Sequence[str] = ()) -> Change:
+        if name in self.lacks:
+            words = "# XNNPACK has no 16-bit kernels. This is what a backend that has them would give."
+            return Change(name, Point.QUANTIZER, words)
+        return super().change(name, layers)
+
+
+class _ArmQuantizer(Recipe):
+    least_scale = 2**-16
+    offers = _XnnpackQuantizer.offers
+
+    def _editing(self, name: str) -> str:
+        return f"""\
+{_changed(name)}
+if quantizer.global_config:
+    quantizer.set_global(changed(quantizer.global_config))
+for part in quantizer.quantizer.quantizers:  # those for a module, a type or a node
+    if getattr(part, "quantization_config", None) and part.quantization_config.weight:
+        part.quantization_config = changed(part.quantization_config)"""
+
+    def _keeping(self, layers: Sequence[str]) -> str:
+        """Its `set_module_name` takes a module with all that it holds, and quantizes inputs and outputs regardless."""
+        return f"""\
+from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder
+keep_float = {set_literal(layers)}
+{_IN_FLOAT}
+class InFloat(NodeFinder):
+    def find_nodes(self, model):
+        for node in model.graph.nodes:
+            beside = [node] if node.op == "call_function" else [*node.users, *node.all_input_nodes]
+            if all(is_in_float(other) for other in beside if other.op == "call_function"):
+                yield node
+quantizer.set_node_finder(None, InFloat())"""
 
 
 class _Torchao(Recipe):
     """Its `quantize_`, which has no observers, and whose weights have a scale for each channel at least."""
 
-    def code(self, change: str, layers: list[str]) -> str:
-        if change != KEEP_FLOAT:
-            return super().code(change, layers)
-        return f"import torch\n{_listed(layers)}" + (
-            "def is_quantized(module, name):\n"
-            "    return isinstance(module, torch.nn.Linear) and name not in keep_float\n"
-            "quantize_(model, config, filter_fn=is_quantized)  # in place of your call; filter one for embeddings alike"
-        )
+    def _keeping(self, layers: Sequence[str]) -> str:
+        return f"""\
+import torch
+from torchao.quantization import quantize_
+keep_float = {set_literal(layers)}
+def is_quantized(module, name):
+    return isinstance(module, torch.nn.Linear) and name not in keep_float
+quantize_(model, config, filter_fn=is_quantized)  # in place of your call; filter one for embeddings alike"""
 
 
-class _ArmQuantizer(Recipe):
-    least_scale = 2**-16
-
-    def code(self, change: str, layers: list[str]) -> str:
-        if change == KEEP_FLOAT:
-            return f"{_listed(layers)}for name in keep_float:\n    quantizer.set_module_name(name, None)"
-        if change == RECALIBRATE:
-            return super().code(change, layers)
-        config = f"get_symmetric_{'a16w8_' if change == SIXTEEN_BITS else ''}quantization_config"
-        return (
-            f"from executorch.backends.arm.quantizer.arm_quantizer import {config}\n"
-            f"quantizer.set_global({config}(is_per_channel={self.is_per_channel or change == PER_CHANNEL}))"
-        )
-
-
-class _QnnQuantizer(Recipe):
-    def code(self, change: str, layers: list[str]) -> str:
-        if change in (KEEP_FLOAT, RECALIBRATE):
-            return super().code(change, layers)
-        by_channel = self.is_per_channel or change == PER_CHANNEL
-        return (
-            "from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype\n"
-            f"options = dict(is_conv_per_channel={by_channel}, is_linear_per_channel={by_channel})\n"
-            f"quantizer.set_default_quant_config(QuantDtype.use_{16 if change == SIXTEEN_BITS else 8}a8w, **options)"
-        )
+def _changed(name: str) -> str:
+    imports = "from dataclasses import replace\nimport torch\nfrom torchao.quantization import pt2e"
+    return f"{imports}\ndef changed(config):\n{indent(_EDITS[name], '    ')}"
 
 
 _BY_BACKEND: dict[str, type[Recipe]] = {
     xnnpack.BACKEND.name: _ForXnnpack,
     ethos_u.BACKEND.name: _ArmQuantizer,
-    qualcomm.BACKEND.name: _QnnQuantizer,
     CPU: _XnnpackQuantizer,  # which is what ExecuTorch's guides use for its own kernels too
 }
 
 
-def recipe_of(sensitivity: Sensitivity, backends: set[str]) -> Recipe:
-    quantizers, measurements = sensitivity.model.quantizers, sensitivity.measurements
-    grids = [measurements[one][0].qparams for one in quantizers if one.kind == WEIGHT and measurements[one]]
-    grids = [grid for grid in grids if grid.bits <= 8]  # not biases
-    layers = {node for one in quantizers for needs in one.needs.values() for node in needs}
-    kinds = {quantizer.kind for quantizer in quantizers}
-    known = _BY_BACKEND.get(min(backends - {CPU}, default=CPU), Recipe)
-    return (
-        _Torchao if any(one.node.family.endswith("_affine") for one in quantizers if one.kind != STATIC) else known
-    )(
-        is_per_channel=any(grid.granularity != "tensor" for grid in grids),
-        is_dynamic=DYNAMIC in kinds and STATIC not in kinds,
-        weight_range=(grids[0].lowest, grids[0].highest) if grids else (-127, 127),
-        only_linears=all(node.info.left_factor for node in layers),
-    )
+def likely_recipe(backends: set[str], is_torchao: bool) -> Recipe:
+    """For a dump, which does not say what quantizer made it."""
+    return _Torchao() if is_torchao else _BY_BACKEND.get(min(backends - {CPU}, default=CPU), Recipe)()
 
 
-def _listed(layers: list[str]) -> str:
-    return "keep_float = {\n" + "".join(f"    {layer!r},\n" for layer in layers) + "}\n"
+def recipe_of(quantizer: object, backend: str | None) -> Recipe:
+    classes = {kind.__name__ for kind in type(quantizer).__mro__}
+    if "XNNPACKQuantizer" in classes:
+        return _ForXnnpack() if backend == xnnpack.BACKEND.name else _XnnpackQuantizer()
+    return _ArmQuantizer() if "TOSAQuantizer" in classes else _AnyQuantizer()

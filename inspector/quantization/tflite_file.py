@@ -27,21 +27,21 @@ class TfliteFile(FloatFile):
                 f"give that .tflite file with {option('float_model')}"
             )
         content, self.name = read_content(given)
-        self._model = unpack(content, self.name)
-        candidates = [self._in_terms_of(captured, signature) for signature in signatures(self._model)]
-        graphs = {one.subgraph: (one, read_graph(self._model, one, self.name, runs=1)) for one in candidates if one}
+        self.content = unpack(content, self.name)
+        candidates = [self._in_terms_of(captured, signature) for signature in signatures(self.content)]
+        graphs = {one.subgraph: (one, read_graph(self.content, one, self.name, runs=1)) for one in candidates if one}
         if not graphs:
             raise other_borders(capture_name)
         shared = {at: len(read.graph.producers.keys() & captured.producers.keys()) for at, (_, read) in graphs.items()}
         self._signature, self._read = graphs[max(shared, key=shared.__getitem__)]
-        self.inputs = self._signature.declared(self._model, self.name)
+        self.inputs = self._signature.declared(self.content, self.name)
 
     def side(self, runs: list[Values], others: list[Values] | None) -> Side:
         return Side(self._read.graph, self._read.weights, evaluate)
 
     def code_to_keep(self, swaps: list[Swap]) -> str:
         """For ai-edge-quantizer, which knows an operator by the name of its result."""
-        tensors = self._model.subgraphs[self._signature.subgraph].tensors
+        tensors = self.content.subgraphs[self._signature.subgraph].tensors
         names = (text(tensors[self._read.tensors[swap.main.outputs[0]]].name) for swap in swaps)
         return "\n".join(["import re", "", "float_tensors = [", *(f"    {name!r}," for name in names), _KEEPING])
 
@@ -53,7 +53,7 @@ class TfliteFile(FloatFile):
             signature = replace(signature, inputs=inputs, outputs=outputs)
         if set(signature.inputs) != set(inputs) or set(signature.outputs) != set(outputs):
             return None
-        subgraph = self._model.subgraphs[signature.subgraph]
+        subgraph = self.content.subgraphs[signature.subgraph]
         borders = zip(
             [*signature.inputs, *signature.outputs], listed(subgraph.inputs) + listed(subgraph.outputs), strict=True
         )

@@ -11,5 +11,5 @@ KINDS = {
 }
 QUANTIZED = {"weights": ("weights", BLUE), "activations": ("activations", ORANGE), "whole layer": ("whole layer", SKY)}
 MEMORY = {"activations": ("activations", SKY), "peak": ("live at the peak", ORANGE), "state": ("state", BLUE)}
-VERDICTS = dict.fromkeys(("healthy", "passed"), BLUE)
-VERDICTS |= dict.fromkeys(("faulty", "failed", "regressed", "NaN in the output"), VERMILION)
+VERDICTS = dict.fromkeys(("healthy", "passed", "repaired", "nothing to repair"), BLUE)
+VERDICTS |= dict.fromkeys(("faulty", "failed", "regressed", "not repaired", "NaN in the output"), VERMILION)

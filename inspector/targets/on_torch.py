@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from inspector.backends.in_process import torch_backend
 from inspector.comparing.transfers import synchronize, tensors_in
 from inspector.exceptions import InspectorError
+from inspector.ir.change import Change, Fault, Point, set_literal
 from inspector.ir.experiment import Runtime
 from inspector.numerics.metrics import identical
 from inspector.numerics.names import dtype_name
@@ -25,7 +26,14 @@ from inspector.targets.calls import Call
 from inspector.targets.converting import convert, needs_converting
 from inspector.targets.program_io import traced_inputs, traced_outputs
 from inspector.targets.runner import Runner, Target, require_program
-from inspector.targets.toolchain import Toolchain, ToolchainStep, is_plain_data
+from inspector.targets.toolchain import (
+    Toolchain,
+    ToolchainStep,
+    Workarounds,
+    guilty_passes,
+    is_plain_data,
+    module_choices,
+)
 
 # The options of inductor that turn a pass off, with the value that does. The widest in their effects come last.
 _INDUCTOR_PASSES = {
@@ -58,10 +66,18 @@ def compiled(**options: Any) -> Target:
     tracing = {name: value for name, value in options.items() if name not in ("backend", "mode", "options")}
     backend, whole = options.get("backend", "inductor"), _compiling(options)
 
+    def settings_without(passes: list[str]) -> dict[str, Any]:
+        of_mode: dict[str, Any] = import_module("torch._inductor").list_mode_options(options.get("mode") or "default")
+        return of_mode | (options.get("options") or {}) | {name: _INDUCTOR_PASSES[name] for name in passes}
+
     def without(passes: list[str]) -> Target:
-        settings = import_module("torch._inductor").list_mode_options(options.get("mode") or "default")
-        settings = settings | (options.get("options") or {})
-        return _compiling(tracing | {"options": settings | {name: _INDUCTOR_PASSES[name] for name in passes}})
+        return _compiling(tracing | {"options": settings_without(passes)})
+
+    def changes(faults: list[Fault]) -> Iterator[Change]:
+        if (passes := guilty_passes(faults, "inductor")) and is_plain_data(settings := settings_without(passes)):
+            code = f"# For torch.compile(model, options=options), in place of mode=.\noptions = {settings!r}"
+            yield Change(f"{' and '.join(passes)} off", Point.TOOLCHAIN, code)
+        yield from (_off_the_compiler(modules) for modules in module_choices(faults) if all(modules))  # not the whole
 
     steps = [
         ToolchainStep("dynamo", _compiling(tracing | {"backend": "eager"})),
@@ -72,7 +88,18 @@ def compiled(**options: Any) -> Target:
         steps = steps[:2] if backend == "aot_eager" else steps[:1]
         steps += [] if backend in ("eager", "aot_eager") else [ToolchainStep("", whole)]
     runtime = Runtime("compiled", options) if is_plain_data(options) else None
-    return replace(whole, toolchain=Toolchain(steps, runtime=runtime))
+    workarounds = Workarounds(changes, lambda variables: compiled(**tracing, options=variables["options"]))
+    return replace(whole, toolchain=Toolchain(steps, runtime=runtime, workarounds=workarounds))
+
+
+def _off_the_compiler(modules: tuple[str, ...]) -> Change:
+    code = f"""\
+# Before torch.compile(model), have these modules run eagerly.
+import torch
+for name in {set_literal(modules)}:
+    module = model.get_submodule(name)
+    module.forward = torch.compiler.disable(module.forward)"""
+    return Change("off the compiler", Point.MODEL, code, modules)
 
 
 def _compiling(options: dict[str, Any]) -> "TorchTarget":
@@ -101,7 +128,7 @@ class TorchTarget:
         if self.dtype is None or not needs_converting(module, traced_inputs(program), self.dtype):
             function = self.compile(module)
             return Runner(
-                lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords), self.backend
+                lambda *arguments, **keywords: run_on(function, self.device, None, arguments, keywords), self.backend
             )
 
         function = self.compile(convert(module, self.dtype))
@@ -109,7 +136,7 @@ class TorchTarget:
 
         def run(*arguments: Any, **keywords: Any) -> Any:
             """The results get the program's types again, as a backend's do that computes in another."""
-            results = tree_leaves(_run(function, self.device, self.dtype, arguments, keywords))
+            results = tree_leaves(run_on(function, self.device, self.dtype, arguments, keywords))
             pairs = zip(results, outputs, strict=True)
             return [result.to(output.dtype) if torch.is_tensor(output) else result for result, output in pairs]
 
@@ -128,7 +155,7 @@ def moved(call: Call, device: torch.device | None, dtype: torch.dtype | None) ->
     return call if all(new is old for new, old in zip(changed, tensors, strict=True)) else call.with_tensors(changed)
 
 
-def _run(
+def run_on(
     function: Callable[..., Any],
     device: torch.device | None,
     dtype: torch.dtype | None,

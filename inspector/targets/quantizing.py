@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from inspector.render.text import reason
 from inspector.targets.calls import as_calls
 from inspector.targets.program_io import traced_inputs
 from inspector.targets.runner import Target, compiled_by
-from inspector.targets.toolchain import BuiltInTarget
+from inspector.targets.toolchain import Toolchain
 
 
 @dataclass(frozen=True)
@@ -40,25 +41,39 @@ class QuantizedRunner:
         return getattr(self._function, name)
 
 
-def quantizing(target: BuiltInTarget, quantizer: Any, calibration: Any) -> Target:
-    """Returns a target that takes a float program."""
-    if quantizer is None or calibration is None:
-        raise InspectorError("quantizer= and calibration= go together; calibration is a list of the model's inputs")
-    pt2e = optional_module("torchao.quantization.pt2e.quantize_pt2e", "executorch")
+@dataclass(frozen=True)
+class QuantizingTarget:
+    """It takes a float program."""
 
-    def quantized_target(program: ExportedProgram) -> QuantizedRunner:
-        prepared = pt2e.prepare_pt2e(program.module(check_guards=False), quantizer)
+    target: Any  # a built-in one, which takes the quantized program
+    quantizer: Any
+    calibration: Any
+
+    def __post_init__(self) -> None:
+        if self.quantizer is None or self.calibration is None:
+            raise InspectorError("quantizer= and calibration= go together; calibration is a list of the model's inputs")
+        pt2e()
+
+    def __call__(self, program: ExportedProgram) -> QuantizedRunner:
+        self.toolchain.announce()
+        prepared = pt2e().prepare_pt2e(program.module(check_guards=False), self.quantizer)
         uncalibrated = copy.deepcopy(prepared)
-        _calibrate(prepared, program, calibration)
-        quantized = _exported_like(pt2e.convert_pt2e(prepared), program)
-        return QuantizedRunner(
-            compiled_by(target, copy.deepcopy(quantized)), Quantization(uncalibrated, quantized, target)
-        )
+        calibrate(prepared, program, self.calibration)
+        quantized = _exported_like(pt2e().convert_pt2e(prepared), program)
+        function = compiled_by(self.target, copy.deepcopy(quantized))
+        return QuantizedRunner(function, Quantization(uncalibrated, quantized, self.target))
 
-    return BuiltInTarget(quantized_target, target.toolchain)
+    @property
+    def toolchain(self) -> Toolchain:
+        toolchain: Toolchain = self.target.toolchain
+        return toolchain
 
 
-def _calibrate(prepared: torch.fx.GraphModule, program: ExportedProgram, calibration: Any) -> None:
+def pt2e() -> ModuleType:
+    return optional_module("torchao.quantization.pt2e.quantize_pt2e", "executorch")
+
+
+def calibrate(prepared: torch.fx.GraphModule, program: ExportedProgram, calibration: Any) -> None:
     """The model's buffers get their first values again, so that it does not ship with what calibration left."""
     own = set(program.graph_signature.buffers)
     first_values = [(buffer, buffer.clone()) for name, buffer in prepared.named_buffers() if name in own]

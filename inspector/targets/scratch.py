@@ -18,3 +18,8 @@ class ScratchFolder:
 
     def source(self, name: str) -> Source:
         return replace(Source.at(self.path / name, name, unpack=False), _temporary=self)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the files that are in it now."""
+        return sum(file.stat().st_size for file in self.path.iterdir())

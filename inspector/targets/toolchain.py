@@ -1,12 +1,14 @@
-"""What a built-in target says of its own insides, so that a search can tell which of its steps is at fault."""
+"""What a built-in target says of its own insides, so that a search can find a step at fault, and a way round it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from inspector.ir.change import Change, Fault
 from inspector.ir.experiment import Runtime
+from inspector.ir.graph import MOST_LAYERS
 from inspector.targets.runner import Target
 
 _USED: ContextVar[list["Toolchain"] | None] = ContextVar("used toolchains", default=None)
@@ -21,12 +23,22 @@ class ToolchainStep:
 
 
 @dataclass(frozen=True)
+class Workarounds:
+    """The toolchain's own ways round a fault. Each is code that sets or edits some variables."""
+
+    changes: Callable[[list[Fault]], Iterable[Change]]  # the least drastic first
+    target: Callable[[dict[str, Any]], Target]  # from the variables as that code leaves them
+    variables: dict[str, Any] = field(default_factory=dict)  # that the code finds. It gets copies
+
+
+@dataclass(frozen=True)
 class Toolchain:
     """The steps are in order, and the last one's target is the whole toolchain."""
 
     for_programs: list[ToolchainStep]
     for_files: list[ToolchainStep] = field(default_factory=list)
     runtime: Runtime | None = None  # None if it has options that a script cannot spell
+    workarounds: Workarounds | None = None
 
     def announce(self) -> None:
         used = _USED.get()
@@ -54,6 +66,19 @@ def toolchains_used() -> Iterator[list[Toolchain]]:
         yield used
     finally:
         _USED.reset(token)
+
+
+def guilty_passes(faults: list[Fault], step: str) -> list[str]:
+    return list(dict.fromkeys(name for fault in faults if fault.step == step for name in fault.passes))
+
+
+def module_choices(faults: list[Fault]) -> list[tuple[str, ...]]:
+    """Sets of modules to route round: one of each fault's at a time, and then all of them."""
+    placed = [fault.modules for fault in faults if fault.modules]
+    count = min(max(map(len, placed), default=0), MOST_LAYERS)
+    choices = [[modules[min(position, len(modules) - 1)] for modules in placed] for position in range(count)]
+    choices += [[module for modules in placed for module in modules]] if placed else []
+    return list(dict.fromkeys(tuple(dict.fromkeys(choice)) for choice in choices))
 
 
 def is_plain_data(value: Any) -> bool:

@@ -11,7 +11,7 @@ from inspector.numerics.regions import scaled_error
 
 # e to this power is under the smallest float32, so a softmax gives such a score no weight at all.
 _NO_WEIGHT = math.log(2.0**-149)
-MASK, _MASK_IN_FLOAT16 = -1e8, -6e4  # a mask lies below these
+MASK, MASK_IN_FLOAT16 = -1e8, -6e4  # a mask lies below these
 
 
 def masked_values(graph: Graph, given: Values) -> frozenset[str]:
@@ -35,7 +35,7 @@ def masked_values(graph: Graph, given: Values) -> frozenset[str]:
 
 def are_masks(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """The elements that are a mask on both sides. It is often the least number of its type, and so differs by type."""
-    return (expected.double() < MASK) & (actual.double() < _MASK_IN_FLOAT16)
+    return (expected.double() < MASK) & (actual.double() < MASK_IN_FLOAT16)
 
 
 def with_masks_of(actual: Any, expected: torch.Tensor) -> torch.Tensor:

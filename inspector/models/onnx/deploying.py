@@ -40,7 +40,9 @@ def deploy(
         onnx_model = OnnxModel.of(proto, name, runs, lent)
     adapted = _adapted(target, style, onnx_model.skipped_outputs)
     first = capture_with_taps(onnx_model, adapted, choose(onnx_model.graph) if choose else (), pace)
-    return Deployment(first, onnx_model, adapted)
+    return Deployment(
+        first, onnx_model, adapted, adapt=lambda other: _adapted(other, style, onnx_model.skipped_outputs)
+    )
 
 
 def _without_defaults(proto: onnx.ModelProto, given: Collection[str]) -> onnx.ModelProto:

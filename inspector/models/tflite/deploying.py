@@ -39,7 +39,7 @@ def deploy(
         tflite_model = replace(tflite_model, notes=(note,))
     adapted = _adapted(target, Style.of(given[0]))
     first = capture_with_taps(tflite_model, adapted, choose(tflite_model.graph) if choose else (), pace)
-    return Deployment(first, tflite_model, adapted)
+    return Deployment(first, tflite_model, adapted, adapt=lambda other: _adapted(other, Style.of(given[0])))
 
 
 def _chosen(

@@ -15,10 +15,11 @@ from inspector.ir.experiment import Runtime
 from inspector.targets.on_executorch.elsewhere import Elsewhere, shape_witness
 from inspector.targets.on_executorch.here import Here, start_worker
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered, lower_to_files
+from inspector.targets.on_executorch.workarounds import off_the_delegate
 from inspector.targets.program_io import ProgramIO
-from inspector.targets.quantizing import quantizing
+from inspector.targets.quantizing import QuantizingTarget
 from inspector.targets.runner import Target, require_program
-from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, Workarounds
 
 
 def executorch(
@@ -78,8 +79,13 @@ def executorch(
         steps.append(ToolchainStep("delegate", partial(lowered_by, partial(with_partitioners, partitioners))))
     classes = [f"{type(one).__module__}.{type(one).__name__}" for one in partitioners]
     runtime = Runtime("executorch", {"partitioners": classes}) if lower is None and run is None else None
-    target = BuiltInTarget(steps[-1].target, Toolchain(steps, runtime=runtime))
-    return target if quantizer is None and calibration is None else quantizing(target, quantizer, calibration)
+    workarounds = Workarounds(
+        partial(off_the_delegate, partitioners),
+        lambda variables: executorch(partitioner=variables["partitioners"], run=run),
+        {"partitioners": partitioners},
+    )
+    target = BuiltInTarget(steps[-1].target, Toolchain(steps, runtime=runtime, workarounds=workarounds))
+    return target if quantizer is None and calibration is None else QuantizingTarget(target, quantizer, calibration)
 
 
 class _Function:
@@ -89,6 +95,7 @@ class _Function:
         self._timings: Source | None = None
         self._has_new_timings = False
         self.backend = lowered.backend
+        self.nbytes = lowered.folder.nbytes
         self.nanoseconds: int | None = None  # of the last run, without the way there and back
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:

@@ -41,6 +41,7 @@ class FileFunction:
         model = unpack(content, "the model")
         self.signature = signatures(model)[0]
         self.scales = self.signature.quantized_borders(model)
+        self.nbytes = len(content)
         self.backend, kernels = accelerator.value
         self.nanoseconds: int | None = None  # of the last run
         self.notes: tuple[str, ...] = ()

@@ -54,8 +54,8 @@ class ProgramFunction:
         return self._stateless.outputs(leaves, results)
 
     def __getattr__(self, name: str) -> Any:
-        """The notes and the last run's time are those of the converted model."""
-        if name not in ("notes", "nanoseconds"):
+        """The notes, the size and the last run's time are those of the converted model."""
+        if name not in ("notes", "nbytes", "nanoseconds"):
             raise AttributeError(name)
         return getattr(self._latest, name)
 

@@ -10,9 +10,15 @@ from torch.export import ExportedProgram
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.worker import Workers
+from inspector.ir.change import Change, Point
 from inspector.ir.experiment import Runtime
 from inspector.targets.runner import Target
-from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, is_plain_data
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, Workarounds, is_plain_data
+
+# LiteRT has no way to keep single layers in float32, or off its GPU accelerator.
+_IN_FLOAT32 = Change(
+    "GPU in float32", Point.TOOLCHAIN, "# For GpuOptions(enforce_f32=enforce_f32).\nenforce_f32 = True"
+)
 
 
 def litert(*, accelerator: str = "cpu", dtype: torch.dtype | None = None, **convert_options: Any) -> Target:
@@ -55,4 +61,10 @@ def litert(*, accelerator: str = "cpu", dtype: torch.dtype | None = None, **conv
     ]
     settings = {"accelerator": accelerator, "in_float32": dtype == torch.float32, "convert": convert_options}
     runtime = Runtime("litert", settings) if is_plain_data(settings) else None
-    return BuiltInTarget(for_files[-1].target, Toolchain([converter, *for_files], for_files, runtime))
+    workarounds = Workarounds(
+        lambda faults: [_IN_FLOAT32] if chosen is Accelerator.GPU_IN_FLOAT16 else [],
+        lambda variables: litert(
+            accelerator=accelerator, dtype=torch.float32 if variables["enforce_f32"] else dtype, **convert_options
+        ),
+    )
+    return BuiltInTarget(for_files[-1].target, Toolchain([converter, *for_files], for_files, runtime, workarounds))

@@ -20,9 +20,9 @@ class Exporter:
     def __init__(self) -> None:
         self._translation: tuple[object, Any] = None, None  # the latest, since a search optimizes it in many ways
 
-    def save(self, program: ExportedProgram, path: Path) -> dict[str, int]:
+    def save(self, program: ExportedProgram, path: Path, optimize: bool) -> dict[str, int]:
         optional_module("onnxscript", "onnxruntime")
-        return _saved(torch.onnx.export(program, dynamo=True, verbose=False), program, path)
+        return _saved(torch.onnx.export(program, dynamo=True, verbose=False, optimize=optimize), program, path)
 
     def save_without(self, passes: list[str] | None, program: ExportedProgram, path: Path) -> dict[str, int]:
         """None turns the whole optimizer off."""

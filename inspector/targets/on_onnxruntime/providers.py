@@ -42,7 +42,7 @@ def _register_webgpu(runtime: ModuleType) -> None:
 
 def fallback_notes(session: Any, options: Mapping[str, Any]) -> tuple[str, ...]:
     """Says which nodes stayed on the CPU, if another provider was asked for."""
-    if not (_accelerator(options) and hasattr(session, "get_provider_graph_assignment_info")):
+    if not (accelerator_of(options) and hasattr(session, "get_provider_graph_assignment_info")):
         return ()
     parts = session.get_provider_graph_assignment_info()
     left = Counter(node.op_type for part in parts if part.ep_name == CPU_PROVIDER for node in part.get_nodes())
@@ -51,7 +51,7 @@ def fallback_notes(session: Any, options: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def open_session(runtime: ModuleType, model: Path | bytes, options: Mapping[str, Any]) -> Any:
-    accelerator = _accelerator(options)
+    accelerator = accelerator_of(options)
     settings = {**options, "enable_fallback": False}
     can_list_nodes = hasattr(runtime.InferenceSession, "get_provider_graph_assignment_info")
     if accelerator and can_list_nodes:
@@ -100,7 +100,7 @@ def _named_providers(options: Mapping[str, Any]) -> list[str]:
     return names
 
 
-def _accelerator(options: Mapping[str, Any]) -> str | None:
+def accelerator_of(options: Mapping[str, Any]) -> str | None:
     """What to call the first choice of provider, unless that is the CPU's."""
     names = _named_providers(options)
     if names and names[0] != CPU_PROVIDER:

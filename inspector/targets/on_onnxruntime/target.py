@@ -18,10 +18,11 @@ from inspector.targets.on_onnxruntime.passes import exporter_passes, runtime_pas
 from inspector.targets.on_onnxruntime.providers import CPU_PROVIDER, check_installed
 from inspector.targets.on_onnxruntime.session import OpenSession, Session
 from inspector.targets.on_onnxruntime.values import to_tensor, to_value
+from inspector.targets.on_onnxruntime.workarounds import workarounds
 from inspector.targets.runner import Target
 from inspector.targets.scratch import ScratchFolder
 from inspector.targets.stateless import Stateless
-from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, is_plain_data
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, Workarounds, is_plain_data
 
 
 def onnxruntime(**options: Any) -> Target:
@@ -31,6 +32,11 @@ def onnxruntime(**options: Any) -> Target:
     a program writes to, such as a KV cache, become inputs and outputs of the ONNX model, and are carried from run to
     run.
     """
+    return _onnxruntime(options, optimize=True)
+
+
+def _onnxruntime(options: dict[str, Any], optimize: bool) -> Target:
+    """`optimize` is the exporter's option."""
     runtime = optional_module("onnxruntime", "onnxruntime")
     optional_module("onnx", "onnxruntime")
     if "sess_options" not in options:
@@ -41,7 +47,9 @@ def onnxruntime(**options: Any) -> Target:
 
     def in_session(model: Any, open_session: OpenSession) -> Callable[..., list[Any]]:
         if isinstance(model, ExportedProgram):
-            return _Function(model, exporter.save, partial(_InSession, runtime, open_session))
+            return _Function(
+                model, partial(exporter.save, optimize=optimize), partial(_InSession, runtime, open_session)
+            )
         if isinstance(model, bytes):
             raise InspectorError("ONNX Runtime cannot run a .tflite file; use inspector.targets.litert()")
         from inspector.targets.on_onnxruntime.file import FileFunction
@@ -65,8 +73,15 @@ def onnxruntime(**options: Any) -> Target:
         ToolchainStep("translation", with_rules_off(None)),
         ToolchainStep("exporter optimizer", with_rules_off([]), exporter_passes, with_rules_off),
     ]
+
+    def changed(variables: dict[str, Any]) -> Target:
+        own = {name: variables[name] for name in ("disabled_optimizers", "sess_options") if name in variables}
+        return _onnxruntime(options | own, variables.get("optimize", optimize))
+
+    steps = (exporting if optimize else exporting[:1]) + for_files
     recipe = Runtime("onnxruntime", options) if is_plain_data(options) else None
-    return BuiltInTarget(for_files[-1].target, Toolchain(exporting + for_files, for_files, recipe), _export)
+    toolchain = Toolchain(steps, for_files, recipe, Workarounds(partial(workarounds, options), changed))
+    return BuiltInTarget(for_files[-1].target, toolchain, _export)
 
 
 def _export(*arguments: Any, **keywords: Any) -> ExportedProgram:
@@ -87,6 +102,7 @@ class _Function:
         self._folder = ScratchFolder()  # a session maps large weights from their file
         path = self._folder.path / "model.onnx"
         self._positions = save(self._stateless.program, path)
+        self.nbytes = self._folder.nbytes
         self._run = load(path)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:

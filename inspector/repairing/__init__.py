@@ -1,0 +1,1 @@
+"""`repair`: the changes that may cure a model on a target, and the search among them."""

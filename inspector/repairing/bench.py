@@ -1,0 +1,168 @@
+"""Builds each fix on the real target, runs it and measures it."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from inspector.exceptions import InspectorError
+from inspector.ir.change import Fix
+from inspector.ir.finding import Finding
+from inspector.locating.budget import Budget
+from inspector.models.running import Pace, attempt_runs, prepare
+from inspector.repairing.goal import Goal, Values
+from inspector.repairing.repairable import Built, Repairable
+
+# A search fits the inputs that it sees, so it aims at this share of the loss that the goal allows.
+_MARGIN = 0.85
+# Times that differ by less than this factor count as the same, since one machine's runs do.
+_SAME_TIME = 1.25
+_MOST_REPEATS, _TIMING_SECONDS = 10, 1.0
+
+
+@dataclass
+class Trial:
+    fix: Fix
+    values: Values = field(default_factory=dict)  # of all runs, or of none if it failed
+    errors: Values = field(default_factory=dict)  # relative ones, whatever the measure is
+    nbytes: float = math.nan
+    milliseconds: float = math.nan
+    backend: str | None = None
+    failure: str | None = None
+    predicted: float = math.nan  # by a simulation, on the search's runs
+    objection: str | None = None  # why it will not do, even if its figure meets the goal
+
+
+class Bench:
+    """Every trial makes all runs, in order. A search sees only the figures of `seen`, and the others check it."""
+
+    def __init__(self, model: Repairable, goal: Goal, unseen: list[int], budget: Budget, pace: Pace) -> None:
+        self.model, self.goal, self.budget = model, goal, budget
+        self.seen, self.unseen = [run for run in range(len(model.samples)) if run not in unseen], unseen
+        self.notes: list[str] = []
+        self.baseline = self._measured(Fix(), pace)
+        self.trials = {Fix(): self.baseline}
+
+    def trial(self, fix: Fix) -> Trial:
+        if fix not in self.trials:
+            work = f"building with {fix.name}"
+            try:
+                trial = self._measured(fix, self.budget.start(work))
+            except _RefusedError as error:
+                trial = Trial(fix, failure=str(error))
+            if trial.failure:
+                self.budget.check(work)
+            self.trials[fix] = trial
+        return self.trials[fix]
+
+    def figure(self, trial: Trial, runs: list[int]) -> float:
+        return self.goal.figure({run: trial.values[run] for run in runs if run in trial.values})
+
+    def loss(self, trial: Trial) -> float:
+        return self.goal.loss(self.figure(trial, self.seen), self.seen)
+
+    def simulated(self, results: Callable[[int], list[torch.Tensor]], work: str) -> float:
+        """The figure of something that stands in for a build, on the runs that a search may see. NaN if it fails."""
+        runs = attempt_runs(lambda index: results(self.seen[index]), len(self.seen), self.budget.start(work))
+        if any(isinstance(outputs, Finding) for outputs in runs):
+            self.budget.check(work)
+            return math.nan
+        pairs: Iterable[tuple[int, Any]] = zip(self.seen, runs, strict=True)
+        return self.goal.figure({run: self.goal.value(run, outputs) for run, outputs in pairs})
+
+    def quick_loss(self, fix: Fix) -> float:
+        """Of a build that is only a step in choosing layers, and so is neither timed nor kept as a trial."""
+        built = cache(partial(self.model.build, fix))
+        return self.goal.loss(self.simulated(lambda run: built().results(run), "choosing layers"), self.seen)
+
+    @property
+    def aim(self) -> float:
+        """The loss that a search is to get under."""
+        return self.goal.loss(self.goal.bound, self.seen) * (_MARGIN if self.unseen else 1)
+
+    def will_do(self, trial: Trial) -> bool:
+        """A deployment that meets the goal as it is needs no margin."""
+        is_near_enough = trial is self.baseline or self.loss(trial) <= self.aim
+        return is_near_enough and not trial.objection and self.goal.is_met_by(self.figure(trial, self.seen))
+
+    @property
+    def best(self) -> Trial:
+        """The cheapest that will do. Otherwise the most exact, unless that is hardly better than today."""
+        if self.will_do(self.baseline):
+            return self.baseline
+        if good := [trial for trial in self.trials.values() if self.will_do(trial)]:
+            return by_cost(good)[0]
+        better = [
+            trial for trial in self.trials.values() if is_clearly_less(self.loss(trial), self.loss(self.baseline))
+        ]
+        least = min(map(self.loss, better), default=math.inf)
+        return by_cost([trial for trial in better if not is_clearly_less(least, self.loss(trial))] or [self.baseline])[
+            0
+        ]
+
+    def _measured(self, fix: Fix, pace: Pace) -> Trial:
+        built: list[Built] = []
+
+        def target(fix: Fix) -> Callable[[int], list[torch.Tensor]]:
+            built.append(self.model.build(fix))
+            return built[0].results
+
+        try:
+            results = prepare(target, fix, pace)
+            runs = attempt_runs(results, len(self.model.samples), pace)
+        except InspectorError as error:
+            raise (_RefusedError(str(error)) if fix.changes else error) from None
+        if failure := next((run for run in runs if isinstance(run, Finding)), None):
+            return Trial(fix, failure=failure.evidence)
+        outputs: list[Any] = runs
+        return Trial(
+            fix,
+            values={run: self.goal.value(run, own) for run, own in enumerate(outputs)},
+            errors={run: self.goal.error(run, own) for run, own in enumerate(outputs)},
+            nbytes=built[0].nbytes,
+            milliseconds=_milliseconds(built[0], pace),
+            backend=getattr(built[0].runner, "backend", None),
+        )
+
+
+class _RefusedError(Exception):
+    """A target will not take the model with some change, as it did without."""
+
+
+def is_clearly_less(loss: float, other: float) -> bool:
+    """Any change reshuffles the rounding after it, which moves a loss by a few percent either way."""
+    return loss < 0.9 * other
+
+
+def by_cost(trials: list[Trial]) -> list[Trial]:
+    """Bytes and time count alike, each as a multiple of the least. Of two that cost the same, the earlier is first."""
+
+    def multiples(figures: list[float], same: float) -> list[float]:
+        if not all(figure > 0 for figure in figures):  # it is not known for all
+            return [same] * len(figures)
+        return [max(figure / min(figures), same) for figure in figures]
+
+    sizes = multiples([trial.nbytes for trial in trials], 1.01)
+    times = multiples([trial.milliseconds for trial in trials], _SAME_TIME)
+    return [trials[index] for index in sorted(range(len(trials)), key=lambda index: sizes[index] + times[index])]
+
+
+def _milliseconds(built: Built, pace: Pace) -> float:
+    """The fastest of a few more runs of the first input. NaN if the model cannot run again, as when a cache is full."""
+    times, end = list[float](), time.monotonic() + _TIMING_SECONDS
+    while len(times) < _MOST_REPEATS and time.monotonic() < end:
+        (timed,) = attempt_runs(partial(_nanoseconds, built), 1, pace)
+        if isinstance(timed, Finding):
+            break
+        times.append(timed / 1e6)
+    return min(times, default=math.nan)
+
+
+def _nanoseconds(built: Built, run: int) -> int:
+    start = time.perf_counter_ns()
+    built.results(run)
+    return getattr(built.runner, "nanoseconds", None) or time.perf_counter_ns() - start

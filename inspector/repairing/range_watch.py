@@ -1,0 +1,95 @@
+"""Runs a module, and finds the first of its submodules in which a narrow value has no headroom, or that raises."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from inspector.accuracy.judging.masks import MASK, MASK_IN_FLOAT16
+from inspector.models.running import own_random_state
+from inspector.targets.calls import Call
+from inspector.targets.on_torch import moved
+
+# A value must fit its type this many times over. Other inputs give other peaks, and those of one kind differ by less.
+HEADROOM = 2
+
+
+@dataclass(frozen=True)
+class Trouble:
+    module: str
+    largest: float | None  # None if it raised
+
+
+@dataclass
+class Watched:
+    callers: dict[str, set[str]] = field(default_factory=dict)  # of each module that ran, in order
+    trouble: Trouble | None = None
+
+
+def watched(
+    module: torch.nn.Module, calls: list[Call], device: torch.device | None, dtype: torch.dtype | None
+) -> Watched:
+    """It adds hooks to the module. A cast in another hook counts for the module that it is hooked to."""
+    found, running = Watched(), list[str]()
+
+    def enter(name: str, *_: Any) -> None:
+        found.callers.setdefault(name, set()).update(running[-1:])
+        running.append(name)
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    for name, part in module.named_modules():
+        if not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
+            part.register_forward_pre_hook(partial(enter, name), prepend=True)
+            part.register_forward_hook(leave)
+    module = module.to(device) if device else module
+    try:
+        with torch.no_grad(), own_random_state(), _Watch(dtype):
+            for call in calls:
+                moved(call.copy(), device, None).of(module)
+    except _TooLargeError as error:
+        found.trouble = Trouble(running[-1], error.largest)
+    except (RuntimeError, ValueError, TypeError):  # as of operands of two types, or of a kernel that the type lacks
+        found.trouble = Trouble(running[-1] if running else "", None)
+    return found
+
+
+class _TooLargeError(Exception):
+    def __init__(self, largest: float) -> None:
+        self.largest = largest
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dtype, self._limit = dtype, torch.finfo(dtype).max / HEADROOM if dtype else math.inf
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        is_computed = not operator.is_view and "empty" not in operator.__name__
+        for tensor in tree_leaves(result) if is_computed else ():
+            if getattr(tensor, "dtype", None) == self._dtype and torch.is_tensor(tensor):
+                for sign in (1, -1):
+                    largest = _peak(tensor, sign)
+                    if largest > self._limit and not any(_is_mask(one, sign) for one in tree_leaves((args, kwargs))):
+                        raise _TooLargeError(largest)
+        return result
+
+
+def _peak(value: Any, sign: int) -> float:
+    if torch.is_tensor(value):
+        has_numbers = value.is_floating_point() and value.numel()
+        return sign * float(value.amax() if sign > 0 else value.amin()) if has_numbers else 0.0
+    return sign * value if isinstance(value, float) else 0.0
+
+
+def _is_mask(operand: Any, sign: int) -> bool:
+    """A mask is meant to be huge, and so is what is made from it. In float32, real values get larger than float16's."""
+    is_wide = torch.is_tensor(operand) and operand.dtype != torch.float16 and operand.numel() > 1
+    peak = _peak(operand, sign)
+    return peak > -(MASK if is_wide else MASK_IN_FLOAT16) or peak == torch.finfo(torch.float16).max

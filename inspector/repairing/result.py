@@ -1,0 +1,131 @@
+"""What `repair` returns."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from inspector.exceptions import InspectorError, public
+from inspector.io.writing import write_whole
+from inspector.ir.change import Point
+from inspector.models.deploying import quiet_export
+from inspector.models.running import own_random_state
+from inspector.render import frames
+from inspector.render.html.page import summary_html
+from inspector.render.repair import (
+    IMPROVED,
+    NOT_REPAIRED,
+    NOTHING_TO_REPAIR,
+    REPAIRED,
+    Outcome,
+    repair_card,
+    repair_text,
+)
+from inspector.repairing.bench import Bench, Trial, is_clearly_less
+from inspector.repairing.model_file import RepairableFile
+
+
+class Repair:
+    """The best change that was run, and all that were tried. It prints as a short report."""
+
+    def __init__(self, bench: Bench, objection: str | None, files: list[Any]) -> None:
+        """`objection` is to the best trial on the unseen inputs. `files` may name those that were read."""
+        best, runs = bench.best, bench.unseen or bench.seen
+        self._model, self._fix = bench.model, best.fix
+        self._files = [os.fspath(file) for file in files if isinstance(file, str | os.PathLike)]
+        before, after = (bench.figure(trial, runs) for trial in (bench.baseline, best))
+        objection = objection or best.objection
+        holds = all(bench.goal.is_met_by(bench.figure(best, own)) for own in (runs, bench.seen)) and not objection
+        if holds:
+            verdict = NOTHING_TO_REPAIR if best is bench.baseline else REPAIRED
+        else:
+            is_better = is_clearly_less(bench.goal.loss(after, runs), bench.goal.loss(before, runs))
+            verdict = IMPROVED if is_better else NOT_REPAIRED
+        self._outcome = Outcome(
+            verdict,
+            pd.DataFrame([_row(bench, trial, trial is best) for trial in bench.trials.values()]),
+            best.fix.code,
+            bench.goal.bound,
+            "metric" if bench.goal.has_metric else "relative error",
+            len(bench.seen),
+            len(bench.unseen),
+            objection,
+            list(dict.fromkeys(bench.notes)),
+        )
+
+    def __repr__(self) -> str:
+        return repair_text(self._outcome)
+
+    def _repr_html_(self) -> str:
+        return summary_html(repair_card(self._outcome))
+
+    @property
+    def verdict(self) -> str:
+        """One of "repaired", "improved", "not repaired" and "nothing to repair"."""
+        return self._outcome.verdict
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """A row for each change that was built and run on the target. The first is the model as it is."""
+        return frames.shown(self._outcome.trials.copy(), frames.TRIALS)
+
+    @property
+    def code(self) -> str:
+        """The lines to paste, each part under a comment that says where. Empty if nothing is changed."""
+        return self._outcome.code
+
+    @property
+    def goal(self) -> float:
+        """The one that was given, or else the one that was assumed."""
+        return self._outcome.goal
+
+    @property
+    def notes(self) -> list[str]:
+        """What is still wrong, and doubts about the figure."""
+        return list(self._outcome.notes)
+
+    @public
+    def build(self) -> Callable[..., Any]:
+        """Runs `code` on a copy of the model, and returns a fresh function of its inputs on the target."""
+        with quiet_export(), torch.no_grad(), own_random_state():
+            return self._model.build(self._fix).function
+
+    @public
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the repaired .onnx file. It never replaces a file that it was made from."""
+        if not (isinstance(self._model, RepairableFile) and self._model.is_onnx):
+            raise InspectorError("only an .onnx file can be saved; paste the code into your own export instead")
+        if not self._fix.at(Point.MODEL).changes:
+            remedy = "paste the code where you open the session" if self._fix.changes else "keep the file that you have"
+            raise InspectorError(f"no change was made to the file; {remedy}")
+        try:
+            content = self._model.content(self._fix).SerializeToString()
+        except Exception as error:  # protobuf's own kind differs between its implementations
+            raise InspectorError("the model is over the 2 GiB of one file; run the code, and then onnx.save") from error
+        write_whole(Path(path).expanduser(), content, self._files)
+
+
+def outcome_of(repair: Repair) -> Outcome:
+    return repair._outcome  # noqa: SLF001
+
+
+def _row(bench: Bench, trial: Trial, is_chosen: bool) -> dict[str, Any]:
+    reported = bench.figure(trial, bench.unseen or bench.seen)
+    is_met = bench.goal.is_met_by(reported) and bench.goal.is_met_by(bench.figure(trial, bench.seen))
+    result = trial.failure or (trial.objection or "meets the goal" if is_met else "misses the goal")
+    return {
+        "change": trial.fix.name,
+        "layers": trial.fix.layers,
+        "error": reported,
+        "search_error": bench.figure(trial, bench.seen),
+        "predicted": trial.predicted,
+        "bytes": trial.nbytes,
+        "time": trial.milliseconds,
+        "unit": "ms",
+        "result": result,
+        "chosen": is_chosen,
+        "code": trial.fix.code,
+    }

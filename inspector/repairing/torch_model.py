@@ -1,0 +1,169 @@
+"""Builds a PyTorch model with a fix."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from inspector.comparing.transfers import tensors_in
+from inspector.exceptions import InspectorError
+from inspector.ir.change import Change, Fault, Fix, Point
+from inspector.locating.trials import Subject
+from inspector.models.running import on_host, own_random_state
+from inspector.models.torch.copying import copy_module
+from inspector.models.torch.deploying import TorchModel, uncompiled, warn_of_training
+from inspector.models.torch.eager import flat_results, results_of, run_eagerly
+from inspector.models.torch.exporting import export
+from inspector.models.torch.programs import flattened, with_outputs
+from inspector.numerics.metrics import digest
+from inspector.numerics.names import dtype_name
+from inspector.numerics.user_metric import Sample
+from inspector.repairing.decomposing import decompositions
+from inspector.repairing.repairable import Built, Repairable, changed_target, workarounds_of
+from inspector.targets.calls import Call, as_calls
+from inspector.targets.converting import convert, needs_converting
+from inspector.targets.on_torch import TorchTarget, run_on
+from inspector.targets.quantizing import QuantizingTarget
+from inspector.targets.runner import Target
+
+
+class RepairableModel(Repairable):
+    def __init__(self, model: TorchModel, runs: list[Any], target: Target) -> None:
+        """It keeps a copy, so `build` gives what was measured even if the user goes on to change the model."""
+        if isinstance(model, ExportedProgram):
+            self.original: TorchModel = with_outputs(flattened(model), (), {})
+            module = model.module()
+        else:
+            warn_of_training(uncompiled(model))
+            self.original = module = copy_module(uncompiled(model))
+        eager = run_eagerly(module, as_calls(runs, self.original))
+        self.target, self.calls = target, eager.calls
+        self._programs: dict[Fix, ExportedProgram] = {}
+        self._outputs = _Outputs(module, self.calls[0])
+        self.samples = [
+            Sample(inputs, outputs, self._outputs.arranged) for inputs, outputs in zip(runs, eager.outputs, strict=True)
+        ]
+        self.digests = [call_digest(call) for call in self.calls]
+
+    def build(self, fix: Fix) -> Built:
+        target = self.target_with(fix)
+        if isinstance(target, TorchTarget) and isinstance(self.original, torch.nn.Module):
+            return self._in_torch(fix, target)
+        runner = target(self.program(fix))
+
+        def results(call: Call) -> list[Any]:
+            """A runtime may return the inputs that it has written to before the outputs."""
+            with torch.no_grad():
+                leaves = [leaf for leaf in tree_leaves(call.unpacked().of(runner)) if leaf is not None]
+            return leaves[-len(self.samples[0].expected) :]
+
+        def function(*arguments: Any, **keywords: Any) -> Any:
+            _, call = as_calls([self.calls[0].tree, (arguments, keywords)], self.original)
+            return self._outputs.arranged([on_host(result) for result in results(call)])
+
+        return Built(function, partial(self._run, results), runner, getattr(runner, "nbytes", math.nan))
+
+    def for_locate(self, fix: Fix, runs: list[int]) -> tuple[Subject, Target]:
+        model = self.module(fix) if isinstance(self.original, torch.nn.Module) else self.original
+        subject, target = Subject(model, [self.calls[run].tree for run in runs]), self.target_with(fix)
+        if not fix.at(Point.PROGRAM).changes:
+            return subject, target
+        return subject, lambda program: target(_edited(program, fix))
+
+    def workarounds(self, fix: Fix, faults: list[Fault]) -> Iterator[Change]:
+        target = self.target_with(fix)
+        has_modules = isinstance(self.original, torch.nn.Module)
+        if own := workarounds_of(target):
+            yield from (change for change in own.changes(faults) if has_modules or change.point is not Point.MODEL)
+        if not (isinstance(target, TorchTarget) and has_modules):  # which is never exported
+            yield from decompositions(self.program(fix), faults)
+
+    def module(self, fix: Fix) -> torch.nn.Module:
+        """A copy, as the fix leaves it."""
+        assert isinstance(self.original, torch.nn.Module)
+        variables = {"calibration": self.calibration} if isinstance(self.target, QuantizingTarget) else {}
+        with torch.no_grad(), own_random_state():
+            module = fix.run(Point.MODEL, model=copy_module(self.original), **variables)["model"]
+            changed: torch.nn.Module = fix.run(Point.CONVERSION, model=module)["model"]
+        return changed
+
+    def program(self, fix: Fix) -> ExportedProgram:
+        """A copy, as the fix leaves it. One export serves all fixes that do the same to the model."""
+        key = fix.at(Point.MODEL)
+        if isinstance(self.original, ExportedProgram):
+            self._programs[key] = self.original
+        elif key not in self._programs:
+            exporter = getattr(self.target, "exporter", None) or torch.export.export
+            self._programs[key] = flattened(export(self.module(key), self.calls, exporter)[0])
+        return _edited(with_outputs(self._programs[key], (), {}), fix)
+
+    def target_with(self, fix: Fix) -> Target:
+        if not isinstance(self.target, QuantizingTarget):
+            return changed_target(self.target, fix)
+        quantizer = fix.run(Point.QUANTIZER, quantizer=copy.deepcopy(self.target.quantizer))["quantizer"]
+        return replace(self.target, target=changed_target(self.target.target, fix), quantizer=quantizer)
+
+    @property
+    def half_type(self) -> str | None:
+        """The name of the half type to which the target converts the model, if it does."""
+        dtype = self.target.dtype if isinstance(self.target, TorchTarget) else None
+        if dtype not in (torch.float16, torch.bfloat16):
+            return None
+        module = self.original.module() if isinstance(self.original, ExportedProgram) else self.original
+        return dtype_name(dtype) if needs_converting(module, tensors_in(self.calls[0].tree), dtype) else None
+
+    @property
+    def calibration(self) -> list[Any]:
+        """A target takes a single input too."""
+        given = getattr(self.target, "calibration", [])
+        return given if isinstance(given, list) else [given]
+
+    def _in_torch(self, fix: Fix, target: TorchTarget) -> Built:
+        """Code that converts the model casts its inputs too."""
+        module, dtype = self.module(fix), None if fix.at(Point.CONVERSION).changes else target.dtype
+        runner = target.function_of(convert(module, dtype) if dtype else module)
+
+        def function(*arguments: Any, **keywords: Any) -> Any:
+            with torch.no_grad():
+                return run_on(runner, target.device, dtype, arguments, keywords)
+
+        nbytes = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+        return Built(function, partial(self._run, partial(results_of, function)), runner, nbytes)
+
+    def _run(self, results: Callable[[Call], list[Any]], run: int) -> list[torch.Tensor]:
+        return [on_host(result) for result in results(self.calls[run].copy())]
+
+
+def call_digest(call: Call) -> bytes:
+    return digest([leaf.cpu() if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(call.unpacked().tree)])
+
+
+def _edited(program: ExportedProgram, fix: Fix) -> ExportedProgram:
+    edited: ExportedProgram = fix.run(Point.PROGRAM, program=program)["program"]
+    return edited
+
+
+class _Outputs:
+    """Puts a flat list of results into the form that the model returns, whatever classes that has."""
+
+    def __init__(self, module: torch.nn.Module, call: Call) -> None:
+        call = call.copy()
+        before = tensors_in(call.tree)
+        with torch.no_grad(), own_random_state():
+            self._example = call.of(copy_module(module))
+        self._results = flat_results(self._example, call.tree, before)
+        if not self._results:
+            raise InspectorError("the model returns no tensor or number, so nothing can be measured")
+
+    def arranged(self, results: list[Any]) -> Any:
+        if len(results) != len(self._results):  # as with a cache that grows from run to run
+            return tuple(results)
+        if not all(map(torch.is_tensor, self._results)):  # a number cannot be told by its identity
+            return results[0] if len(results) == 1 else tuple(results)
+        return copy.deepcopy(self._example, dict(zip(map(id, self._results), results, strict=True)))
