@@ -12,8 +12,10 @@ from inspector.ir.trace import CPU
 
 PER_CHANNEL, RECALIBRATE, HISTOGRAMS = "per-channel weights", "recalibrate", "histogram observers"
 SIXTEEN_BITS, DYNAMIC_SCALES, KEEP_FLOAT = "16-bit activations", "dynamic quantization", "keep float"
+PLAIN_SCALARS = "plain scalars"
 
 _IN_WORDS = {
+    PLAIN_SCALARS: "keep it from making float tensors of numbers, which breaks sums of indices.",
     PER_CHANNEL: "give each weight one scale for each output channel.",
     RECALIBRATE: "observe activations by their minimum and maximum.\n# Then calibrate on inputs like those measured.",
     HISTOGRAMS: "observe activations by their histograms, which clips rare values.",
@@ -60,6 +62,7 @@ class Recipe:
 
     least_scale = 2**-12  # of its observers
     offers: tuple[str, ...] = (PER_CHANNEL, RECALIBRATE, SIXTEEN_BITS)  # besides layers in float
+    workarounds: tuple[str, ...] = ()  # for a model that the quantizer itself fails on
     lacks = frozenset[str]()  # the changes that its backend has no kernels for
     scales_each_row = False  # in dynamic quantization, where PT2E has one scale for the whole tensor
 
@@ -94,8 +97,11 @@ quantizer.annotate = annotate"""
 
 class _XnnpackQuantizer(Recipe):
     offers: tuple[str, ...] = (PER_CHANNEL, RECALIBRATE, HISTOGRAMS, SIXTEEN_BITS)
+    workarounds = (PLAIN_SCALARS,)
 
     def _editing(self, name: str) -> str:
+        if name == PLAIN_SCALARS:
+            return "quantizer.transform_for_annotation = lambda model: model"
         return f"""\
 {_changed(name)}
 if quantizer.global_config:

@@ -17,9 +17,8 @@ _NEARER = 10  # a cure leaves at most so many times the error of the best
 UNEXAMINED = "not examined by locate"
 
 
-def work_round_bugs(bench: Bench, must_be_healthy: bool) -> Trial:
+def work_round_bugs(bench: Bench, current: Trial, must_be_healthy: bool) -> Trial:
     """Returns the trial with the fewest faults. Unless it `must_be_healthy`, one that meets the goal is enough."""
-    current = bench.baseline
     findings = _examine(bench, current, must_be_healthy)
     for _ in range(_MOST_ROUNDS):
         if bench.will_do(current):

@@ -33,10 +33,14 @@ class QuantizedSearch:
         bench, start = self._bench, self._bench.baseline
         if bench.will_do(start):
             return
+        if start.failure and self._simulation(start.fix) is None:  # the quantizer's failure, and not the backend's
+            fixes = (start.fix.plus(self._recipe.change(name)) for name in self._recipe.workarounds)
+            start = next((self._built(fix) for fix in fixes if self._simulation(fix)), None) or start
         start.predicted = self._figure(start.fix)
-        if start.failure or bench.loss(start) > _BEYOND_SIMULATION * self._loss(start.fix):
-            start = work_round_bugs(bench, must_be_healthy=False)
-            self._recipe = recipe_of(self._target.quantizer, start.backend)
+        is_beyond = start.failure or bench.loss(start) > _BEYOND_SIMULATION * self._loss(start.fix)
+        if is_beyond and not bench.will_do(start) and self._simulation(start.fix):
+            start = work_round_bugs(bench, start, must_be_healthy=False)
+        self._recipe = recipe_of(self._target.quantizer, start.backend)
         if start.failure or bench.will_do(start):
             return
         recipe = self._with_best_recipe(start.fix)
@@ -135,5 +139,6 @@ class QuantizedSearch:
                 assert isinstance(target, QuantizingTarget)
                 return Simulation(self._model.program(fix), target, self._recipe.scales_each_row)
         except Exception as error:  # a quantizer raises every kind
-            self._bench.notes.append(f"The recipe with {fix.name} could not be simulated: {reason(error)}.")
+            if fix.changes or not self._bench.baseline.failure:  # which has said so
+                self._bench.notes.append(f"The recipe with {fix.name} could not be simulated: {reason(error)}.")
             return None

@@ -1,7 +1,7 @@
 """Runs a module, and finds the first of its submodules in which a narrow value has no headroom, or that raises."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from inspector.accuracy.judging.masks import MASK, MASK_IN_FLOAT16
+from inspector.comparing.transfers import tensors_in
 from inspector.models.running import own_random_state
 from inspector.targets.calls import Call
 from inspector.targets.on_torch import moved
 
 # A value must fit its type this many times over. Other inputs give other peaks, and those of one kind differ by less.
 HEADROOM = 2
+_CARRYING = ("add", "sub", "mul")
 
 
 @dataclass(frozen=True)
@@ -49,36 +51,63 @@ def watched(
             part.register_forward_hook(leave)
     module = module.to(device) if device else module
     try:
-        with torch.no_grad(), own_random_state(), _Watch(dtype):
-            for call in calls:
-                moved(call.copy(), device, None).of(module)
+        for call in calls:
+            with torch.no_grad(), own_random_state(), _Watch(dtype, running) as watch:
+                results = moved(call.copy(), device, None).of(module)
+            watch.refuse(tensors_in(results))
     except _TooLargeError as error:
-        found.trouble = Trouble(running[-1], error.largest)
+        found.trouble = error.trouble
     except (RuntimeError, ValueError, TypeError):  # as of operands of two types, or of a kernel that the type lacks
         found.trouble = Trouble(running[-1] if running else "", None)
     return found
 
 
 class _TooLargeError(Exception):
-    def __init__(self, largest: float) -> None:
-        self.largest = largest
+    def __init__(self, trouble: Trouble) -> None:
+        self.trouble = trouble
+
+
+@dataclass(frozen=True)
+class _AtRisk:
+    """A tensor that is too large, or that is made from one."""
+
+    tensor: torch.Tensor  # which keeps its id from being used again
+    elements: torch.Tensor
+    trouble: Trouble
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, dtype: torch.dtype | None) -> None:
+    """A value may overflow on its way into a tanh that it saturates, as the cube in GELU does. No other may."""
+
+    def __init__(self, dtype: torch.dtype | None, running: list[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype, self._limit = dtype, torch.finfo(dtype).max / HEADROOM if dtype else math.inf
+        self._running, self._at_risk = running, dict[int, _AtRisk]()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        is_computed = not operator.is_view and "empty" not in operator.__name__
-        for tensor in tree_leaves(result) if is_computed else ():
-            if getattr(tensor, "dtype", None) == self._dtype and torch.is_tensor(tensor):
-                for sign in (1, -1):
-                    largest = _peak(tensor, sign)
-                    if largest > self._limit and not any(_is_mask(one, sign) for one in tree_leaves((args, kwargs))):
-                        raise _TooLargeError(largest)
+        result, operands = operator(*args, **(kwargs or {})), tree_leaves((args, kwargs))
+        name, risks = operator.overloadpacket.__name__, [self._at_risk.get(id(one)) for one in operands]
+        risk = next(filter(None, risks), None)
+        if risk is None:
+            for tensor in tree_leaves(result) if not operator.is_view and "empty" not in name else ():
+                self._look_at(tensor, operands)
+        elif name in _CARRYING and result.shape == risk.tensor.shape:
+            self._at_risk[id(result)] = replace(risk, tensor=result)
+        elif name != "tanh" or (result[risk.elements].abs() != 1).any():
+            self.refuse(operands)
         return result
+
+    def refuse(self, values: list[Any]) -> None:
+        for value in values:
+            if risk := self._at_risk.get(id(value)):
+                raise _TooLargeError(risk.trouble)
+
+    def _look_at(self, tensor: Any, operands: list[Any]) -> None:
+        for sign in (1, -1) if torch.is_tensor(tensor) and tensor.dtype == self._dtype else ():
+            largest = _peak(tensor, sign)
+            if largest > self._limit and not any(_is_mask(operand, sign) for operand in operands):
+                trouble = Trouble(self._running[-1], largest)
+                self._at_risk[id(tensor)] = _AtRisk(tensor, tensor.abs() > self._limit, trouble)
 
 
 def _peak(value: Any, sign: int) -> float:

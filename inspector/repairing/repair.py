@@ -159,7 +159,7 @@ def _search(bench: Bench, narrowing: str | None) -> None:
     )
     if narrowing is None:
         if _must_be_healthy(bench, narrowing) or not bench.will_do(today):
-            work_round_bugs(bench, _must_be_healthy(bench, narrowing))
+            work_round_bugs(bench, bench.baseline, _must_be_healthy(bench, narrowing))
     elif isinstance(model, RepairableFile):
         _search_file(bench, model)
     elif isinstance(model, RepairableModel) and isinstance(model.target, QuantizingTarget):
@@ -175,7 +175,7 @@ def _search_file(bench: Bench, file: RepairableFile) -> None:
 
         SplicingSearch(bench, file, file.files).run()
     elif not bench.will_do(bench.baseline):
-        work_round_bugs(bench, must_be_healthy=False)
+        work_round_bugs(bench, bench.baseline, must_be_healthy=False)
         if not bench.will_do(bench.best):
             bench.notes.append(_what_to_change(bench, file.files))
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.render.text import reason
-from inspector.targets.calls import as_calls
+from inspector.targets.calls import Call, as_calls
 from inspector.targets.program_io import traced_inputs
 from inspector.targets.runner import Target, compiled_by
 from inspector.targets.toolchain import Toolchain
@@ -82,12 +82,20 @@ def calibrate(prepared: torch.fx.GraphModule, program: ExportedProgram, calibrat
             try:
                 call.copy().of(prepared)
             except Exception as error:  # the model may raise any kind
-                raise InspectorError(
-                    f"the model fails on entry {index} of calibration: {reason(error)}; "
-                    "give a list of inputs of the same form and sizes as those to test"
-                ) from error
+                _require_that_it_runs(program, call, index)
+                raise RuntimeError(f"the quantizer has broken the model, which now raises {reason(error)}") from None
         for buffer, value in first_values:
             buffer.copy_(value)
+
+
+def _require_that_it_runs(program: ExportedProgram, call: Call, index: int) -> None:
+    try:
+        call.copy().of(program.module(check_guards=False))
+    except Exception as error:  # the model may raise any kind
+        raise InspectorError(
+            f"the model fails on entry {index} of calibration: {reason(error)}; "
+            "give a list of inputs of the same form and sizes as those to test"
+        ) from error
 
 
 def _exported_like(module: torch.nn.Module, program: ExportedProgram) -> ExportedProgram:
