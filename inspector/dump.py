@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
     from inspector.accuracy.judging.policy import Allowed, Precision
+    from inspector.numerics.user_metric import Metric
     from inspector.quantization.analysis import FloatSource, Names
     from inspector.results import Closeup, Diagnosis
 
@@ -221,7 +222,13 @@ class Dump:
 
     @public
     def quantization(
-        self, *, by: str = "quantizer", keep_float: Names = None, float_model: FloatSource = None, inputs: Any = None
+        self,
+        *,
+        by: str = "quantizer",
+        keep_float: Names = None,
+        float_model: FloatSource = None,
+        inputs: Any = None,
+        metric: Metric | None = None,
     ) -> pd.DataFrame:
         """Every quantizer, ranked by the error that it alone causes in the model's outputs.
 
@@ -230,8 +237,9 @@ class Dump:
             keep_float: modules or nodes to leave in float. The column `output_error` is then the prediction.
             float_model: as for `errors`.
             inputs: tuples of arguments to average over, in place of those of the dump's runs.
+            metric: as for `repair`. Each error is then how far the metric is from the float model's own figure.
         """
-        with self._session.quantization(float_model, inputs) as analysis:
+        with self._session.quantization(float_model, inputs, metric) as analysis:
             return frames.shown(analysis.table(by, keep_float), frames.QUANTIZERS)
 
     @public
@@ -242,20 +250,24 @@ class Dump:
         layers: int | None = None,
         float_model: FloatSource = None,
         inputs: Any = None,
+        metric: Metric | None = None,
     ) -> pd.DataFrame:
         """Layers to keep in float: as few as bring the outputs' relative L2 error to `target`, and at most `layers`.
 
         With neither, the best six. Each row has the error predicted with it and all above it in float.
+        With a `metric`, `target` is the bound of that.
         """
-        return self._session.suggest_float(target, layers, float_model, inputs)
+        return self._session.suggest_float(target, layers, float_model, inputs, metric)
 
     @public
-    def suggest_quantization(self, *, float_model: FloatSource = None, inputs: Any = None) -> pd.DataFrame:
+    def suggest_quantization(
+        self, *, float_model: FloatSource = None, inputs: Any = None, metric: Metric | None = None
+    ) -> pd.DataFrame:
         """Changes to the quantization recipe that lower the outputs' error, best first, each with its `code`.
 
         Each row is simulated on its own. The options are those of `quantization`.
         """
-        with self._session.quantization(float_model, inputs) as analysis:
+        with self._session.quantization(float_model, inputs, metric) as analysis:
             return analysis.changes()
 
     @public

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from inspector.accuracy.diagnosis.findings import Findings
     from inspector.accuracy.judging.policy import Allowed, Policy, Precision
     from inspector.accuracy.run_results import RunResults
+    from inspector.numerics.user_metric import Metric
     from inspector.quantization.analysis import FloatSource, Names, QuantizationAnalysis
     from inspector.quantization.two_files import TwoFiles
     from inspector.tokens.drift import RunComparison
@@ -141,15 +143,17 @@ class Session:
             return analysis.output_errors(run, keep_float)
 
     @contextmanager
-    def quantization(self, float_model: FloatSource = None, inputs: Any = None) -> Iterator[Analysis]:
+    def quantization(
+        self, float_model: FloatSource = None, inputs: Any = None, metric: Metric | None = None
+    ) -> Iterator[Analysis]:
         """Warns of its new doubts after use. The latest is kept, unless it was given an object, which could change."""
         self.results()  # forgets it if an extension was registered since
-        if isinstance(float_model, str | None) and isinstance(inputs, str | None):
+        if isinstance(float_model, str | None) and isinstance(inputs, str | None) and metric is None:
             key = float_model, inputs
             self._quantization = {key: self._quantization.get(key) or self._analysis(*key)}
             analysis = self._quantization[key]
         else:
-            analysis = self._analysis(float_model, inputs)
+            analysis = self._analysis(float_model, inputs, metric)
         known = analysis.notes
         try:
             yield analysis
@@ -158,27 +162,29 @@ class Session:
                 if note not in known:
                     warn(note)
 
-    def _analysis(self, float_model: FloatSource, inputs: Any = None) -> Analysis:
+    def _analysis(self, float_model: FloatSource, inputs: Any = None, metric: Metric | None = None) -> Analysis:
         if self._operators == ATEN:
             from inspector.quantization.analysis import QuantizationAnalysis
 
-            return QuantizationAnalysis(self.results(), float_model, inputs)
+            return QuantizationAnalysis(self.results(), float_model, inputs, metric)
         from inspector.quantization.two_files import TwoFiles
 
         if self._operators == ONNX:
             optional_module("onnx", "onnxruntime")
             from inspector.quantization.onnx_file import OnnxFile
 
-            return TwoFiles(self.results(), float_model, inputs, OnnxFile)
+            return TwoFiles(self.results(), float_model, inputs, metric, OnnxFile)
         from inspector.quantization.tflite_file import TfliteFile
 
-        return TwoFiles(self.results(), float_model, inputs, TfliteFile)
+        return TwoFiles(self.results(), float_model, inputs, metric, TfliteFile)
 
     def suggest_float(
-        self, target: float | None, layers: int | None, float_model: FloatSource, inputs: Any
+        self, target: float | None, layers: int | None, float_model: FloatSource, inputs: Any, metric: Metric | None
     ) -> pd.DataFrame:
+        if target is not None and not target >= (0 if metric is None else -math.inf):
+            raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
         most, times = 6 if target is None and layers is None else layers, profile(self.recording, Query())
-        with self.quantization(float_model, inputs) as analysis:
+        with self.quantization(float_model, inputs, metric) as analysis:
             return analysis.suggest_float(target, most, times)
 
     def changes_from(self, baseline: Session, limits: Limits, float_model: FloatSource = None) -> Changes:

@@ -128,6 +128,12 @@ def dequantize_by_row(input: Any, scale: Any, zero_point: Any, **_: Any) -> Any:
     return (input - zero_point) * scale
 
 
+def rounded_by_row(input: Any, row: str = "last") -> Any:
+    """What dynamic quantization leaves of a layer's input."""
+    scale, zero_point = choose_by_row(input, row)
+    return dequantize_by_row(quantize_by_row(input, scale, zero_point), scale, zero_point)
+
+
 # It keeps a bias in 32 bits at the scale of its sums, and a multiplier in float32, so both round far below a step.
 BACKEND = Backend(
     "XnnpackBackend",

@@ -22,6 +22,7 @@ class Change:
     point: Point
     code: str  # it opens with a comment that says where it goes
     layers: tuple[str, ...] = ()
+    setting: str | None = None  # the variable that it sets anew, which makes an earlier change to that needless
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Fix:
     changes: tuple[Change, ...] = ()
 
     def plus(self, change: Change) -> "Fix":
-        return Fix(tuple(sorted((*self.changes, change), key=lambda one: one.point.value)))
+        kept = (one for one in self.changes if one.setting is None or one.setting != change.setting)
+        return Fix(tuple(sorted((*kept, change), key=lambda one: one.point.value)))
 
     def at(self, *points: Point) -> "Fix":
         return Fix(tuple(change for change in self.changes if change.point in points))

@@ -33,7 +33,7 @@ def deploy(
 ) -> Deployment:
     """Without `choose_taps`, the first capture is the plain run: what the user would really ship."""
     check_arguments(model, target, signature)
-    if _is_tflite(model):
+    if isinstance(model, bytes) or _is_tflite(model):
         from inspector.models.tflite import deploying as tflite_file
 
         return tflite_file.deploy(model, inputs, target, pace, choose_taps, signature)

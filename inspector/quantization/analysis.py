@@ -22,6 +22,7 @@ from inspector.ir.names import completed
 from inspector.ir.recording import Run, StoredModel, by_method
 from inspector.ir.trace import Trace, ValueKey, loaded
 from inspector.numerics.metrics import digest
+from inspector.numerics.user_metric import Metric
 from inspector.quantization.against_float import StoredGraph, against_float, marked
 from inspector.quantization.float_model import FloatModel, nodes_named
 from inspector.quantization.headroom import headroom_table
@@ -53,7 +54,8 @@ class _Layers:
 
 
 class QuantizationAnalysis:
-    def __init__(self, results: RunResults, float_model: FloatSource, inputs: Any = None) -> None:
+    def __init__(self, results: RunResults, float_model: FloatSource, inputs: Any, metric: Metric | None) -> None:
+        self._metric = metric
         self._results, self._recording = results, results.recording
         self._given = GivenFloat(float_model, self._recording)
         self._real = RealFloat(results, self._given.real_model)
@@ -236,10 +238,10 @@ class QuantizationAnalysis:
         samples, real = self._inputs.bind_all(trace.graph), self._real.model(trace)
         if real is None or real.takes_any_inputs:
             outputs = self._real.of_samples((trace, sample) for sample in samples)
-            return Sensitivity(model, trace, samples, outputs, self._real_source(trace))
+            return Sensitivity(model, trace, samples, outputs, self._real_source(trace), self._metric)
         if found := self._on_own_runs(model, trace, runs).disagreement:
             raise InspectorError(f"{found.note}; for other inputs, give the real model with {option('float_model')}")
-        return Sensitivity(model, trace, samples, None, REBUILT)
+        return Sensitivity(model, trace, samples, None, REBUILT, self._metric)
 
     def _on_own_runs(self, model: FloatModel, trace: Trace, runs: list[Run]) -> Sensitivity:
         samples: dict[object, tuple[int, Values]] = {}
@@ -256,7 +258,9 @@ class QuantizationAnalysis:
             )
         chosen = list(samples.values())[:affordable]
         outputs = self._real.of_samples((self._recording.trace(run, tensors=False), sample) for run, sample in chosen)
-        return Sensitivity(model, trace, [sample for _, sample in chosen], outputs, self._real_source(trace))
+        return Sensitivity(
+            model, trace, [sample for _, sample in chosen], outputs, self._real_source(trace), self._metric
+        )
 
     def _setup(self, trace: Trace, kept: frozenset[Node] | None, states: Checkpoints) -> ReferenceSetup:
         """Of the float model or, with `kept`, of the quantized one with those nodes in float."""

@@ -10,12 +10,14 @@ import pandas as pd
 import torch
 
 from inspector.aten.facts import described
+from inspector.backends.xnnpack import rounded_by_row
 from inspector.ir.graph import Graph, Node, TorchName, Values
 from inspector.numerics.names import element_bytes
 from inspector.progress import progress
 from inspector.quantization.qparams import QParams
 from inspector.quantization.quantizers import STATIC, WEIGHT, Quantizer
 from inspector.quantization.recipe_code import (
+    DYNAMIC_SCALES,
     KEEP_FLOAT,
     PER_CHANNEL,
     RECALIBRATE,
@@ -61,6 +63,7 @@ def suggest_changes(sensitivity: Sensitivity, backends: set[str]) -> pd.DataFram
         *simulation.per_channel(),
         *simulation.recalibrated(),
         *simulation.sixteen_bits(),
+        *simulation.dynamic(),
         *simulation.in_float(),
     ]
     changes = [change for change in changes if simulation.saving(change) >= LEAST_SAVING]
@@ -100,6 +103,34 @@ class _Simulation:
 
     def per_channel(self) -> Iterator[_Change]:
         """Calibration sees the float model, so the activations keep their scales."""
+        weights, added_bytes, layers = self._weights_by_channel()
+        if weights:
+            yield _Change(PER_CHANNEL, layers, self._sensitivity.predict_changed(self._graph, weights)[0], added_bytes)
+
+    def dynamic(self) -> Iterator[_Change]:
+        """Each row of a linear layer's input gets a scale of its own, and all other activations stay in float.
+
+        XNNPACK's quantizer leaves some convolutions in float and not others, so a model with those is not predicted.
+        """
+        stored = [quantizer for quantizer in self._grids if quantizer.kind == WEIGHT]
+        products = {
+            node.name for one in stored for needs in one.needs.values() for node in needs if node.info.is_product
+        }
+        graph = self._sensitivity.model.variant(lambda quantizer, _: quantizer.kind == STATIC)
+        nodes = [node for node in graph.nodes if node.name in products]
+        if (
+            DYNAMIC_SCALES in self._recipe.offers
+            and self._activations
+            and nodes
+            and all(one.info.left_factor for one in nodes)
+        ):
+            rounded = {node.name: (node.argument(str(node.info.left_factor)).name, rounded_by_row) for node in nodes}
+            weights, added_bytes, _ = self._weights_by_channel()
+            error, _ = self._sensitivity.predict_changed(graph, weights, rounded)
+            yield _Change(DYNAMIC_SCALES, list(dict.fromkeys(one.layer for one in stored)), error, added_bytes)
+
+    def _weights_by_channel(self) -> tuple[Values, int, list[str]]:
+        """Of those that have one scale now: their new values, the bytes of their new scales, and their layers."""
         weights, scales, layers = Values(), dict[str, int](), dict[str, None]()
         for quantizer, grid in self._grids.items():
             if quantizer.kind == WEIGHT and grid.granularity == "tensor" and self._sensitivity.model.covers(quantizer):
@@ -110,9 +141,7 @@ class _Simulation:
                         quantizer.outputs, _by_channel(weight, axis, grid, self._recipe.least_scale)
                     )
                     scales[quantizer.source], layers[quantizer.layer] = weight.shape[axis] - 1, None
-        if weights:
-            error, _ = self._sensitivity.predict_changed(self._graph, weights)
-            yield _Change(PER_CHANNEL, list(layers), error, 4 * sum(scales.values()))
+        return weights, 4 * sum(scales.values()), list(layers)
 
     def recalibrated(self) -> Iterator[_Change]:
         """Each range is set to the least and greatest value on our inputs. Those that had one range keep one."""
@@ -125,7 +154,8 @@ class _Simulation:
         arguments = {}
         for quantizer in self._activations:
             (low, high), grid = ranges[quantizer.node.arguments[1:]], self._grids[quantizer]
-            scale = max((high - low) / (grid.highest - grid.lowest), self._recipe.least_scale)
+            least = min(self._recipe.least_scale, 2.0 ** -(grid.bits + 4))  # finer grids come with finer observers
+            scale = max((high - low) / (grid.highest - grid.lowest), least)
             arguments[quantizer] = {"scale": scale, "zero_point": min(grid.lowest - round(low / scale), grid.highest)}
         change = self._with_arguments(RECALIBRATE, arguments, 0)
         if self.saving(change) >= _CLEAR_SAVING:

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,12 +15,17 @@ from inspector.exceptions import InspectorError
 from inspector.ir.graph import Graph, Node, Unknown, Values, references
 from inspector.ir.trace import Trace
 from inspector.numerics.metrics import Metrics, measure
+from inspector.numerics.user_metric import Metric, NamedInputs, Sample, UserMetric
 from inspector.progress import progress
 from inspector.quantization.float_model import FloatModel
 from inspector.quantization.qparams import Fit, QParams, measure_fit, qparams_of
 from inspector.quantization.quantizers import WEIGHT, Quantizer
 from inspector.quantization.stand_in import Disagreement, disagreement
 from inspector.replay.interpreter import Computed, OnNode, replay, resolve
+
+# By a node's name, an operand that it alone reads rounded, and how.
+Rounded = Mapping[str, tuple[str, Callable[[torch.Tensor], torch.Tensor]]]
+_NONE: Rounded = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,18 @@ class Measurement:
 
 class Sensitivity:
     def __init__(
-        self, model: FloatModel, trace: Trace, samples: list[Values], real: list[list[Any]] | None, source: str
+        self,
+        model: FloatModel,
+        trace: Trace,
+        samples: list[Values],
+        real: list[list[Any]] | None,
+        source: str,
+        metric: Metric | None,
     ) -> None:
         """`real` has the real float model's outputs for each sample, if known. `source` says where that is from."""
         self.model, self.method, self._real = model, trace.method, real
         self.source = REBUILT if real is None else source
-        self._evaluate, self._samples = trace.oracle, samples
+        self._evaluate, self._samples, self._user_function = trace.oracle, samples, metric
         self.notes: list[str] = []
         self._weights = trace.given | model.weights
         for quantizer in model.quantizers:  # the same in every replay, and most of a language model's work
@@ -84,18 +96,33 @@ class Sensitivity:
                 yield quantizer, (tensor, qparams)
 
     def predict(self, kept: frozenset[Node]) -> tuple[float, float]:
-        """The outputs' relative L2 error and cosine to the float model's, as means over the inputs."""
+        """The outputs' error and their cosine to the float model's, as means over the inputs."""
         if self.disagreement and kept:
             return math.nan, math.nan
         if kept not in self._predictions:
             self._predictions[kept] = self.predict_changed(self.model.keeping(kept), {})
         return self._predictions[kept]
 
-    def predict_changed(self, graph: Graph, weights: Values) -> tuple[float, float]:
-        """The same for any variant of the graph, with these values in place of some dequantized weights."""
-        outputs = (output for _, output in self._run_all(graph, weights))
+    def bound(self, target: float) -> float:
+        """The error that a target allows, which is in the units of the user's metric if there is one."""
+        return self._metric.loss(target, self._metric.ideal(self._references)) if self._metric else target
+
+    @cached_property
+    def _metric(self) -> UserMetric | None:
+        return None if self._user_function is None else UserMetric(self._user_function, self._references)
+
+    @cached_property
+    def _references(self) -> list[Sample]:
         wanted = self._real or [results for _, results in self._float_runs]
-        pairs = [self._measure(*sides) for sides in zip(outputs, wanted, strict=True)]
+        return [self._sample(*pair) for pair in zip(self._samples, wanted, strict=True)]
+
+    def _sample(self, given: Values, expected: list[Any]) -> Sample:
+        return Sample(NamedInputs.of({name: given[name] for name in self.model.graph.inputs}), expected)
+
+    def predict_changed(self, graph: Graph, weights: Values, rounded: Rounded = _NONE) -> tuple[float, float]:
+        """The same for any variant of the graph, with these values in place of some dequantized weights."""
+        outputs = (output for _, output in self._run_all(graph, weights, rounded))
+        pairs = [self._measure(*sides) for sides in zip(outputs, self._references, strict=True)]
         return sum(pair.rel_l2 for pair in pairs) / len(pairs), sum(pair.cosine for pair in pairs) / len(pairs)
 
     def float_weight(self, quantizer: Quantizer) -> torch.Tensor:
@@ -129,14 +156,22 @@ class Sensitivity:
     def _float_runs(self) -> list[tuple[Values, list[Any]]]:
         return self._run_all(self.model.float_graph, {})
 
-    def _run_all(self, graph: Graph, weights: Values) -> list[tuple[Values, list[Any]]]:
+    def _run_all(self, graph: Graph, weights: Values, rounded: Rounded = _NONE) -> list[tuple[Values, list[Any]]]:
         """For each input in turn, what the replay starts from and its outputs."""
         runs = []
         state: Values = {}
-        nodes = [node for node in _live(graph) if weights.keys().isdisjoint(node.outputs)]
+        known = self._weights.keys() | weights.keys()
+        nodes = [node for node in _live(graph) if known.isdisjoint(node.outputs)]
+
+        def evaluate(node: Node, values: Values) -> list[Any]:
+            if node.name in rounded:
+                name, rounding = rounded[node.name]
+                values = {key: values[key] for key in node.inputs} | {name: rounding(values[name])}
+            return self._evaluate(node, values)
+
         for sample in self._samples:
             given = self._weights | weights | state | sample
-            final = self._replay(graph, given, nodes)
+            final = replay(graph, given, evaluate if rounded else self._evaluate, nodes=nodes)
             state = {buffer: final[value] for buffer, value in graph.state.items()}
             runs.append((given, self._outputs(graph, final)))
         return runs
@@ -149,7 +184,9 @@ class Sensitivity:
             values = given
         else:
             nodes = downstream(nodes, set(quantizer.outputs))
-        return self._measure(self._outputs(graph, self._replay(graph, values, nodes)), wanted).rel_l2
+        return self._measure(
+            self._outputs(graph, self._replay(graph, values, nodes)), self._sample(given, wanted)
+        ).rel_l2
 
     def _replay(self, graph: Graph, given: Values, nodes: Sequence[Node], on_node: OnNode | None = None) -> Values:
         waiting = [node for node in nodes if self._weights.keys().isdisjoint(node.outputs)]
@@ -164,17 +201,22 @@ class Sensitivity:
             )
         return results
 
-    def _measure(self, actual: list[Any], expected: list[Any]) -> Metrics:
-        """Of all outputs end to end. Integer ones, such as indices, count only if there are no others."""
+    def _measure(self, actual: list[Any], reference: Sample) -> Metrics:
+        """Of all outputs end to end. Integer ones, such as indices, count only if there are no others.
+
+        The loss by the user's metric takes the place of the relative error.
+        """
+        expected = reference.expected
         tensors = [at for at, output in enumerate(expected) if torch.is_tensor(output)]
         floats = [at for at in tensors if expected[at].is_floating_point()]
         note = f"{self.method} has only integer outputs, so errors are over those; of class numbers they say little"
-        if not floats and note not in self.notes:
+        if not (floats or self._metric) and note not in self.notes:
             self.notes.append(note)
         ours, theirs = (
             torch.cat([side[at].flatten().float() for at in floats or tensors]) for side in (actual, expected)
         )
-        return measure(ours, theirs)
+        metrics = measure(ours, theirs)
+        return replace(metrics, rel_l2=self._metric.loss_on(reference, actual)) if self._metric else metrics
 
     def _channel_dim(self, quantizer: Quantizer, tensor: torch.Tensor) -> int:
         if quantizer.kind == WEIGHT:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import warn
 from inspector.ir.graph import Node
 from inspector.profiling.phases import DECODE, PREFILL
 from inspector.progress import progress
@@ -20,9 +20,9 @@ _SHORT_LIST = 4
 
 def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, profile: pd.DataFrame) -> pd.DataFrame:
     """One row a layer. Each has the error predicted with it and all above it in float."""
-    check_target(target)
     if sensitivity.disagreement:
         return pd.DataFrame([], columns=COLUMNS)
+    target = None if target is None else sensitivity.bound(target)
     search = LayerSearch(sensitivity)
     limit = len(search.layers) if most is None else most
     # Replays see how errors interact, but also chance: any change reshuffles the rounding after it. Try both ways.
@@ -48,11 +48,6 @@ def suggest(sensitivity: Sensitivity, target: float | None, most: int | None, pr
         for index, layer in enumerate(chosen)
     ]
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def check_target(target: float | None) -> None:
-    if target is not None and not target >= 0:
-        raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
 
 
 class LayerSearch:

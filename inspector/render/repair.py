@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from inspector.render.text import SNIPPET, Card, Entry, byte_size, card_text, counted, layer_list, number
+from inspector.render.text import SNIPPET, Card, Entry, byte_size, card_text, counted, layer_list, module_name, number
 
 REPAIRED, IMPROVED, NOT_REPAIRED, NOTHING_TO_REPAIR = "repaired", "improved", "not repaired", "nothing to repair"
 
@@ -17,6 +17,7 @@ class Outcome:
     trials: pd.DataFrame  # the first is the model as it is
     code: str
     goal: float
+    is_examined: bool  # locate must find it healthy, and the goal is only a further bound
     measure: str  # its name
     seen: int  # how many inputs the search used
     unseen: int
@@ -37,7 +38,7 @@ def repair_card(outcome: Outcome) -> Card:
         entries.append(Entry("", [*facts, (SNIPPET, outcome.code)]))
     title = f"{counted(len(outcome.trials), 'build')} on the target"
     failed = outcome.trials[outcome.trials["time"].isna() & outcome.trials["error"].isna()]
-    failures = [f"With {_name(row['change'])}, {row['result']}." for row in failed.to_dict("records")]
+    failures = {f"With “{_name(row['change'])}”, {row['result']}.": None for row in failed.to_dict("records")}
     return Card(outcome.verdict, _headline(outcome), entries, [(title, _table(outcome))], [*failures, *outcome.notes])
 
 
@@ -68,7 +69,7 @@ def _headline(outcome: Outcome) -> str:
         figures = f"from {figure_text(before['error'])} to {figure_text(after['error'])}"
         change = f"the {outcome.measure} goes {figures} on {inputs}"
     if outcome.verdict in (REPAIRED, NOTHING_TO_REPAIR):
-        return f"{change}. {goal}"
+        return f"{change}, and locate finds it healthy." if outcome.is_examined else f"{change}. {goal}"
     if outcome.objection:
         return f"{change}, but that will not do: {outcome.objection}."
     return f"{change}. {goal} No change that was run reaches it."
@@ -85,19 +86,21 @@ def _cost(before: "pd.Series[Any]", after: "pd.Series[Any]") -> str:
 
 def _table(outcome: Outcome) -> pd.DataFrame:
     trials = outcome.trials
-    has_failed = trials["time"].isna() & trials["error"].isna()
+    has_failed, is_chosen = trials["time"].isna() & trials["error"].isna(), trials["chosen"] & bool(outcome.code)
     return pd.DataFrame(
         {
-            "change": [
-                f"{_name(row.change)}{' (chosen)' * (row.chosen and bool(row.code))}" for row in trials.itertuples()
-            ],
-            "layers": trials["layers"].map(lambda layers: len(layers) or None).astype("Int64"),
+            "change": trials["change"].map(_name),
+            "layers": trials["layers"].map(_layers),
             outcome.measure: trials["error"].map(figure_text),
             "bytes": trials["bytes"].map(lambda count: "-" if math.isnan(count) else byte_size(count)),
             "time": trials["time"].map(lambda time: "-" if math.isnan(time) else f"{number(time)} ms"),
-            "result": trials["result"].mask(has_failed, "fails"),
+            "result": trials["result"].mask(has_failed, "fails") + is_chosen.map({True: ", chosen", False: ""}),
         }
     )
+
+
+def _layers(layers: list[str]) -> str:
+    return module_name(layers[0]) if len(layers) == 1 else counted(len(layers), "layer") if layers else "-"
 
 
 def _name(change: Any) -> str:

@@ -1,5 +1,6 @@
 """Finds a way round the faults of a compiler or a backend. `locate` names them, and says when they are gone."""
 
+import math
 import warnings
 
 import pandas as pd
@@ -8,33 +9,34 @@ from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
 from inspector.ir.change import Fault
 from inspector.locating.locate import located
 from inspector.render.text import module_name, short_op
-from inspector.repairing.bench import Bench, Trial, by_cost
+from inspector.repairing.bench import Bench, Trial, by_cost, is_clearly_less
 
 _MOST_ROUNDS = 3  # one fault can hide another, as a crash does
 # Outputs that are this near show nothing of a fault, such as one in a buffer, so they cannot show its cure.
 _SOUND = 1e-4
 _NEARER = 10  # a cure leaves at most so many times the error of the best
-UNEXAMINED = "not examined by locate"
+_IDENTITY = ["stage", "module", "step"]  # of a fault. Its node may get another name with a change
+_UNEXAMINED = "not examined by locate"
 
 
-def work_round_bugs(bench: Bench, current: Trial, must_be_healthy: bool) -> Trial:
-    """Returns the trial with the fewest faults. Unless it `must_be_healthy`, one that meets the goal is enough."""
-    findings = _examine(bench, current, must_be_healthy)
+def work_round_bugs(bench: Bench, current: Trial) -> Trial:
+    """Returns the trial with the fewest faults, or else one that meets the user's goal."""
+    findings = _examine(bench, current)
     for _ in range(_MOST_ROUNDS):
         if bench.will_do(current):
             break
         trials = []
         for change in bench.model.workarounds(current.fix, _faults(findings)):
             trials.append(trial := bench.trial(current.fix.plus(change)))
-            trial.objection = UNEXAMINED if must_be_healthy else None
+            trial.objection = _UNEXAMINED if bench.goal.needs_locate else None
         if any(map(bench.will_do, trials)):
             return bench.best
         examined = []
         for trial in _by_promise(bench, trials, current):
-            examined.append((trial, _examine(bench, trial, must_be_healthy)))
+            examined.append((trial, _examine(bench, trial)))
             if examined[-1][1].verdict != FAULTY:
                 break
-        better = [pair for pair in examined if _is_progress(*pair, current, findings)]
+        better = [pair for pair in examined if _is_progress(findings, pair[1])]
         if not better:
             break
         current, findings = min(better, key=lambda pair: len(pair[1].grouped))
@@ -47,10 +49,10 @@ def objection_of_locate(bench: Bench, trial: Trial, runs: list[int]) -> str | No
     return _objection(_findings(bench, trial, runs))
 
 
-def _examine(bench: Bench, trial: Trial, must_be_healthy: bool) -> Findings:
-    trial.objection = UNEXAMINED if must_be_healthy else None  # which stands if the budget ends
+def _examine(bench: Bench, trial: Trial) -> Findings:
+    trial.objection = _UNEXAMINED if bench.goal.needs_locate else None  # which stands if the budget ends
     findings = _findings(bench, trial, bench.seen)
-    trial.objection = _objection(findings) if must_be_healthy else None
+    trial.objection = _objection(findings) if bench.goal.needs_locate else None
     return findings
 
 
@@ -83,27 +85,29 @@ def _faults(findings: Findings) -> list[Fault]:
     return faults
 
 
-def _error(trial: Trial, bench: Bench | None = None) -> float:
-    runs = bench.seen if bench else trial.errors
-    return max((trial.errors[run] for run in runs if run in trial.errors), default=float("inf"))
-
-
 def _by_promise(bench: Bench, trials: list[Trial], current: Trial) -> list[Trial]:
-    """Those that may have cured it: the most exact first, and the cheapest first among those."""
-    now = _error(current, bench)
-    hopeful = [trial for trial in trials if not trial.failure]
-    hopeful = [trial for trial in hopeful if current.failure or _error(trial, bench) < max(0.9 * now, _SOUND)]
-    least = min((_error(trial, bench) for trial in hopeful), default=0.0)
-    return sorted(by_cost(hopeful), key=lambda trial: _error(trial, bench) > max(_NEARER * least, _SOUND))
+    """Those that may have cured it: the most exact first, and the cheapest first among those.
+
+    With a guilty pass off, another may do the very same, so such a trial is worth a look even if nothing has changed.
+    """
+
+    def error(trial: Trial) -> float:
+        return max(trial.errors.get(run, math.inf) for run in bench.seen)
+
+    def may_have_helped(trial: Trial) -> bool:
+        turns_a_pass_off = any(change.setting for change in trial.fix.changes if change not in current.fix.changes)
+        is_nearer = error(trial) < _SOUND or is_clearly_less(error(trial), error(current))
+        return is_nearer or turns_a_pass_off or bool(current.failure)
+
+    hopeful = [trial for trial in trials if not trial.failure and may_have_helped(trial)]
+    least = min(map(error, hopeful), default=0.0)
+    return sorted(by_cost(hopeful), key=lambda trial: error(trial) > max(_NEARER * least, _SOUND))
 
 
-def _is_progress(trial: Trial, found: Findings, current: Trial, known: Findings) -> bool:
-    has_other_faults = set(map(_key, found.grouped)).isdisjoint(map(_key, known.grouped))
-    return bool(current.failure) or has_other_faults or len(found.grouped) < len(known.grouped)
-
-
-def _key(rows: pd.DataFrame) -> str:
-    return str(rows["module"].iloc[0])
+def _is_progress(before: Findings, after: Findings) -> bool:
+    """Whether one of the faults is gone, even if it has let another show."""
+    known, found = ({tuple(map(str, row)) for row in one.table[_IDENTITY].values} for one in (before, after))
+    return not known <= found
 
 
 def _remaining(findings: Findings) -> list[str]:

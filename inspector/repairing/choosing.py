@@ -39,7 +39,7 @@ class LayerChoice:
         def impact(layers: list[str]) -> float:
             return max(self._loss(self._all.difference(layers)) ** power - floor**power, 0)
 
-        impacts = {}
+        impacts: dict[str, float] = {}
         for block in blocks:
             is_harmless = impact(block) <= aim**power / (2 * len(blocks))
             impacts |= {layer: impact(block) / len(block) if is_harmless else impact([layer]) for layer in block}

@@ -40,7 +40,7 @@ def inlined_functions(graph: Graph, faults: list[Fault]) -> Iterator[Change]:
     from onnx import defs
 
     nodes = [graph.by_name[fault.node] for fault in faults if fault.node in graph.by_name]
-    schemas = [defs.get_schema(op) for op in sorted({node.op for node in nodes}) if defs.has(op)]
+    schemas: list[Any] = [defs.get_schema(op) for op in sorted({node.op for node in nodes}) if defs.has(op)]
     if operators := [("", one.name) for one in schemas if one.has_function or one.has_context_dependent_function]:
         code = f"""\
 # After model = onnx.load(...), write these operators out as simpler ones.

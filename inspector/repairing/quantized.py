@@ -39,7 +39,7 @@ class QuantizedSearch:
         start.predicted = self._figure(start.fix)
         is_beyond = start.failure or bench.loss(start) > _BEYOND_SIMULATION * self._loss(start.fix)
         if is_beyond and not bench.will_do(start) and self._simulation(start.fix):
-            start = work_round_bugs(bench, start, must_be_healthy=False)
+            start = work_round_bugs(bench, start)
         self._recipe = recipe_of(self._target.quantizer, start.backend)
         if start.failure or bench.will_do(start):
             return

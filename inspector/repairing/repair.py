@@ -83,7 +83,7 @@ def repair(
             objection = _search_and_check(bench, narrowing)
         except OutOfTimeError:
             bench.notes.append(f"The search ran out of its {option('budget')} of {budget:g} s at: {time_left.missed}.")
-            objection = "the search did not finish" if _must_be_healthy(bench, narrowing) and bench.unseen else None
+            objection = "the search did not finish" if bench.goal.needs_locate and bench.unseen else None
     bench.notes += _doubts_of_inputs(bench)
     return Repair(bench, objection, [model, float_model])
 
@@ -135,7 +135,7 @@ def _search_and_check(bench: Bench, narrowing: str | None) -> str | None:
         best, objection = bench.best, None
         if not (bench.unseen and bench.will_do(best)):
             return None
-        if _must_be_healthy(bench, narrowing):
+        if bench.goal.needs_locate:
             objection = objection_of_locate(bench, best, bench.unseen)
         if best is not bench.baseline or (not objection and bench.goal.is_met_by(bench.figure(best, bench.unseen))):
             return objection
@@ -143,10 +143,6 @@ def _search_and_check(bench: Bench, narrowing: str | None) -> str | None:
             "The trouble shows only on the inputs that were kept for the check, so the search took those too."
         )
         bench.seen, bench.unseen = sorted(bench.seen + bench.unseen), []
-
-
-def _must_be_healthy(bench: Bench, narrowing: str | None) -> bool:
-    return narrowing is None and not bench.goal.is_stated
 
 
 def _search(bench: Bench, narrowing: str | None) -> None:
@@ -158,8 +154,8 @@ def _search(bench: Bench, narrowing: str | None) -> None:
         {run: today.values.get(run, math.nan) for run in bench.seen},
     )
     if narrowing is None:
-        if _must_be_healthy(bench, narrowing) or not bench.will_do(today):
-            work_round_bugs(bench, bench.baseline, _must_be_healthy(bench, narrowing))
+        if bench.goal.needs_locate or not bench.will_do(today):
+            work_round_bugs(bench, bench.baseline)
     elif isinstance(model, RepairableFile):
         _search_file(bench, model)
     elif isinstance(model, RepairableModel) and isinstance(model.target, QuantizingTarget):
@@ -175,7 +171,7 @@ def _search_file(bench: Bench, file: RepairableFile) -> None:
 
         SplicingSearch(bench, file, file.files).run()
     elif not bench.will_do(bench.baseline):
-        work_round_bugs(bench, bench.baseline, must_be_healthy=False)
+        work_round_bugs(bench, bench.baseline)
         if not bench.will_do(bench.best):
             bench.notes.append(_what_to_change(bench, file.files))
 

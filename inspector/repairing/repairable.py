@@ -1,6 +1,5 @@
 """What `repair` knows of a model on a target. PyTorch's models and model files each provide it."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -46,7 +45,7 @@ def changed_target(target: Target, fix: Fix) -> Target:
     own = workarounds_of(target)
     if own is None or not fix.at(Point.TOOLCHAIN).changes:
         return target
-    return own.target(fix.run(Point.TOOLCHAIN, **copy.deepcopy(own.variables)))
+    return own.target(fix.run(Point.TOOLCHAIN, **own.variables()))
 
 
 def workarounds_of(target: Target) -> Workarounds | None:

@@ -49,6 +49,7 @@ class Repair:
             pd.DataFrame([_row(bench, trial, trial is best) for trial in bench.trials.values()]),
             best.fix.code,
             bench.goal.bound,
+            bench.goal.needs_locate,
             "metric" if bench.goal.has_metric else "relative error",
             len(bench.seen),
             len(bench.unseen),

@@ -1,6 +1,6 @@
 """Quantizes a program as its target would, and runs that in PyTorch with a switch on each quantizer."""
 
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from inspector.backends.xnnpack import choose_by_row, dequantize_by_row, quantize_by_row
+from inspector.backends.xnnpack import rounded_by_row
 from inspector.quantization.recipe_code import DYNAMIC_SCALES, HISTOGRAMS, PER_CHANNEL, RECALIBRATE, SIXTEEN_BITS
 from inspector.targets.calls import Call
 from inspector.targets.quantizing import QuantizingTarget, calibrate, pt2e
@@ -45,13 +45,11 @@ class Simulation:
     def _add_switches(self) -> None:
         """PT2E has given each reader a dequantize node of its own."""
         graph = self._module.graph
-        pairs = [(node, node.all_input_nodes[0]) for node in graph.nodes if _is_named(node, "dequantize")]
-        pairs = [(node, maker.all_input_nodes[0]) for node, maker in pairs if _is_named(maker, "quantize")]
-        switches = [self._switch(node, source) for node, source in pairs]
-        for index, ((node, _), switch) in enumerate(zip(pairs, switches, strict=True)):
+        switches = {node: self._switch(node, source) for node in graph.nodes if (source := _source_of(node))}
+        for index, (node, switch) in enumerate(switches.items()):
             self._module.add_module(name := f"switch_{index}", switch)
+            node.args, node.kwargs = (_source_of(node),), {}
             node.op, node.target = "call_module", name
-            node.args, node.kwargs = (node.all_input_nodes[0].all_input_nodes[0],), {}
         graph.eliminate_dead_code()
         self._module.recompile()
 
@@ -71,7 +69,8 @@ class Simulation:
         elif not is_dynamic:
             self.open_changes |= {DYNAMIC_SCALES} if torch.int16 in node.args else {DYNAMIC_SCALES, SIXTEEN_BITS}
         elif self._scales_each_row and _is_named(node, "dequantize_per_tensor"):
-            rounded = _by_row if all(_is_named(user, "linear") for user in node.users) else _by_item
+            is_linear = all(_is_named(user, "linear") for user in node.users)
+            rounded = partial(rounded_by_row, row="last" if is_linear else "item")
         return _Switch(lambda value: value if owners <= self._in_float else rounded(value))
 
     def _value(self, attribute: fx.Node) -> Any:
@@ -81,7 +80,7 @@ class Simulation:
 class _Switch(torch.nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
 
 
 def _rounding(last: fx.Node, source: fx.Node, module: fx.GraphModule) -> Any:
@@ -101,7 +100,7 @@ def _rounding(last: fx.Node, source: fx.Node, module: fx.GraphModule) -> Any:
 def _owners(dequantizer: fx.Node, source: fx.Node) -> frozenset[str]:
     """The modules that need a value rounded: those that read it as integers, and the one that makes it so."""
     readers = [user for user in dequantizer.users if _has_own_spec(user)]
-    while _shares_its_spec(source) and (earlier := _rounded_operand(source)):
+    while _shares_its_spec(source) and (earlier := _source_of(source.all_input_nodes[0])):
         source = earlier
     makers = [source] if source.op == "call_function" and _output_spec(source) else []
     owners = [*readers, *makers] or list(dequantizer.users)
@@ -122,13 +121,11 @@ def _shares_its_spec(node: fx.Node) -> bool:
     return hasattr(_output_spec(node), "edge_or_node") and not _has_own_spec(node)
 
 
-def _rounded_operand(node: fx.Node) -> fx.Node | None:
-    operand = node.all_input_nodes[0]
-    return (
-        operand.all_input_nodes[0].all_input_nodes[0]
-        if _is_named(operand, "dequantize") and operand.all_input_nodes[0].all_input_nodes
-        else None
-    )
+def _source_of(node: fx.Node) -> fx.Node | None:
+    """The float value that a dequantize node gives again. None for another node, or for stored integers."""
+    if not (_is_named(node, "dequantize") and _is_named(node.all_input_nodes[0], "quantize")):
+        return None
+    return node.all_input_nodes[0].all_input_nodes[0]
 
 
 def _module_of(node: fx.Node) -> str:
@@ -138,12 +135,3 @@ def _module_of(node: fx.Node) -> str:
 
 def _is_named(node: fx.Node, start: str) -> bool:
     return node.op == "call_function" and getattr(node.target, "__name__", "").startswith(start)
-
-
-def _by_row(value: torch.Tensor, row: str = "last") -> Any:
-    scale, zero_point = choose_by_row(value, row)
-    return dequantize_by_row(quantize_by_row(value, scale, zero_point), scale, zero_point)
-
-
-def _by_item(value: torch.Tensor) -> Any:
-    return _by_row(value, "item")

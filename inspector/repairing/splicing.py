@@ -52,7 +52,7 @@ class SplicingSearch:
         bench, cramped = self._bench, self._without_headroom()
         if cramped:
             bench.baseline.objection = f"{cramped[0]} has less than {HEADROOM}x headroom"
-        start = work_round_bugs(bench, bench.baseline, must_be_healthy=False) if bench.baseline.failure else bench.baseline
+        start = work_round_bugs(bench, bench.baseline) if bench.baseline.failure else bench.baseline
         if start.failure or bench.will_do(start):
             return
 

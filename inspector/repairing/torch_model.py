@@ -38,7 +38,7 @@ class RepairableModel(Repairable):
         """It keeps a copy, so `build` gives what was measured even if the user goes on to change the model."""
         if isinstance(model, ExportedProgram):
             self.original: TorchModel = with_outputs(flattened(model), (), {})
-            module = model.module()
+            module: torch.nn.Module = model.module()
         else:
             warn_of_training(uncompiled(model))
             self.original = module = copy_module(uncompiled(model))

@@ -76,7 +76,8 @@ def compiled(**options: Any) -> Target:
     def changes(faults: list[Fault]) -> Iterator[Change]:
         if (passes := guilty_passes(faults, "inductor")) and is_plain_data(settings := settings_without(passes)):
             code = f"# For torch.compile(model, options=options), in place of mode=.\noptions = {settings!r}"
-            yield Change(f"{' and '.join(passes)} off", Point.TOOLCHAIN, code)
+            off = [name for name, value in settings.items() if (name, value) in _INDUCTOR_PASSES.items()]
+            yield Change(f"{' and '.join(off)} off", Point.TOOLCHAIN, code, setting="options")
         yield from (_off_the_compiler(modules) for modules in module_choices(faults) if all(modules))  # not the whole
 
     steps = [

@@ -28,7 +28,7 @@ class Workarounds:
 
     changes: Callable[[list[Fault]], Iterable[Change]]  # the least drastic first
     target: Callable[[dict[str, Any]], Target]  # from the variables as that code leaves them
-    variables: dict[str, Any] = field(default_factory=dict)  # that the code finds. It gets copies
+    variables: Callable[[], dict[str, Any]] = dict  # new ones for the code to find
 
 
 @dataclass(frozen=True)

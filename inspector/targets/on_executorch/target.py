@@ -15,7 +15,7 @@ from inspector.ir.experiment import Runtime
 from inspector.targets.on_executorch.elsewhere import Elsewhere, shape_witness
 from inspector.targets.on_executorch.here import Here, start_worker
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered, lower_to_files
-from inspector.targets.on_executorch.workarounds import off_the_delegate
+from inspector.targets.on_executorch.workarounds import editable_copy, off_the_delegate
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.quantizing import QuantizingTarget
 from inspector.targets.runner import Target, require_program
@@ -82,7 +82,7 @@ def executorch(
     workarounds = Workarounds(
         partial(off_the_delegate, partitioners),
         lambda variables: executorch(partitioner=variables["partitioners"], run=run),
-        {"partitioners": partitioners},
+        lambda: {"partitioners": list(map(editable_copy, partitioners))},
     )
     target = BuiltInTarget(steps[-1].target, Toolchain(steps, runtime=runtime, workarounds=workarounds))
     return target if quantizer is None and calibration is None else QuantizingTarget(target, quantizer, calibration)

@@ -1,5 +1,6 @@
 """Code that keeps layers off a delegate, so that ExecuTorch's CPU kernels run them."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,3 +46,11 @@ def off_the_delegate(partitioners: list[Any], faults: list[Fault]) -> Iterator[C
     for modules in module_choices(faults) if partitioners else ():
         code = _HEAD.format(set_literal(modules)) + (_BY_CONFIGS if have_configs else _BY_TAGS)
         yield Change("off the delegate", Point.TOOLCHAIN, code, modules)
+
+
+def editable_copy(partitioner: Any) -> Any:
+    """As deep as the code reaches. One that has been used holds a graph, which deepcopy fails on."""
+    duplicate = copy.copy(partitioner)
+    if configs := getattr(partitioner, "target_partitioner_configs", None):
+        duplicate.target_partitioner_configs = {name: copy.copy(config) for name, config in configs.items()}
+    return duplicate

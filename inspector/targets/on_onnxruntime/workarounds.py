@@ -19,7 +19,8 @@ def workarounds(options: dict[str, Any], faults: list[Fault]) -> Iterator[Change
     if passes := guilty_passes(faults, "runtime optimizer"):
         disabled = sorted({*options.get("disabled_optimizers", ()), *passes})
         code = "# For onnxruntime.InferenceSession(..., disabled_optimizers=disabled_optimizers)."
-        yield Change(f"{' and '.join(passes)} off", Point.TOOLCHAIN, f"{code}\ndisabled_optimizers = {disabled!r}")
+        code += f"\ndisabled_optimizers = {disabled!r}"
+        yield Change(f"{' and '.join(disabled)} off", Point.TOOLCHAIN, code, setting="disabled_optimizers")
     if "exporter optimizer" in steps:  # it has no switch for one rule
         code = "# For torch.onnx.export(..., optimize=optimize).\noptimize = False"
         yield Change("exporter's optimizer off", Point.TOOLCHAIN, code)
