@@ -24,7 +24,7 @@ class Goal:
         self._metric = None if metric is None else UserMetric(metric, samples)
         self._ideals = [self._metric.ideal([sample]) if self._metric else 0.0 for sample in samples]
         self.higher_is_better = self._metric is not None and self._metric.higher_is_better
-        self.is_stated, self.bound = bound is not None, math.nan if bound is None else bound
+        self.is_stated, self.bound = bound is not None, math.nan if bound is None else float(bound)
         self.needs_locate = bound is None and not is_lossy  # no figure then says that the target is right
         ideal = fmean(self._ideals)
         if bound is not None and not self.is_met_by(ideal) and not math.isclose(ideal, bound, rel_tol=1e-6):

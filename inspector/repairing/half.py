@@ -1,6 +1,6 @@
 """Keeps the fewest modules of a float16 or bfloat16 model in float32, with the casts that they need.
 
-A module in float32 computes its own operators so. Its children with weights stay narrow, unless they are chosen too.
+A module in float32 computes its own operators so. Its children stay narrow, unless they are chosen too.
 """
 
 import math
@@ -11,13 +11,14 @@ import torch
 
 from inspector.exceptions import InspectorError
 from inspector.ir.change import Change, Fix, Point, set_literal
-from inspector.numerics.names import dtype_name
 from inspector.render.text import module_name, number
 from inspector.repairing.bench import Bench
 from inspector.repairing.choosing import LayerChoice
 from inspector.repairing.range_watch import HEADROOM, Trouble, watched
 from inspector.repairing.torch_model import RepairableModel
 from inspector.targets.calls import Call
+
+_UNWATCHED = "its headroom was not checked"  # which stands if the budget ends
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,14 @@ class HalfSearch:
             )
         self._bench, self._model, self._device, self._dtype = bench, model, device, dtype
         self._modules = dict(model.original.named_modules())
-        self._callers = watched(model.module(Fix()), self._calls, None, None).callers
+        as_it_is = watched(model.module(Fix()), self._calls, None, None)
+        self._callers, self._computing = as_it_is.callers, as_it_is.computing
 
     def run(self) -> None:
         """First it makes room for the values that overflow, or nearly do. Then it sees to the rounding."""
         bench = self._bench
-        trouble = self._trouble(_Plan())
-        bench.baseline.objection = self._objection(trouble)
+        bench.baseline.objection = _UNWATCHED
+        bench.baseline.objection = self._objection(self._trouble(_Plan()))
         if bench.will_do(bench.baseline):
             return
         plan = self._in_range(_Plan())
@@ -65,6 +67,7 @@ class HalfSearch:
         if not plan.wide:
             return False
         trial = self._bench.trial(self._fix(plan))
+        trial.objection = _UNWATCHED
         trial.objection = self._objection(self._trouble(plan))
         return self._bench.will_do(trial)
 
@@ -100,6 +103,7 @@ def own_tensors(module):
     return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 def cast(tree, dtype):
     return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, tree)
+model.float()
 kept = {{name: copy.deepcopy(own_tensors(model.get_submodule(name))) for name in in_float32}}
 model.to({self._dtype})
 for name, tensors in kept.items():
@@ -120,7 +124,7 @@ for name, (given, returned) in casts.items():
                 in_float32.add(name)
                 stays_wide = has_wide_caller or name in plan.wide_results
                 yield name, torch.float32, None if stays_wide else self._dtype
-            elif has_wide_caller and not self._modules[name].state_dict():  # it takes either type
+            elif has_wide_caller and name not in self._computing:  # it only passes values on
                 in_float32.add(name)
             elif has_wide_caller:
                 yield name, self._dtype, torch.float32
@@ -141,7 +145,7 @@ for name, (given, returned) in casts.items():
             module for name, module in self._modules.items() if name.startswith(layer) and self._owner(name) == layer
         )
         tensors = (one for module in modules for one in (*module.parameters(False), *module.buffers(False)))
-        return sum(tensor.nbytes // 2 for tensor in tensors if dtype_name(tensor.dtype) == "float32")
+        return sum(2 * tensor.numel() for tensor in tensors if tensor.is_floating_point())
 
 
 def _cured(plan: _Plan, trouble: Trouble) -> _Plan:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -67,7 +68,7 @@ def repair(
         float_model: for a quantized or float16 file, the file that it was made from. That is then the reference.
     """
     check_arguments(model, on, signature)
-    if goal is not None and not (isinstance(goal, int | float) and math.isfinite(goal)):
+    if goal is not None and not (isinstance(goal, Real) and math.isfinite(goal)):
         raise InspectorError(
             f"{option('goal')} is {goal!r}; give the bound of the error, or of the metric, as a number"
         )

@@ -28,9 +28,11 @@ from inspector.repairing.decomposing import decompositions
 from inspector.repairing.repairable import Built, Repairable, changed_target, workarounds_of
 from inspector.targets.calls import Call, as_calls
 from inspector.targets.converting import convert, needs_converting
-from inspector.targets.on_torch import TorchTarget, run_on
+from inspector.targets.on_torch import TorchTarget, moved, run_on
 from inspector.targets.quantizing import QuantizingTarget
 from inspector.targets.runner import Target
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 class RepairableModel(Repairable):
@@ -38,11 +40,20 @@ class RepairableModel(Repairable):
         """It keeps a copy, so `build` gives what was measured even if the user goes on to change the model."""
         if isinstance(model, ExportedProgram):
             self.original: TorchModel = with_outputs(flattened(model), (), {})
-            module: torch.nn.Module = model.module()
+            module: torch.nn.Module = copy_module(model.module())
         else:
             warn_of_training(uncompiled(model))
             self.original = module = copy_module(uncompiled(model))
-        eager = run_eagerly(module, as_calls(runs, self.original))
+        calls = as_calls(runs, self.original)
+        dtype = target.dtype if isinstance(target, TorchTarget) else None
+        is_narrowed = (
+            dtype is not None and dtype in _HALF_TYPES and needs_converting(module, tensors_in(calls[0].tree), dtype)
+        )
+        self.half_type = dtype_name(dtype) if is_narrowed else None  # to which the target converts the model
+        if is_narrowed and any(weight.dtype in _HALF_TYPES for weight in module.parameters()):
+            # A checkpoint in the other half type rounds as much as the target does, and is no reference as it is.
+            module, calls = module.float(), [moved(call.copy(), None, torch.float32) for call in calls]
+        eager = run_eagerly(module, calls)
         self.target, self.calls = target, eager.calls
         self._programs: dict[Fix, ExportedProgram] = {}
         self._outputs = _Outputs(module, self.calls[0])
@@ -108,15 +119,6 @@ class RepairableModel(Repairable):
             return changed_target(self.target, fix)
         quantizer = fix.run(Point.QUANTIZER, quantizer=copy.deepcopy(self.target.quantizer))["quantizer"]
         return replace(self.target, target=changed_target(self.target.target, fix), quantizer=quantizer)
-
-    @property
-    def half_type(self) -> str | None:
-        """The name of the half type to which the target converts the model, if it does."""
-        dtype = self.target.dtype if isinstance(self.target, TorchTarget) else None
-        if dtype not in (torch.float16, torch.bfloat16):
-            return None
-        module = self.original.module() if isinstance(self.original, ExportedProgram) else self.original
-        return dtype_name(dtype) if needs_converting(module, tensors_in(self.calls[0].tree), dtype) else None
 
     @property
     def calibration(self) -> list[Any]:

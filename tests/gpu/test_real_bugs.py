@@ -97,3 +97,20 @@ def test_a_sum_saturates_in_float16_alone(on, op, shape, result, size, evidence)
     assert found(diagnosis) == [["total", "saturating sum"]]
     assert evidence in diagnosis.findings["evidence"][0]
     assert inspector.locate(content, x, on=on["gpu32"]).verdict == "healthy"
+
+
+def test_an_operator_that_the_gpu_gets_wrong_is_not_called_repaired_unless_it_is(on):
+    model, x = padded(4, 5, 8)
+    repaired = inspector.repair(model, x, on=on["gpu32"])
+    is_right = torch.allclose(repaired.build()(x), model(x), atol=1e-4)
+    assert repaired.verdict == ("repaired" if is_right else "not repaired")
+
+
+def test_a_sum_that_saturates_is_repaired_by_float32(on):
+    b, x = Builder(), 200 * np.random.default_rng(0).random((4, 1000), dtype=np.float32)
+    content = b.returns(
+        b.op("SUM", [b.input("x", [4, 1000]), b.constant(1)], "total", [4], options=schema.ReducerOptionsT())
+    )
+    repaired = inspector.repair(content, x, on=on["gpu16"])
+    assert (repaired.verdict, repaired.code.splitlines()[-1]) == ("repaired", "enforce_f32 = True")
+    np.testing.assert_allclose(repaired.build()(x)[0], x.sum(1), rtol=1e-5)

@@ -232,3 +232,58 @@ def test_weights_of_a_type_that_torch_lacks(tmp_path):
     )
     assert inspector.capture(model, X, tmp_path, on=runtime(), taps=True).diagnose().verdict == "healthy"
     assert places(inspector.locate(model, X, on=scaling("scale", 0.9))) == [["MatMul", "MatMul_1"]]
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_a_repaired_file_has_its_worst_layer_in_float(floating, form, tmp_path):
+    path = narrowed(floating, form)
+    goal = 0.6 * error_of(path, floating)
+    repaired = inspector.repair(path, X, on=runtime(), float_model=floating, goal=goal)
+    assert repaired.verdict == "repaired"
+    repaired.save(new := tmp_path / "repaired.onnx")
+    onnx.checker.check_model(new, full_check=True)
+    assert error_of(new, floating) == pytest.approx(repaired.trials["error"].iloc[-1], rel=1e-3)
+    assert error_of(new, floating) <= goal
+    assert [one.name for one in onnx.load(new).graph.initializer if one.name.startswith("float/w")] == ["float/w1"]
+    exec(repaired.code, scope := {"model": onnx.load(path), "float_model": onnx.load(floating)})
+    assert scope["model"] == onnx.load(new)
+    with pytest.raises(inspector.InspectorError, match="one of the files being read"):
+        repaired.save(floating)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_with_every_layer_in_float_a_file_is_exact_again(floating, form):
+    repaired = inspector.repair(narrowed(floating, form), X, on=runtime(), float_model=floating, goal=1e-6)
+    assert repaired.verdict == "repaired"
+    expected = onnxruntime.InferenceSession(floating).run(None, {"x": X})
+    np.testing.assert_allclose(repaired.build()(x=X), expected, atol=1e-5)
+
+
+def test_a_float16_file_gets_headroom(floating):
+    path = narrowed(floating, "float16")
+    large = X * np.float32(40_000 / np.abs(X).max() / 12)
+    assert inspector.repair(path, X, on=runtime(), float_model=floating).verdict == "nothing to repair"
+    repaired = inspector.repair(path, 12 * large, on=runtime(), float_model=floating)
+    assert repaired.verdict == "repaired"
+    assert "headroom" in repaired.trials["result"][0] or repaired.trials["error"][0] > 1
+
+
+def test_the_command_repairs_a_file(floating, command, tmp_path):
+    path, new = narrowed(floating, "dynamic"), tmp_path / "repaired.onnx"
+    np.savez(inputs := tmp_path / "inputs.npz", x=X)
+    goal = 0.6 * error_of(path, floating)
+    arguments = "repair", path, "--on", "onnxruntime", "--inputs", inputs, "--float-model", floating
+    status, out, _ = command(*arguments, "--goal", goal, "-o", new)
+    assert (status, out.split(":")[0]) == (0, "REPAIRED")
+    assert error_of(new, floating) <= goal
+    assert command(*arguments, "--goal", goal, "--budget", 0)[0] == 1
+
+
+def test_two_files_are_ranked_by_the_users_metric(floating, tmp_path):
+    def doubled(outputs, reference, inputs):
+        assert inputs["x"].shape == X.shape
+        return 2 * (outputs[0] - reference[0]).norm() / reference[0].norm()
+
+    dump = inspector.capture(narrowed(floating, "dynamic"), X, tmp_path / "capture", on=runtime())
+    plain, own = (dump.quantization(float_model=floating, metric=metric) for metric in (None, doubled))
+    assert own["impact"].tolist() == pytest.approx((2 * plain["impact"]).tolist(), rel=1e-4)

@@ -24,7 +24,7 @@ def test_every_change_helps_and_its_code_is_python(case):
 def test_scales_by_channel_come_first_for_their_few_bytes():
     first = changes("troubled_xnnpack").iloc[0]
     assert first["change"] == "per-channel weights"
-    assert "is_per_channel=True" in first["code"]
+    assert "torch.per_channel_symmetric" in first["code"]
     assert first["added_bytes"] < 200
 
 
