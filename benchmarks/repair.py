@@ -155,17 +155,24 @@ def nncf(goal=0.99):
         types = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
         return sum(one.data_type in types and len(one.dims) == 2 for one in model.graph.initializer)
 
+    # With SmoothQuant on, the model that its accuracy control returns has a cosine near zero.
+    unsmoothed = nncf.AdvancedQuantizationParameters(smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1))
+
     def quantized():
-        return nncf.quantize(onnx.load(path), calibration, model_type=nncf.ModelType.TRANSFORMER)
+        options = {"model_type": nncf.ModelType.TRANSFORMER, "advanced_parameters": unsmoothed}
+        return nncf.quantize(onnx.load(path), calibration, **options)
 
     def theirs():
         options = {"max_drop": 1 - goal, "model_type": nncf.ModelType.TRANSFORMER}
+        options["advanced_quantization_parameters"] = unsmoothed
         return nncf.quantize_with_accuracy_control(onnx.load(path), calibration, nncf.Dataset(search), score, **options)
 
     def ours():
         options = {"on": inspector.targets.onnxruntime(), "metric": cosine, "goal": goal, "float_model": path}
         with tempfile.TemporaryDirectory() as folder:
-            inspector.repair(quantized(), search, **options).save(saved := Path(folder) / "repaired.onnx")
+            inspector.repair(quantized(), search, check_inputs=unseen[:2], **options).save(
+                saved := Path(folder) / "repaired.onnx"
+            )
             return onnx.load(saved)
 
     for make in (quantized, ours, theirs):

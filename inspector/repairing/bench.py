@@ -17,8 +17,8 @@ from inspector.models.running import Pace, attempt_runs, prepare
 from inspector.repairing.goal import Goal, Values
 from inspector.repairing.repairable import Built, Repairable
 
-# A search fits the inputs that it sees, so it aims at this share of the loss that the goal allows.
-_MARGIN = 0.85
+# A search fits the inputs that it sees, so it aims inside the goal: by their spread, up to this share of the loss.
+_WIDEST_MARGIN = 0.2
 # Times that differ by less than this factor count as the same, since one machine's runs do.
 _SAME_TIME = 1.25
 _MOST_REPEATS, _TIMING_SECONDS = 10, 1.0
@@ -82,7 +82,9 @@ class Bench:
     @property
     def aim(self) -> float:
         """The loss that a search is to get under."""
-        return self.goal.loss(self.goal.bound, self.seen) * (_MARGIN if self.unseen else 1)
+        spread = self.goal.spread({run: value for run, value in self.baseline.values.items() if run in self.seen})
+        margin = spread if spread < _WIDEST_MARGIN else _WIDEST_MARGIN
+        return self.goal.loss(self.goal.bound, self.seen) * (1 - margin if self.unseen else 1)
 
     def will_do(self, trial: Trial) -> bool:
         """A deployment that meets the goal as it is needs no margin."""

@@ -1,12 +1,15 @@
 """Chooses the few layers that must stay in float for a model to reach a loss."""
 
+import heapq
 import math
-from bisect import bisect_left
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
 from statistics import fmean
 
 Loss = Callable[[frozenset[str]], float]  # with these layers in float
+Group = tuple[str, ...]
+
+_NEAR_THE_BEST = 1.25  # what is aimed at, in losses with all layers in float, if even that misses the goal
 
 
 class LayerChoice:
@@ -18,34 +21,55 @@ class LayerChoice:
         self._costs = {layer: max(size, 0) + overhead for layer, size in added_bytes.items()}
 
     def layers(self, aim: float) -> list[str]:
-        """In the order in which they run. If all together do not reach the aim, those that come near to their best."""
-        aim = max(aim, 1.25 * self._loss(self._all))
+        """In the order in which they run."""
+        best, chosen = self._loss(self._all), list[str]()
+        aim = aim if best <= aim else _NEAR_THE_BEST * best
         if not math.isfinite(aim) or self._loss(frozenset()) <= aim:
             return []
-        ranked = self._ranked(aim)
-        count = bisect_left(range(len(ranked)), True, key=lambda count: self._loss(frozenset(ranked[:count])) <= aim)
-        chosen = frozenset(ranked[:count])
-        for layer in sorted(chosen, key=lambda layer: (-self._costs[layer], -ranked.index(layer))):
-            if self._loss(chosen - {layer}) <= aim:  # a later one has made it needless
-                chosen -= {layer}
+        for layer in self._worst_first():
+            chosen.append(layer)
+            if self._loss(frozenset(chosen)) <= aim:
+                break
+        for layer in sorted(reversed(chosen[:-1]), key=self._costs.__getitem__, reverse=True):
+            if self._loss(frozenset(chosen) - {layer}) <= aim:  # a later one has made it needless
+                chosen.remove(layer)
         return [layer for layer in self._costs if layer in chosen]
 
-    def _ranked(self, aim: float) -> list[str]:
-        """By the loss that each makes alone, for its cost. A run of harmless layers is measured as one."""
-        order, size = list(self._costs), math.isqrt(len(self._costs))
-        blocks = [order[start : start + size] for start in range(0, len(order), size)]
-        floor, power = self._loss(self._all), self._power(blocks)
+    def _worst_first(self) -> Iterator[str]:
+        """By the loss that each makes alone, for its cost.
 
-        def impact(layers: list[str]) -> float:
-            return max(self._loss(self._all.difference(layers)) ** power - floor**power, 0)
+        No layer makes more than its group, so only the group that may hold the next is halved. One half is measured,
+        and the other has the rest.
+        """
+        pending: list[tuple[float, float, Group]] = []
 
-        impacts: dict[str, float] = {}
-        for block in blocks:
-            is_harmless = impact(block) <= aim**power / (2 * len(blocks))
-            impacts |= {layer: impact(block) / len(block) if is_harmless else impact([layer]) for layer in block}
-        return sorted(order, key=lambda layer: -impacts[layer] / self._costs[layer])
+        def add(group: Group, impact: float) -> None:
+            heapq.heappush(pending, (-impact / min(map(self._costs.__getitem__, group)), impact, group))
 
-    def _power(self, blocks: list[list[str]]) -> int:
+        add(tuple(self._costs), self._impact(tuple(self._costs)))
+        while pending:
+            _, impact, group = heapq.heappop(pending)
+            if len(group) > 1:
+                first, second = _halves(group)
+                rest = impact - self._impact(first)
+                add(first, self._impact(first))
+                add(second, rest if rest > impact / 4 else self._impact(second))  # a small rest is mostly chance
+            elif impact != self._impact(group):
+                add(group, self._impact(group))
+            else:
+                yield group[0]
+
+    def _impact(self, group: Group) -> float:
+        """Of these alone, in a form that adds up."""
+        return max(self._loss(self._all.difference(group)) ** self._power - self._loss(self._all) ** self._power, 0)
+
+    @cached_property
+    def _power(self) -> int:
         """Relative errors add up as squares, and a loss such as 1 - cosine is a square already."""
-        parts, whole = [self._loss(self._all.difference(block)) for block in blocks], self._loss(frozenset())
+        parts = [self._loss(self._all.difference(half)) for half in _halves(tuple(self._costs))]
+        whole = self._loss(frozenset())
         return 1 if abs(sum(parts) - whole) < abs(math.hypot(*parts) - whole) else 2
+
+
+def _halves(group: Group) -> tuple[Group, Group]:
+    return group[: len(group) // 2], group[len(group) // 2 :]

@@ -1,7 +1,7 @@
 """What a repair must reach, and how far some outputs are from that."""
 
 import math
-from statistics import fmean
+from statistics import fmean, stdev
 
 import torch
 
@@ -80,6 +80,13 @@ class Goal:
         if self._metric is None:
             return math.inf if math.isnan(figure) else figure
         return self._metric.loss(figure, fmean(self._ideals[run] for run in runs))
+
+    def spread(self, values: Values) -> float:
+        """By what share the loss may differ on other inputs: its standard error. NaN if that cannot be told."""
+        losses = [self.loss(value, [run]) for run, value in values.items()]
+        if len(losses) < 2 or not 0 < sum(losses) < math.inf:
+            return math.nan
+        return stdev(losses) / fmean(losses) / (math.sqrt(len(losses)) if self._metric else 1)
 
     def is_met_by(self, figure: float) -> bool:
         return figure >= self.bound if self.higher_is_better else figure <= self.bound
