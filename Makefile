@@ -6,7 +6,7 @@ ON_GPU := VK_DRIVER_FILES=$(CURDIR)/build/mesa/driver.json LD_LIBRARY_PATH=$(CUR
 	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 GALLIVM_PERF=nopt OMP_NUM_THREADS=1
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo notebook notebook-outputs test test-runtime test-gpu properties test-install bindings bench bench-scale campaign campaign-gpu campaign-locate campaign-onnx campaign-verdicts constants margins fuzz
+.PHONY: demo notebook notebook-outputs test test-runtime test-gpu properties test-install bindings bench bench-scale campaign campaign-gpu campaign-locate campaign-onnx campaign-repair campaign-verdicts constants margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -71,6 +71,12 @@ campaign-gpu: .venv-litert/installed build/mesa/installed build/mediapipe/unpack
 campaign-onnx: .venv-runtime/installed
 	$(RUNTIME)/python $(INSTALL) polygraphy
 	for name in onnx_nodes onnx_files; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
+
+# It needs espeak-ng, which speaks to Whisper. Without its dependencies, NNCF sends no telemetry.
+campaign-repair: .venv-runtime/installed
+	$(RUNTIME)/python $(INSTALL) scipy scikit-learn rich psutil 'pydot<=3.0.4'
+	$(RUNTIME)/python $(INSTALL) --no-deps nncf==3.4.0
+	PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 python benchmarks/repair.py
 
 constants: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/altered_constants.py

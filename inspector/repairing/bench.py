@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -14,6 +14,7 @@ from inspector.ir.change import Fix
 from inspector.ir.finding import Finding
 from inspector.locating.budget import Budget
 from inspector.models.running import Pace, attempt_runs, prepare
+from inspector.repairing.choosing import LayerChoice
 from inspector.repairing.goal import Goal, Values
 from inspector.repairing.repairable import Built, Repairable
 
@@ -21,6 +22,7 @@ from inspector.repairing.repairable import Built, Repairable
 _WIDEST_MARGIN = 0.2
 # Times that differ by less than this factor count as the same, since one machine's runs do.
 _SAME_TIME = 1.25
+_RUNS_TO_RANK = 3
 _MOST_REPEATS, _TIMING_SECONDS = 10, 1.0
 
 
@@ -65,19 +67,29 @@ class Bench:
     def loss(self, trial: Trial) -> float:
         return self.goal.loss(self.figure(trial, self.seen), self.seen)
 
-    def simulated(self, results: Callable[[int], list[torch.Tensor]], work: str) -> float:
-        """The figure of something that stands in for a build, on the runs that a search may see. NaN if it fails."""
-        runs = attempt_runs(lambda index: results(self.seen[index]), len(self.seen), self.budget.start(work))
-        if any(isinstance(outputs, Finding) for outputs in runs):
+    def simulated(self, results: Callable[[int], list[torch.Tensor]], runs: list[int], work: str) -> float:
+        """The figure of something that stands in for a build. NaN if it fails."""
+        outputs: list[Any] = attempt_runs(lambda index: results(runs[index]), len(runs), self.budget.start(work))
+        if any(isinstance(own, Finding) for own in outputs):
             self.budget.check(work)
             return math.nan
-        pairs: Iterable[tuple[int, Any]] = zip(self.seen, runs, strict=True)
-        return self.goal.figure({run: self.goal.value(run, outputs) for run, outputs in pairs})
+        return self.goal.figure({run: self.goal.value(run, own) for run, own in zip(runs, outputs, strict=True)})
 
-    def quick_loss(self, fix: Fix) -> float:
+    def quick_loss(self, fix: Fix, runs: list[int]) -> float:
         """Of a build that is only a step in choosing layers, and so is neither timed nor kept as a trial."""
         built = cache(partial(self.model.build, fix))
-        return self.goal.loss(self.simulated(lambda run: built().results(run), "choosing layers"), self.seen)
+        return self.goal.loss(self.simulated(lambda run: built().results(run), runs, "choosing layers"), runs)
+
+    def layer_choice(
+        self, added_bytes: dict[str, int], loss: Callable[[frozenset[str], list[int]], float]
+    ) -> LayerChoice:
+        """Layers are ranked on the first few runs, if those show most of today's loss. `loss` takes the runs."""
+        few = self.seen[:_RUNS_TO_RANK]
+        is_typical = 2 * self.goal.loss(self.figure(self.baseline, few), few) >= self.loss(self.baseline)
+        on_runs = cache(lambda runs, layers: loss(layers, list(runs)))
+        return LayerChoice(
+            added_bytes, *(partial(on_runs, tuple(runs)) for runs in (self.seen, few if is_typical else self.seen))
+        )
 
     @property
     def aim(self) -> float:

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from statistics import fmean
 
 Loss = Callable[[frozenset[str]], float]  # with these layers in float
@@ -13,9 +13,12 @@ _NEAR_THE_BEST = 1.25  # what is aimed at, in losses with all layers in float, i
 
 
 class LayerChoice:
-    def __init__(self, added_bytes: dict[str, int], loss: Loss) -> None:
-        """`added_bytes` has what each layer grows by in float, in the order in which they run."""
-        self._loss, self._all = cache(loss), frozenset(added_bytes)
+    def __init__(self, added_bytes: dict[str, int], loss: Loss, rough_loss: Loss) -> None:
+        """`added_bytes` has what each layer grows by in float, in the order in which they run.
+
+        `rough_loss` is a cheaper one, that only ranks them. Both are asked the same several times.
+        """
+        self._loss, self._rough_loss, self._all = loss, rough_loss, frozenset(added_bytes)
         # Each layer also costs its time and its casts, so one without weights is not free.
         overhead = max(fmean(added_bytes.values()) / 4, 1) if added_bytes else 1
         self._costs = {layer: max(size, 0) + overhead for layer, size in added_bytes.items()}
@@ -30,7 +33,7 @@ class LayerChoice:
             chosen.append(layer)
             if self._loss(frozenset(chosen)) <= aim:
                 break
-        for layer in sorted(reversed(chosen[:-1]), key=self._costs.__getitem__, reverse=True):
+        for layer in sorted(chosen[-2::-1], key=self._costs.__getitem__, reverse=True):
             if self._loss(frozenset(chosen) - {layer}) <= aim:  # a later one has made it needless
                 chosen.remove(layer)
         return [layer for layer in self._costs if layer in chosen]
@@ -61,13 +64,15 @@ class LayerChoice:
 
     def _impact(self, group: Group) -> float:
         """Of these alone, in a form that adds up."""
-        return max(self._loss(self._all.difference(group)) ** self._power - self._loss(self._all) ** self._power, 0)
+        return max(
+            self._rough_loss(self._all.difference(group)) ** self._power - self._rough_loss(self._all) ** self._power, 0
+        )
 
     @cached_property
     def _power(self) -> int:
         """Relative errors add up as squares, and a loss such as 1 - cosine is a square already."""
-        parts = [self._loss(self._all.difference(half)) for half in _halves(tuple(self._costs))]
-        whole = self._loss(frozenset())
+        parts = [self._rough_loss(self._all.difference(half)) for half in _halves(tuple(self._costs))]
+        whole = self._rough_loss(frozenset())
         return 1 if abs(sum(parts) - whole) < abs(math.hypot(*parts) - whole) else 2
 
 

@@ -13,7 +13,6 @@ from inspector.exceptions import InspectorError
 from inspector.ir.change import Change, Fix, Point, set_literal
 from inspector.render.text import module_name, number
 from inspector.repairing.bench import Bench
-from inspector.repairing.choosing import LayerChoice
 from inspector.repairing.range_watch import HEADROOM, Trouble, watched
 from inspector.repairing.torch_model import RepairableModel
 from inspector.targets.calls import Call
@@ -52,11 +51,11 @@ class HalfSearch:
         if self._try(plan):
             return
 
-        def loss(layers: frozenset[str]) -> float:
-            return bench.quick_loss(self._fix(replace(plan, wide=plan.wide | layers)))
+        def loss(layers: frozenset[str], runs: list[int]) -> float:
+            return bench.quick_loss(self._fix(replace(plan, wide=plan.wide | layers)), runs)
 
         sizes = {name: self._added_bytes(name) for name in self._callers if name not in plan.wide}
-        chosen = LayerChoice(sizes, loss).layers(bench.aim)
+        chosen = bench.layer_choice(sizes, loss).layers(bench.aim)
         self._try(self._in_range(replace(plan, wide=plan.wide.union(chosen))))
 
     @property

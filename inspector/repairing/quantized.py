@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 from functools import lru_cache
 
 import torch
@@ -11,7 +12,6 @@ from inspector.quantization.recipe_code import DYNAMIC_SCALES, KEEP_FLOAT, recip
 from inspector.render.text import reason
 from inspector.repairing.bench import Bench, Trial, is_clearly_less
 from inspector.repairing.bugs import work_round_bugs
-from inspector.repairing.choosing import LayerChoice
 from inspector.repairing.outliers import smaller_masks, smoothing
 from inspector.repairing.simulation import Simulation
 from inspector.repairing.torch_model import RepairableModel
@@ -89,22 +89,25 @@ class QuantizedSearch:
         if simulation is None:
             return
 
-        def loss(layers: frozenset[str]) -> float:
-            return bench.goal.loss(self._simulated(simulation, layers, "choosing layers for float"), bench.seen)
+        def figure(layers: Iterable[str], runs: list[int]) -> float:
+            return self._simulated(simulation, frozenset(layers), runs, "choosing layers")
+
+        def loss(layers: Iterable[str], runs: list[int] = bench.seen) -> float:
+            return bench.goal.loss(figure(layers, runs), runs)
 
         affordable = {layer: size for layer, size in simulation.added_bytes.items() if size <= most_bytes}
-        if loss(frozenset(affordable)) > bench.aim and most_bytes < math.inf:
+        if most_bytes < math.inf and loss(affordable) > bench.aim:
             return
-        choice, aim = LayerChoice(affordable, loss), bench.aim
+        choice, aim = bench.layer_choice(affordable, loss), bench.aim
         for _ in range(_MOST_AIMS):
             layers = choice.layers(aim)
             if not layers or sum(affordable[layer] for layer in layers) > most_bytes:
                 return
             trial = bench.trial(fix.plus(self._recipe.change(KEEP_FLOAT, layers)))
-            trial.predicted = self._simulated(simulation, frozenset(layers), "choosing layers for float")
+            trial.predicted = figure(layers, bench.seen)
             if trial.failure or bench.will_do(trial):
                 return
-            aim = 0.9 * loss(frozenset(layers)) * min(bench.aim / bench.loss(trial), 1)
+            aim = 0.9 * loss(layers) * min(bench.aim / bench.loss(trial), 1)
 
     def _bytes_to_beat(self, best: Trial, start: Trial) -> float:
         """Layers in float make nothing faster, so they may add what the best adds in bytes, and in time."""
@@ -123,12 +126,14 @@ class QuantizedSearch:
     def _figure(self, fix: Fix) -> float:
         if fix not in self._figures:
             simulation, work = self._simulation(fix), f"simulating {fix.name}"
-            self._figures[fix] = self._simulated(simulation, frozenset(), work) if simulation else math.nan
+            self._figures[fix] = (
+                self._simulated(simulation, frozenset(), self._bench.seen, work) if simulation else math.nan
+            )
         return self._figures[fix]
 
-    def _simulated(self, simulation: Simulation, in_float: frozenset[str], work: str) -> float:
+    def _simulated(self, simulation: Simulation, in_float: frozenset[str], runs: list[int], work: str) -> float:
         simulation.restart(in_float)
-        return self._bench.simulated(lambda run: simulation.results(self._model.calls[run]), work)
+        return self._bench.simulated(lambda run: simulation.results(self._model.calls[run]), runs, work)
 
     def _new_simulation(self, fix: Fix) -> Simulation | None:
         """None if the quantizer cannot take the model so."""

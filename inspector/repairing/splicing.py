@@ -14,7 +14,6 @@ from inspector.quantization.twins import Swap, Twins
 from inspector.quantization.two_files import TwoFiles
 from inspector.repairing.bench import Bench
 from inspector.repairing.bugs import work_round_bugs
-from inspector.repairing.choosing import LayerChoice
 from inspector.repairing.model_file import RepairableFile
 from inspector.repairing.range_watch import HEADROOM
 
@@ -31,17 +30,18 @@ while pending:
     if (index := pending.pop()) not in before:
         before[index] = [makers[name] for name in reads(nodes[index]) if name in makers]
         pending += before[index]
-nodes = [nodes[index] for index in graphlib.TopologicalSorter(before).static_order()]
+nodes = onnx.GraphProto(node=[nodes[index] for index in graphlib.TopologicalSorter(before).static_order()]).node
+del model.graph.node[:], model.graph.value_info[:]
+model.graph.node.extend(nodes)
 needed = {name for node in nodes for name in reads(node)}
 needed |= {value.name for value in (*model.graph.input, *model.graph.output)}
-graph = onnx.helper.make_graph(nodes, model.graph.name, model.graph.input, model.graph.output)
-graph.initializer.extend(weight for weight in model.graph.initializer if weight.name in needed)
-graph.sparse_initializer.extend(model.graph.sparse_initializer)
+for index, weight in reversed(list(enumerate(model.graph.initializer))):
+    if weight.name not in needed:
+        del model.graph.initializer[index]
 for weight in float_model.graph.initializer:
     if f"float/{weight.name}" in needed:
-        graph.initializer.append(weight)
-        graph.initializer[-1].name = f"float/{weight.name}"
-model.graph.CopyFrom(graph)"""
+        model.graph.initializer.add().CopyFrom(weight)
+        model.graph.initializer[-1].name = "float/" + weight.name"""
 
 
 class SplicingSearch:
@@ -56,11 +56,11 @@ class SplicingSearch:
         if start.failure or bench.will_do(start):
             return
 
-        def loss(layers: frozenset[str]) -> float:
-            return bench.quick_loss(self._fix(start.fix, {*cramped, *layers}))
+        def loss(layers: frozenset[str], runs: list[int]) -> float:
+            return bench.quick_loss(self._fix(start.fix, {*cramped, *layers}), runs)
 
         sizes = {layer: self._files.added_bytes(layer) for layer in self._files.layers if layer not in cramped}
-        if layers := {*cramped, *LayerChoice(sizes, loss).layers(bench.aim)}:
+        if layers := {*cramped, *bench.layer_choice(sizes, loss).layers(bench.aim)}:
             bench.trial(self._fix(start.fix, layers))
 
     def _without_headroom(self) -> list[str]:

@@ -141,9 +141,9 @@ def test_layers_are_chosen_by_their_loss_for_their_bytes():
         calls.append(in_float)
         return math.hypot(*(error for layer, error in errors.items() if layer not in in_float))
 
-    assert LayerChoice(sizes, loss).layers(0.035) == ["layer20", "layer31"]
-    assert len(calls) < len(errors)
-    assert LayerChoice(sizes, loss).layers(0.02) == ["layer7", "layer20", "layer31"]
+    assert LayerChoice(sizes, loss, loss).layers(0.035) == ["layer20", "layer31"]
+    assert len(set(calls)) < len(errors)
+    assert LayerChoice(sizes, loss, loss).layers(0.02) == ["layer7", "layer20", "layer31"]
 
 
 def test_the_advice_from_a_dump_takes_a_metric_too():
