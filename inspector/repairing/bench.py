@@ -8,7 +8,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from inspector.comparing.transfers import synchronize
 from inspector.exceptions import InspectorError
 from inspector.ir.change import Fix
 from inspector.ir.finding import Finding
@@ -177,6 +179,8 @@ def _milliseconds(built: Built, pace: Pace) -> float:
 
 
 def _nanoseconds(built: Built, run: int) -> int:
+    call = built.first_call.copy()
     start = time.perf_counter_ns()
-    built.results(run)
+    results = call.of(built.runner)
+    synchronize([leaf for leaf in tree_leaves(results) if torch.is_tensor(leaf)])
     return getattr(built.runner, "nanoseconds", None) or time.perf_counter_ns() - start

@@ -59,7 +59,7 @@ class RepairableFile(Repairable):
         nbytes = _weight_bytes(content) if self.is_onnx else len(content)
         runner = changed_target(self._target, fix)(content)
         adapted = self._adapt(lambda _: runner)(content)
-        return Built(runner, partial(self._results, adapted), runner, nbytes)
+        return Built(runner, partial(self._results, adapted), adapted, self.model.calls[0], nbytes)
 
     def for_locate(self, fix: Fix, runs: list[int]) -> tuple[Subject, Target]:
         inputs = [self._subject.inputs[run] for run in runs]

@@ -10,6 +10,7 @@ import torch
 from inspector.ir.change import Change, Fault, Fix, Point
 from inspector.locating.trials import Subject
 from inspector.numerics.user_metric import Sample
+from inspector.targets.calls import Call
 from inspector.targets.runner import Target
 from inspector.targets.toolchain import Workarounds
 
@@ -21,6 +22,7 @@ class Built:
     function: Callable[..., Any]  # as the user calls it
     results: Callable[[int], list[torch.Tensor]]  # makes one of the runs
     runner: Any  # the target's own function, which may know its backend and its time
+    first_call: Call  # as that takes it
     nbytes: float  # of what ships; NaN if the target does not say
 
 

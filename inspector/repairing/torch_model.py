@@ -78,7 +78,8 @@ class RepairableModel(Repairable):
             _, call = as_calls([self.calls[0].tree, (arguments, keywords)], self.original)
             return self._outputs.arranged([on_host(result) for result in results(call)])
 
-        return Built(function, partial(self._run, results), runner, getattr(runner, "nbytes", math.nan))
+        nbytes = getattr(runner, "nbytes", math.nan)
+        return Built(function, partial(self._run, results), runner, self.calls[0].unpacked(), nbytes)
 
     def for_locate(self, fix: Fix, runs: list[int]) -> tuple[Subject, Target]:
         model = self.module(fix) if isinstance(self.original, torch.nn.Module) else self.original
@@ -135,8 +136,9 @@ class RepairableModel(Repairable):
             with torch.no_grad():
                 return run_on(runner, target.device, dtype, arguments, keywords)
 
+        first_call = moved(self.calls[0], target.device, dtype)
         nbytes = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-        return Built(function, partial(self._run, partial(results_of, function)), runner, nbytes)
+        return Built(function, partial(self._run, partial(results_of, function)), runner, first_call, nbytes)
 
     def _run(self, results: Callable[[Call], list[Any]], run: int) -> list[torch.Tensor]:
         return [on_host(result) for result in results(self.calls[run].copy())]

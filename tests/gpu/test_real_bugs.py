@@ -114,3 +114,16 @@ def test_a_sum_that_saturates_is_repaired_by_float32(on):
     repaired = inspector.repair(content, x, on=on["gpu16"])
     assert (repaired.verdict, repaired.code.splitlines()[-1]) == ("repaired", "enforce_f32 = True")
     np.testing.assert_allclose(repaired.build()(x)[0], x.sum(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "verdicts"), [(0.1, ("healthy", "nothing to repair")), (1e-3, ("faulty", "repaired"))]
+)
+def test_a_float16_erf_that_swamps_small_results_is_kept_off_webgpu(on, size, verdicts):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), Apply(lambda x: torch.erf(x) * 1000)).half().eval()
+    x = (torch.randn(4, 8) * size).half()
+    repaired = inspector.repair(model, x, on=on["webgpu"])
+    assert (inspector.locate(model, x, on=on["webgpu"]).verdict, repaired.verdict) == verdicts
+    assert ("cpu(erf)" in repaired.code) == (size < 0.1)
+    assert (repaired.build()(x) - model(x)).float().norm() < 0.05 * model(x).float().norm()

@@ -104,6 +104,8 @@ def test_an_excluded_convolution_is_as_predicted_if_the_session_does_not_quantiz
     (kept,) = dump.suggest_float(layers=1, float_model=floating).itertuples()
     real = error_of(better, floating, disabled_optimizers=["WeightBiasQuantization"])
     assert kept.output_error == pytest.approx(real, rel=0.02)
+    exec(dump.suggest_quantization(float_model=floating)["code"][0], options := {})
+    assert options["disabled_optimizers"] == ["WeightBiasQuantization"]
 
 
 def test_the_command_and_the_report_rank_a_float16_file(floating, tmp_path, command):

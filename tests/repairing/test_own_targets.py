@@ -1,6 +1,9 @@
 """A target of the user's own has no switches, so only the program can be changed."""
 
+import onnx
 import torch
+from onnx_models import X as ARRAY
+from onnx_models import parsed, swapping
 from torch import nn
 
 import inspector
@@ -54,3 +57,12 @@ def test_a_sound_target_has_nothing_to_repair():
     repaired = inspector.repair(MODEL, X, on=lambda program: program.module())
     assert repaired.verdict == "nothing to repair"
     assert repaired.trials["bytes"].isna().all()
+
+
+def test_an_onnx_operator_with_a_wrong_kernel_is_written_out(tmp_path):
+    model = parsed("g (float[2, 6, 32] x) => (float[2, 6, 32] y) { [act] h = HardSwish(x)  y = Neg(h) }")
+    repaired = inspector.repair(model, ARRAY, on=swapping("HardSwish", "Relu"))
+    assert repaired.verdict == "repaired"
+    repaired.save(path := tmp_path / "repaired.onnx")
+    (output,) = swapping("HardSwish", "Relu")(onnx.load(path))(ARRAY)
+    torch.testing.assert_close(torch.as_tensor(output), -nn.functional.hardswish(torch.as_tensor(ARRAY)))

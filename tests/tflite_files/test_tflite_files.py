@@ -274,6 +274,14 @@ class TestTwoFiles:
         assert table["device_error"][0] == pytest.approx(error, rel=0.1)
         assert table["output_error"][0] == pytest.approx(error, rel=0.1)
 
+    @pytest.mark.parametrize("form", ["dynamic", "int8 borders"])
+    def test_repair_says_what_to_change_and_that_it_was_not_run(self, form):
+        files = network(form, loud_row=-60), network(loud_row=-60)
+        repaired = inspector.repair(files[0], image_for(form), on=litert(), float_model=files[1], goal=0.001)
+        assert (repaired.verdict, repaired.code) == ("not repaired", "")
+        assert repaired.trials["error"][0] < 1
+        assert any("in float: net.block.mix" in note and "was not run" in note for note in repaired.notes)
+
     def test_float16_weights_are_ranked(self, tmp_path):
         table = inspector.capture(network("float16"), IMAGE, tmp_path, on=litert()).quantization(float_model=network())
         assert (len(table), set(table["bits"])) == (4, {16})

@@ -24,6 +24,8 @@ _FEWEST_FLIPS = 3
 # A value within this many roundings of a step may fall on either side. The roundings are generous already, so four of
 # them are well past the largest error of a sound kernel.
 _TIE_REACH = 4
+# Of a result, the noise that a cancelled 1 may leave. With the safety factor, the bound is then about 10%.
+_MOST_CANCELLED = 0.04
 
 
 def simulate(subgraph: Subgraph, value: str, seed: int, strength: float = 1) -> Any:
@@ -146,8 +148,10 @@ class _Device:
             # Such a function is accurate beside 1, and not beside its own tail: 1 + erf(x) cancels.
             result = result + self._noise(result.shape) * (min(typical(result), 1) * rounding.total)
         if node.info.cancels_one:
-            # Rounding the number that is near 1 moves the result by as much, however small that is.
-            result = result + self._noise(result.shape) * rounding.total
+            # Rounding the number that is near 1 moves the result by as much, however small that is. In a half type that
+            # can swamp a result, and a kernel that lets it is at fault.
+            bearable = max(typical(result) * _MOST_CANCELLED, 8 * roundoff(torch.float32))
+            result = result + self._noise(result.shape) * min(rounding.total, bearable)
         if node.info.is_fourier:
             result = result + self._noise(result.shape) * (typical(result) * rounding.total)
         if self._strength > 1 and not node.info.mixes_channels:
