@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from inspector.cli import deployment, options
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, warn
 from inspector.render.exports import FORMATS, export
 
 
@@ -43,4 +43,6 @@ def run(arguments: Namespace) -> int:
         print(export(repaired.trials, arguments.format))
     if arguments.output and repaired.code:
         repaired.save(arguments.output)
+    elif arguments.output:
+        warn(f"{arguments.output}: was not written, since nothing was changed")
     return options.OK if repaired.verdict in (REPAIRED, NOTHING_TO_REPAIR) else options.FINDING

@@ -54,7 +54,7 @@ class UserMetric:
         ideal = self.ideal(samples)
         if math.isnan(ideal):
             raise InspectorError("the metric is NaN for the reference's own outputs; correct it, or the inputs")
-        for spoil in (_noise, _reversed):
+        for spoil in (_shuffled, _reversed):
             wrong = fmean(self.value(sample, list(spoil(sample.expected))) for sample in samples)
             if wrong < ideal or wrong > ideal:
                 self.higher_is_better = wrong < ideal
@@ -92,12 +92,15 @@ class UserMetric:
         return self.loss(self.value(sample, outputs), self.ideal([sample]))
 
 
-def _noise(outputs: list[Any]) -> Iterator[Any]:
-    """Each tensor's own values, in a random order."""
+def _shuffled(outputs: list[Any]) -> Iterator[Any]:
+    """Floats are magnified too, or a model that is near chance could score better so."""
     generator = torch.Generator().manual_seed(0)
     for one in outputs:
-        is_tensor = torch.is_tensor(one)
-        yield one.flatten()[torch.randperm(one.numel(), generator=generator)].view(one.shape) if is_tensor else one
+        if torch.is_tensor(one):
+            shuffled = one.flatten()[torch.randperm(one.numel(), generator=generator)].view(one.shape)
+            yield 8 * shuffled if one.is_floating_point() else shuffled
+        else:
+            yield one
 
 
 def _reversed(outputs: list[Any]) -> Iterator[Any]:

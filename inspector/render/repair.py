@@ -16,12 +16,12 @@ class Outcome:
     verdict: str
     trials: pd.DataFrame  # the first is the model as it is
     code: str
-    goal: float
-    is_examined: bool  # locate must find it healthy, and the goal is only a further bound
     measure: str  # its name
+    goal: float
+    higher_is_better: bool
+    is_examined: bool  # locate must find it healthy, and the goal is only a further bound
     seen: int  # how many inputs the search used
     unseen: int
-    objection: str | None  # to the chosen trial, whatever its figure is
     notes: list[str]
 
     @property
@@ -56,7 +56,7 @@ def figure_text(value: float) -> str:
 def _headline(outcome: Outcome) -> str:
     before, after = outcome.trials.iloc[0], outcome.chosen
     inputs = counted(outcome.unseen, "unseen input") if outcome.unseen else counted(outcome.seen, "input")
-    goal = f"The goal is {outcome.goal:.6g}."
+    goal = f"The goal is at {'least' if outcome.higher_is_better else 'most'} {outcome.goal:.6g}."
     if math.isnan(after["error"]):
         change = f"the {outcome.measure} could not be measured"
     elif not outcome.code:
@@ -68,11 +68,11 @@ def _headline(outcome: Outcome) -> str:
     else:
         figures = f"from {figure_text(before['error'])} to {figure_text(after['error'])}"
         change = f"the {outcome.measure} goes {figures} on {inputs}"
-    if outcome.verdict in (REPAIRED, NOTHING_TO_REPAIR):
-        return f"{change}, and locate finds it healthy." if outcome.is_examined else f"{change}. {goal}"
-    if outcome.objection:
-        return f"{change}, but that will not do: {outcome.objection}."
-    return f"{change}. {goal} No change that was run reaches it."
+    if not outcome.is_examined:
+        return f"{change}. {goal}"
+    return (
+        f"{change}, and locate finds it healthy." if outcome.verdict in (REPAIRED, NOTHING_TO_REPAIR) else f"{change}."
+    )
 
 
 def _cost(before: "pd.Series[Any]", after: "pd.Series[Any]") -> str:

@@ -2,9 +2,11 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -36,6 +38,7 @@ class Trial:
     nbytes: float = math.nan
     milliseconds: float = math.nan
     backend: str | None = None
+    has_other_integers: bool = False  # in an output that the measure leaves out
     failure: str | None = None
     predicted: float = math.nan  # by a simulation, on the search's runs
     objection: str | None = None  # why it will not do, even if its figure meets the goal
@@ -64,7 +67,7 @@ class Bench:
         return self.trials[fix]
 
     def figure(self, trial: Trial, runs: list[int]) -> float:
-        return self.goal.figure({run: trial.values[run] for run in runs if run in trial.values})
+        return self.goal.figure(_of(trial.values, runs))
 
     def loss(self, trial: Trial) -> float:
         return self.goal.loss(self.figure(trial, self.seen), self.seen)
@@ -96,14 +99,22 @@ class Bench:
     @property
     def aim(self) -> float:
         """The loss that a search is to get under."""
-        spread = self.goal.spread({run: value for run, value in self.baseline.values.items() if run in self.seen})
+        spread = self.goal.spread(_of(self.baseline.values, self.seen))
         margin = spread if spread < _WIDEST_MARGIN else _WIDEST_MARGIN
-        return self.goal.loss(self.goal.bound, self.seen) * (1 - margin if self.unseen else 1)
+        return self.goal.allowed_loss(self.seen) * (1 - margin if self.unseen else 1)
+
+    def meets_goal(self, trial: Trial, runs: list[int]) -> bool:
+        return self.goal.is_met_by(_of(trial.values, runs), _of(trial.errors, runs))
 
     def will_do(self, trial: Trial) -> bool:
         """A deployment that meets the goal as it is needs no margin."""
         is_near_enough = trial is self.baseline or self.loss(trial) <= self.aim
-        return is_near_enough and not trial.objection and self.goal.is_met_by(self.figure(trial, self.seen))
+        return is_near_enough and not trial.objection and self.meets_goal(trial, self.seen)
+
+    def assume_goal(self, allowed_error: float) -> None:
+        today = self.baseline
+        errors = {run: today.errors.get(run, math.inf) for run in self.seen}
+        self.goal.assume(allowed_error, errors, {run: today.values.get(run, math.nan) for run in self.seen})
 
     @property
     def best(self) -> Trial:
@@ -139,14 +150,31 @@ class Bench:
             fix,
             values={run: self.goal.value(run, own) for run, own in enumerate(outputs)},
             errors={run: self.goal.error(run, own) for run, own in enumerate(outputs)},
+            has_other_integers=any(starmap(self.goal.ignores_a_difference, enumerate(outputs))),
             nbytes=built[0].nbytes,
             milliseconds=_milliseconds(built[0], pace),
             backend=getattr(built[0].runner, "backend", None),
         )
 
 
+class Search(ABC):
+    """It adds trials to a bench, for one kind of trouble."""
+
+    @abstractmethod
+    def run(self) -> None:
+        """It may be run again, once the bench has let it see more inputs."""
+
+    def objection(self, trial: Trial, runs: list[int]) -> str | None:
+        """What speaks against a trial in these runs, besides its figure."""
+        return None
+
+
 class _RefusedError(Exception):
     """A target will not take the model with some change, as it did without."""
+
+
+def _of(values: Values, runs: list[int]) -> Values:
+    return {run: values[run] for run in runs if run in values}
 
 
 def is_clearly_less(loss: float, other: float) -> bool:

@@ -9,7 +9,7 @@ from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
 from inspector.ir.change import Fault
 from inspector.locating.locate import located
 from inspector.render.text import module_name, short_op
-from inspector.repairing.bench import Bench, Trial, by_cost, is_clearly_less
+from inspector.repairing.bench import Bench, Search, Trial, by_cost, is_clearly_less
 
 _MOST_ROUNDS = 3  # one fault can hide another, as a crash does
 # Outputs that are this near show nothing of a fault, such as one in a buffer, so they cannot show its cure.
@@ -17,6 +17,21 @@ _SOUND = 1e-4
 _NEARER = 10  # a cure leaves at most so many times the error of the best
 _IDENTITY = ["stage", "module", "step"]  # of a fault. Its node may get another name with a change
 _UNEXAMINED = "not examined by locate"
+
+
+class BugSearch(Search):
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+
+    def run(self) -> None:
+        bench = self._bench
+        for trial in bench.trials.values() if bench.goal.needs_locate else ():
+            trial.objection = _UNEXAMINED
+        if not bench.will_do(bench.baseline):
+            work_round_bugs(bench, bench.baseline)
+
+    def objection(self, trial: Trial, runs: list[int]) -> str | None:
+        return _objection(_findings(self._bench, trial, runs)) if self._bench.goal.needs_locate else None
 
 
 def work_round_bugs(bench: Bench, current: Trial) -> Trial:
@@ -43,10 +58,6 @@ def work_round_bugs(bench: Bench, current: Trial) -> Trial:
     if not bench.will_do(current):
         bench.notes += _remaining(findings)
     return current
-
-
-def objection_of_locate(bench: Bench, trial: Trial, runs: list[int]) -> str | None:
-    return _objection(_findings(bench, trial, runs))
 
 
 def _examine(bench: Bench, trial: Trial) -> Findings:

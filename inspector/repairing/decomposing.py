@@ -9,9 +9,9 @@ from torch.export import ExportedProgram
 from inspector.ir.change import Change, Fault, Fix, Point
 from inspector.ir.graph import Graph
 from inspector.models.torch.graph import read_graph
+from inspector.render.text import counted, short_op
 
 _MOST_LEVELS = 3  # attention becomes a fused kernel, that a safe softmax, and that a plain one
-_NAME = "decomposed"
 
 
 def decompositions(program: ExportedProgram, faults: list[Fault]) -> Iterator[Change]:
@@ -47,7 +47,12 @@ def inlined_functions(graph: Graph, faults: list[Fault]) -> Iterator[Change]:
 import onnx.inliner
 model = onnx.shape_inference.infer_shapes(model)
 model = onnx.inliner.inline_selected_functions(model, {operators!r}, inline_schema_functions=True)"""
-        yield Change(_NAME, Point.MODEL, code, tuple(node.name for node in nodes))
+        yield Change(
+            f"{' and '.join(name for _, name in operators)} decomposed",
+            Point.MODEL,
+            code,
+            tuple(node.name for node in nodes),
+        )
 
 
 def _decomposing(operators: list[str], modules: tuple[str, ...]) -> Change:
@@ -60,7 +65,8 @@ table = {{**decomposition_table, **torch.export.default_decompositions()}}
 operators = [
 {listed}]
 program = program.run_decompositions({{operator: table[operator] for operator in operators}})"""
-    return Change(_NAME, Point.PROGRAM, code, modules)
+    name = short_op(operators[0]) if len(operators) == 1 else counted(len(operators), "operator")
+    return Change(f"{name} decomposed", Point.PROGRAM, code, modules)
 
 
 def _operators(program: ExportedProgram, modules: set[str]) -> set[str]:

@@ -4,20 +4,23 @@ A module in float32 computes its own operators so. Its children stay narrow, unl
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 import torch
 
 from inspector.exceptions import InspectorError
 from inspector.ir.change import Change, Fix, Point, set_literal
-from inspector.render.text import module_name, number
-from inspector.repairing.bench import Bench
+from inspector.render.text import number
+from inspector.repairing.bench import Bench, Search, Trial
 from inspector.repairing.range_watch import HEADROOM, Trouble, watched
 from inspector.repairing.torch_model import RepairableModel
-from inspector.targets.calls import Call
 
-_UNWATCHED = "its headroom was not checked"  # which stands if the budget ends
+_NO_NESTING = """\
+for module in model.modules():
+    if isinstance(module, torch.nn.TransformerEncoder):
+        module.use_nested_tensor = False  # its fused path would pass over the casts
+"""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class _Plan:
     narrow_inputs: frozenset[str] = frozenset()  # that get some of those, and cannot take them
 
 
-class HalfSearch:
+class HalfSearch(Search):
     def __init__(self, bench: Bench, model: RepairableModel, device: torch.device | None, dtype: torch.dtype) -> None:
         if not isinstance(model.original, torch.nn.Module) or isinstance(model.original, torch.fx.GraphModule):
             raise InspectorError(
@@ -37,14 +40,14 @@ class HalfSearch:
             )
         self._bench, self._model, self._device, self._dtype = bench, model, device, dtype
         self._modules = dict(model.original.named_modules())
-        as_it_is = watched(model.module(Fix()), self._calls, None, None)
-        self._callers, self._computing = as_it_is.callers, as_it_is.computing
+        as_it_is = watched(model.module(Fix()), model.calls, None, None)
+        self._callers, self._computing, self._last = as_it_is.callers, as_it_is.computing, as_it_is.last
+        self._plans = {Fix(): _Plan()}
 
     def run(self) -> None:
         """First it makes room for the values that overflow, or nearly do. Then it sees to the rounding."""
         bench = self._bench
-        bench.baseline.objection = _UNWATCHED
-        bench.baseline.objection = self._objection(self._trouble(_Plan()))
+        self._watch(bench.trials.values())
         if bench.will_do(bench.baseline):
             return
         plan = self._in_range(_Plan())
@@ -58,34 +61,38 @@ class HalfSearch:
         chosen = bench.layer_choice(sizes, loss).layers(bench.aim)
         self._try(self._in_range(replace(plan, wide=plan.wide.union(chosen))))
 
-    @property
-    def _calls(self) -> list[Call]:
-        return [self._model.calls[run] for run in self._bench.seen]
+    def objection(self, trial: Trial, runs: list[int]) -> str | None:
+        trouble = self._trouble(self._plans[trial.fix], runs)
+        if trouble is None or trouble.largest is None:
+            return None
+        place = f"the module {trouble.module}" if trouble.module else "the model's own forward method"
+        if math.isinf(trouble.largest):
+            return f"{place} overflows"
+        return f"{place} reaches {number(trouble.largest)}, with less than {HEADROOM}x headroom"
 
     def _try(self, plan: _Plan) -> bool:
         if not plan.wide:
             return False
-        trial = self._bench.trial(self._fix(plan))
-        trial.objection = _UNWATCHED
-        trial.objection = self._objection(self._trouble(plan))
+        self._plans[fix := self._fix(plan)] = plan
+        self._watch([trial := self._bench.trial(fix)])
         return self._bench.will_do(trial)
+
+    def _watch(self, trials: Collection[Trial]) -> None:
+        for trial in trials:
+            trial.objection = "its headroom was not checked"  # which stands if the budget ends
+        for trial in trials:
+            trial.objection = self.objection(trial, self._bench.seen)
 
     def _in_range(self, plan: _Plan) -> _Plan:
         """Sees to the first trouble of a run until there is none, or none that it can cure."""
-        while (trouble := self._trouble(plan)) and (cured := _cured(plan, trouble)) != plan:
+        while (trouble := self._trouble(plan, self._bench.seen)) and (cured := _cured(plan, trouble)) != plan:
             plan = cured
         return plan
 
-    def _trouble(self, plan: _Plan) -> Trouble | None:
+    def _trouble(self, plan: _Plan, runs: list[int]) -> Trouble | None:
         self._bench.budget.start("looking for values that are too large")
-        return watched(self._model.module(self._fix(plan)), self._calls, self._device, self._dtype).trouble
-
-    def _objection(self, trouble: Trouble | None) -> str | None:
-        if trouble is None or trouble.largest is None:
-            return None
-        if math.isinf(trouble.largest):
-            return f"{module_name(trouble.module)} overflows"
-        return f"{module_name(trouble.module)} reaches {number(trouble.largest)}, with less than {HEADROOM}x headroom"
+        calls = [self._model.calls[run] for run in runs]
+        return watched(self._model.module(self._fix(plan)), calls, self._device, self._dtype).trouble
 
     def _fix(self, plan: _Plan) -> Fix:
         layers = [name for name in self._modules if name in plan.wide]
@@ -94,15 +101,19 @@ class HalfSearch:
 # In place of model.to({self._dtype}), keep the weights of these modules in float32.
 import copy
 import torch
-from torch.utils._pytree import tree_map_only
 in_float32 = {set_literal(name for name in self._modules if self._owner(name) in plan.wide)}
 casts = {{  # the types of a module's inputs and of its results. None leaves them as they are
 {casts}}}
 def own_tensors(module):
     return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 def cast(tree, dtype):
-    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, tree)
-model.float()
+    if isinstance(tree, (dict, list)):  # in place, since a module may write to it, as to a cache
+        for key in list(tree.keys()) if isinstance(tree, dict) else range(len(tree)):
+            tree[key] = cast(tree[key], dtype)
+    elif isinstance(tree, tuple):
+        return getattr(tree, "_make", type(tree))([cast(item, dtype) for item in tree])
+    return tree.to(dtype) if dtype and torch.is_tensor(tree) and tree.is_floating_point() else tree
+{_NO_NESTING if self._model.has_nested_tensors else ""}model.float()
 kept = {{name: copy.deepcopy(own_tensors(model.get_submodule(name))) for name in in_float32}}
 model.to({self._dtype})
 for name, tensors in kept.items():
@@ -121,7 +132,7 @@ for name, (given, returned) in casts.items():
             has_wide_caller = bool(callers) and callers <= in_float32
             if name in plan.wide:
                 in_float32.add(name)
-                stays_wide = has_wide_caller or name in plan.wide_results
+                stays_wide = has_wide_caller or name in plan.wide_results or name in self._last
                 yield name, torch.float32, None if stays_wide else self._dtype
             elif has_wide_caller and name not in self._computing:  # it only passes values on
                 in_float32.add(name)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, option
 from inspector.ir.change import Change, Fault, Fix, Point
-from inspector.ir.graph import ONNX
+from inspector.ir.graph import HALF_TYPES, ONNX
 from inspector.locating.step import Step
 from inspector.locating.trials import Subject
 from inspector.models.deploying import deploy
@@ -44,6 +44,11 @@ class RepairableFile(Repairable):
             raise InspectorError(
                 f"the model's outputs have no reference ({unknown[0].reason}); "
                 "supply any missing operator with inspector.extend.register_operator"
+            )
+        self.is_narrow = self.model.graph.is_quantized or not self.model.graph.dtypes.isdisjoint(HALF_TYPES)
+        if self.is_narrow and not self.files and any(one.isinf().any() for outputs in expected for one in outputs):
+            raise InspectorError(
+                f"the file overflows in its own types; give the file that it was made from as {option('float_model')}"
             )
         given = self.model.tensors.inputs
         self.samples = [Sample(NamedInputs.of(given[run]), expected[run], list) for run in runs]

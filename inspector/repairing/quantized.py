@@ -10,7 +10,7 @@ import torch
 from inspector.ir.change import Change, Fix
 from inspector.quantization.recipe_code import DYNAMIC_SCALES, KEEP_FLOAT, recipe_of
 from inspector.render.text import reason
-from inspector.repairing.bench import Bench, Trial, is_clearly_less
+from inspector.repairing.bench import Bench, Search, Trial, is_clearly_less
 from inspector.repairing.bugs import work_round_bugs
 from inspector.repairing.outliers import smaller_masks, smoothing
 from inspector.repairing.simulation import Simulation
@@ -22,7 +22,7 @@ _MOST_AIMS = 3  # a build may lose more than its simulation, and the next then a
 _BEYOND_SIMULATION = 2  # a target that has so many times the error of its simulation may have a bug
 
 
-class QuantizedSearch:
+class QuantizedSearch(Search):
     def __init__(self, bench: Bench, model: RepairableModel, target: QuantizingTarget) -> None:
         self._bench, self._model, self._target = bench, model, target
         self._recipe = recipe_of(target.quantizer, bench.baseline.backend)
@@ -31,6 +31,7 @@ class QuantizedSearch:
 
     def run(self) -> None:
         bench, start = self._bench, self._bench.baseline
+        self._figures.clear()
         if bench.will_do(start):
             return
         if start.failure and self._simulation(start.fix) is None:  # the quantizer's failure, and not the backend's

@@ -30,6 +30,7 @@ class Trouble:
 class Watched:
     callers: dict[str, set[str]] = field(default_factory=dict)  # of each module that ran, in order
     computing: set[str] = field(default_factory=set)  # those that have operators of their own
+    last: set[str] = field(default_factory=set)  # those after which nothing more is computed
     trouble: Trouble | None = None
 
 
@@ -44,7 +45,7 @@ def watched(
         running.append(name)
 
     def leave(*_: Any) -> None:
-        running.pop()
+        found.last.add(running.pop())
 
     for name, part in module.named_modules():
         if not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
@@ -53,12 +54,12 @@ def watched(
     module = module.to(device) if device else module
     try:
         for call in calls:
-            with torch.no_grad(), own_random_state(), _Watch(dtype, running, found.computing) as watch:
+            with torch.no_grad(), own_random_state(), _Watch(dtype, running, found) as watch:
                 results = moved(call.copy(), device, None).of(module)
             watch.refuse(tensors_in(results))
     except _TooLargeError as error:
         found.trouble = error.trouble
-    except (RuntimeError, ValueError, TypeError):  # as of operands of two types, or of a kernel that the type lacks
+    except Exception:  # as of operands of two types, or of a kernel that the type lacks
         found.trouble = Trouble(running[-1] if running else "", None)
     return found
 
@@ -80,15 +81,17 @@ class _AtRisk:
 class _Watch(TorchDispatchMode):
     """A value may overflow on its way into a tanh that it saturates, as the cube in GELU does. No other may."""
 
-    def __init__(self, dtype: torch.dtype | None, running: list[str], computing: set[str]) -> None:
+    def __init__(self, dtype: torch.dtype | None, running: list[str], found: Watched) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype, self._limit = dtype, torch.finfo(dtype).max / HEADROOM if dtype else math.inf
-        self._running, self._computing, self._at_risk = running, computing, dict[int, _AtRisk]()
+        self._running, self._found, self._at_risk = running, found, dict[int, _AtRisk]()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, operands = operator(*args, **(kwargs or {})), tree_leaves((args, kwargs))
         name, risks = operator.overloadpacket.__name__, [self._at_risk.get(id(one)) for one in operands]
-        self._computing.update(() if operator.is_view else self._running[-1:])
+        if not operator.is_view:
+            self._found.computing.update(self._running[-1:])
+            self._found.last.clear()
         risk = next(filter(None, risks), None)
         if risk is None:
             for tensor in tree_leaves(result) if not operator.is_view and "empty" not in name else ():

@@ -5,7 +5,6 @@ import os
 from numbers import Real
 from typing import Any
 
-import pandas as pd
 import torch
 from torch.export import ExportedProgram
 
@@ -17,18 +16,16 @@ from inspector.models.deploying import AnyModel, check_arguments, quiet_export
 from inspector.models.running import TIMEOUT, Pace
 from inspector.numerics.user_metric import Metric
 from inspector.progress import status
-from inspector.quantization.two_files import TwoFiles
-from inspector.render.text import counted, layer_list, number
-from inspector.repairing.bench import Bench
-from inspector.repairing.bugs import objection_of_locate, work_round_bugs
+from inspector.repairing.bench import Bench, Search
+from inspector.repairing.bugs import BugSearch
+from inspector.repairing.doubts import doubts
 from inspector.repairing.goal import Goal
 from inspector.repairing.half import HalfSearch
 from inspector.repairing.model_file import RepairableFile
 from inspector.repairing.quantized import QuantizedSearch
 from inspector.repairing.repairable import Repairable
 from inspector.repairing.result import Repair
-from inspector.repairing.torch_model import RepairableModel, call_digest
-from inspector.targets.calls import as_calls
+from inspector.repairing.torch_model import RepairableModel
 from inspector.targets.on_torch import TorchTarget
 from inspector.targets.quantizing import QuantizingTarget
 from inspector.targets.runner import Target
@@ -79,14 +76,14 @@ def repair(
         narrowing = _narrowing(subject)
         measure = Goal(subject.samples, metric, goal, is_lossy=narrowing is not None)
         bench = Bench(subject, measure, _unseen(subject, given), time_left, pace)
-        objection = None
+        search, objection = _search_for(bench, narrowing), None
         try:
-            objection = _search_and_check(bench, narrowing)
+            objection = _search_and_check(bench, search, _GOALS.get(narrowing or "", _OTHER_GOAL))
         except OutOfTimeError:
             bench.notes.append(f"The search ran out of its {option('budget')} of {budget:g} s at: {time_left.missed}.")
-            objection = "the search did not finish" if bench.goal.needs_locate and bench.unseen else None
-    bench.notes += _doubts_of_inputs(bench)
-    return Repair(bench, objection, [model, float_model])
+            objection = bench.best.objection or ("the search did not finish" if bench.unseen else None)
+    bench.notes += doubts(bench)
+    return Repair(bench, objection, [model, float_model, *_listed(inputs), *_listed(check_inputs)])
 
 
 def _repairable(
@@ -94,7 +91,7 @@ def _repairable(
 ) -> tuple[Repairable, int]:
     """Returns it with the number of runs that are the user's `inputs`. Those that check come after."""
     if not isinstance(subject.model, torch.nn.Module | ExportedProgram):
-        runs, checks = runs_of(subject.inputs), [] if check_inputs is None else runs_of(check_inputs)
+        runs, checks = runs_of(subject.inputs), runs_of(check_inputs) if _listed(check_inputs) else []
         whole = Subject(subject.model, runs + checks, subject.signature)
         return RepairableFile(whole, float_model, target, pace), len(runs)
     if float_model is not None:
@@ -102,12 +99,14 @@ def _repairable(
             f"{option('float_model')} is for a file. Give the float model itself, and a target that narrows it: "
             "executorch(quantizer=, calibration=) or eager(dtype=)"
         )
-    runs, checks = (
-        [] if one is None else one if isinstance(one, list) else [one] for one in (subject.inputs, check_inputs)
-    )
+    runs, checks = _listed(subject.inputs), _listed(check_inputs)
     if not runs:
         raise InspectorError("there is nothing to run; give the model's inputs")
     return RepairableModel(subject.model, runs + checks, target), len(runs)
+
+
+def _listed(inputs: Any) -> list[Any]:
+    return inputs if isinstance(inputs, list) else [] if inputs is None else [inputs]
 
 
 def _narrowing(model: Repairable) -> str | None:
@@ -129,76 +128,38 @@ def _unseen(model: Repairable, given: int) -> list[int]:
     return [run for run in range(first, count) if model.digests[run] not in model.digests[:first]]
 
 
-def _search_and_check(bench: Bench, narrowing: str | None) -> str | None:
-    """Returns what speaks against the best trial on the unseen inputs, besides its figure."""
-    while True:
-        _search(bench, narrowing)
-        best, objection = bench.best, None
-        if not (bench.unseen and bench.will_do(best)):
-            return None
-        if bench.goal.needs_locate:
-            objection = objection_of_locate(bench, best, bench.unseen)
-        if best is not bench.baseline or (not objection and bench.goal.is_met_by(bench.figure(best, bench.unseen))):
-            return objection
-        bench.notes.append(
-            "The trouble shows only on the inputs that were kept for the check, so the search took those too."
-        )
-        bench.seen, bench.unseen = sorted(bench.seen + bench.unseen), []
-
-
-def _search(bench: Bench, narrowing: str | None) -> None:
-    model, today = bench.model, bench.baseline
-    errors = [today.errors.get(run, math.inf) for run in bench.seen]
-    bench.goal.assume(
-        _GOALS.get(narrowing or "", _OTHER_GOAL),
-        max(errors),
-        {run: today.values.get(run, math.nan) for run in bench.seen},
-    )
-    if narrowing is None:
-        if bench.goal.needs_locate or not bench.will_do(today):
-            work_round_bugs(bench, bench.baseline)
-    elif isinstance(model, RepairableFile):
-        _search_file(bench, model)
-    elif isinstance(model, RepairableModel) and isinstance(model.target, QuantizingTarget):
-        QuantizedSearch(bench, model, model.target).run()
-    elif isinstance(model, RepairableModel) and isinstance(model.target, TorchTarget) and model.target.dtype:
-        HalfSearch(bench, model, model.target.device, model.target.dtype).run()
-
-
-def _search_file(bench: Bench, file: RepairableFile) -> None:
-    assert isinstance(file.files, TwoFiles)
-    if file.is_onnx:
+def _search_for(bench: Bench, narrowing: str | None) -> Search:
+    model = bench.model
+    if isinstance(model, RepairableFile) and model.files and model.is_onnx:
         from inspector.repairing.splicing import SplicingSearch
 
-        SplicingSearch(bench, file, file.files).run()
-    elif not bench.will_do(bench.baseline):
-        work_round_bugs(bench, bench.baseline)
-        if not bench.will_do(bench.best):
-            bench.notes.append(_what_to_change(bench, file.files))
+        return SplicingSearch(bench, model, model.files)
+    if isinstance(model, RepairableModel) and isinstance(model.target, QuantizingTarget):
+        return QuantizedSearch(bench, model, model.target)
+    if (
+        narrowing
+        and isinstance(model, RepairableModel)
+        and isinstance(model.target, TorchTarget)
+        and model.target.dtype
+    ):
+        return HalfSearch(bench, model, model.target.device, model.target.dtype)
+    return BugSearch(bench)
 
 
-def _what_to_change(bench: Bench, files: TwoFiles) -> str:
-    """We cannot write a .tflite file, so this is only predicted."""
-    rows = files.suggest_float(None if bench.goal.has_metric else bench.goal.bound, None, pd.DataFrame({"unit": []}))
-    if rows.empty:
-        return "No layers in float are predicted to help. Calibrate on other inputs, or try dynamic quantization."
-    return (
-        f"Quantize the model again with these layers in float: {layer_list(rows['layer'].tolist())}. That was not run, "
-        f"and is predicted to leave a relative error of {number(rows['output_error'].iloc[-1])}. "
-        "suggest_quantization, on a capture of this file, has code for ai-edge-quantizer."
-    )
+def _search_and_check(bench: Bench, search: Search, allowed_error: float) -> str | None:
+    """Returns what speaks against the best trial, besides its figure.
 
-
-def _doubts_of_inputs(bench: Bench) -> list[str]:
-    model = bench.model
-    if not bench.unseen:
-        return [
-            f"No input was left unseen, so the figure is from the {counted(len(bench.seen), 'input')} that the search "
-            f"used. Give {option('check_inputs')}, or at least {_FEWEST_TO_SPLIT} different inputs."
-        ]
-    if not (isinstance(model, RepairableModel) and model.calibration):
-        return []
-    calibrated = set(map(call_digest, as_calls(model.calibration, model.original)))
-    count = sum(model.digests[run] in calibrated for run in bench.unseen)
-    note = f"The quantizer was calibrated on {count} of the {len(bench.unseen)} inputs that check it."
-    return [f"{note} Give others as {option('check_inputs')}."] if count else []
+    A figure that just misses on the unseen inputs stands. A trouble that only they show must be searched on them.
+    """
+    bench.assume_goal(allowed_error)
+    search.run()
+    best = bench.best
+    if not (bench.unseen and bench.meets_goal(best, bench.seen) and not best.objection):
+        return best.objection
+    is_broken = any(math.isinf(best.errors[run]) for run in bench.unseen)
+    is_needed = best is bench.baseline and not bench.meets_goal(best, bench.unseen)
+    if not (is_broken or is_needed or search.objection(best, bench.unseen)):
+        return None
+    bench.notes.append("A trouble shows only on the inputs that were kept for the check, so the search took those too.")
+    bench.seen, bench.unseen = sorted(bench.seen + bench.unseen), []
+    return _search_and_check(bench, search, allowed_error)

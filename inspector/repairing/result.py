@@ -1,7 +1,7 @@
 """What `repair` returns."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from inspector.render.repair import (
     NOTHING_TO_REPAIR,
     REPAIRED,
     Outcome,
+    figure_text,
     repair_card,
     repair_text,
 )
@@ -32,29 +33,24 @@ class Repair:
     """The best change that was run, and all that were tried. It prints as a short report."""
 
     def __init__(self, bench: Bench, objection: str | None, files: list[Any]) -> None:
-        """`objection` is to the best trial on the unseen inputs. `files` may name those that were read."""
+        """`objection` is to the best trial. `files` may name those that were read."""
         best, runs = bench.best, bench.unseen or bench.seen
+        verdict = _verdict(bench, best, objection)
+        notes = list(dict.fromkeys([*_shortfall(bench, best, objection), *bench.notes]))
+        best = bench.baseline if verdict == NOT_REPAIRED else best
         self._model, self._fix = bench.model, best.fix
         self._files = [os.fspath(file) for file in files if isinstance(file, str | os.PathLike)]
-        before, after = (bench.figure(trial, runs) for trial in (bench.baseline, best))
-        objection = objection or best.objection
-        holds = all(bench.goal.is_met_by(bench.figure(best, own)) for own in (runs, bench.seen)) and not objection
-        if holds:
-            verdict = NOTHING_TO_REPAIR if best is bench.baseline else REPAIRED
-        else:
-            is_better = is_clearly_less(bench.goal.loss(after, runs), bench.goal.loss(before, runs))
-            verdict = IMPROVED if is_better else NOT_REPAIRED
         self._outcome = Outcome(
-            verdict,
-            pd.DataFrame([_row(bench, trial, trial is best) for trial in bench.trials.values()]),
-            best.fix.code,
-            bench.goal.bound,
-            bench.goal.needs_locate,
-            "metric" if bench.goal.has_metric else "relative error",
-            len(bench.seen),
-            len(bench.unseen),
-            objection,
-            list(dict.fromkeys(bench.notes)),
+            verdict=verdict,
+            trials=pd.DataFrame([_row(bench, trial, trial is best) for trial in bench.trials.values()]),
+            code=best.fix.code,
+            measure="metric" if bench.goal.has_metric else "relative error",
+            goal=bench.goal.bound(runs),
+            higher_is_better=bench.goal.higher_is_better,
+            is_examined=bench.goal.needs_locate,
+            seen=len(bench.seen),
+            unseen=len(bench.unseen),
+            notes=notes,
         )
 
     def __repr__(self) -> str:
@@ -113,14 +109,35 @@ def outcome_of(repair: Repair) -> Outcome:
     return repair._outcome  # noqa: SLF001
 
 
+def _verdict(bench: Bench, best: Trial, objection: str | None) -> str:
+    if _meets_goal(bench, best) and not objection:
+        return NOTHING_TO_REPAIR if best is bench.baseline else REPAIRED
+    runs = bench.unseen or bench.seen
+    before, after = (bench.goal.loss(bench.figure(trial, runs), runs) for trial in (bench.baseline, best))
+    return IMPROVED if is_clearly_less(after, before) else NOT_REPAIRED
+
+
+def _meets_goal(bench: Bench, trial: Trial) -> bool:
+    return all(bench.meets_goal(trial, runs) for runs in (bench.seen, bench.unseen) if runs)
+
+
+def _shortfall(bench: Bench, best: Trial, objection: str | None) -> Iterator[str]:
+    """Why it is no repair, if it is none."""
+    if objection:
+        yield f"The best that was run will not do: {objection}."
+    elif not bench.meets_goal(best, bench.seen):
+        figure = f" On the inputs that the search used, the best has {figure_text(bench.figure(best, bench.seen))}."
+        yield f"No change that was run reaches the goal.{figure if bench.unseen and best.values else ''}"
+    elif not _meets_goal(bench, best):
+        yield "The best meets the goal on the inputs that the search used, and not on the others. Give it more inputs."
+
+
 def _row(bench: Bench, trial: Trial, is_chosen: bool) -> dict[str, Any]:
-    reported = bench.figure(trial, bench.unseen or bench.seen)
-    is_met = bench.goal.is_met_by(reported) and bench.goal.is_met_by(bench.figure(trial, bench.seen))
-    result = trial.failure or (trial.objection or "meets the goal" if is_met else "misses the goal")
+    result = trial.failure or (trial.objection or "meets the goal" if _meets_goal(bench, trial) else "misses the goal")
     return {
         "change": trial.fix.name,
         "layers": trial.fix.layers,
-        "error": reported,
+        "error": bench.figure(trial, bench.unseen or bench.seen),
         "search_error": bench.figure(trial, bench.seen),
         "predicted": trial.predicted,
         "bytes": trial.nbytes,

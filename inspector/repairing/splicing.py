@@ -12,7 +12,7 @@ from inspector.onnx.types import NUMBERS
 from inspector.quantization.recipe_code import KEEP_FLOAT
 from inspector.quantization.twins import Swap, Twins
 from inspector.quantization.two_files import TwoFiles
-from inspector.repairing.bench import Bench
+from inspector.repairing.bench import Bench, Search, Trial
 from inspector.repairing.bugs import work_round_bugs
 from inspector.repairing.model_file import RepairableFile
 from inspector.repairing.range_watch import HEADROOM
@@ -44,14 +44,14 @@ for weight in float_model.graph.initializer:
         model.graph.initializer[-1].name = "float/" + weight.name"""
 
 
-class SplicingSearch:
+class SplicingSearch(Search):
     def __init__(self, bench: Bench, file: RepairableFile, files: TwoFiles) -> None:
         self._bench, self._file, self._files, self._twins = bench, file, files, files.twins
 
     def run(self) -> None:
-        bench, cramped = self._bench, self._without_headroom()
-        if cramped:
-            bench.baseline.objection = f"{cramped[0]} has less than {HEADROOM}x headroom"
+        bench, cramped = self._bench, self._without_headroom(self._bench.seen)
+        for trial in bench.trials.values():
+            trial.objection = _objection(trial, cramped)
         start = work_round_bugs(bench, bench.baseline) if bench.baseline.failure else bench.baseline
         if start.failure or bench.will_do(start):
             return
@@ -63,12 +63,15 @@ class SplicingSearch:
         if layers := {*cramped, *bench.layer_choice(sizes, loss).layers(bench.aim)}:
             bench.trial(self._fix(start.fix, layers))
 
-    def _without_headroom(self) -> list[str]:
+    def objection(self, trial: Trial, runs: list[int]) -> str | None:
+        return _objection(trial, self._without_headroom(runs))
+
+    def _without_headroom(self, runs: list[int]) -> list[str]:
         """The float16 layers that take or make a value that is too near the end of that type."""
         twins, layers = self._twins, self._files.layers
         narrow = {layer: swaps for layer, swaps in layers.items() if swaps[-1].kind == HALF_TYPES[0]}
         too_large: set[str] = set()
-        for run in self._bench.seen if narrow else ():
+        for run in runs if narrow else ():
             values = twins.run(self._files.float_inputs(run), ())
             masked = masked_values(twins.floating.graph, values)
             floats = {name: one for name, one in values.items() if torch.is_tensor(one) and one.is_floating_point()}
@@ -108,6 +111,11 @@ bridges = [  # where values pass between the two models
         models = self._file.content(Fix()), self._files.float_file.content
         own, other = ({entry.domain: entry.version for entry in model.opset_import}.get("") for model in models)
         return "" if own == other else f"float_model = onnx.version_converter.convert_version(float_model, {own})\n"
+
+
+def _objection(trial: Trial, cramped: list[str]) -> str | None:
+    narrow = [layer for layer in cramped if layer not in trial.fix.layers]
+    return f"{narrow[0]} has less than {HEADROOM}x headroom" if narrow else None
 
 
 def _bridges(twins: Twins, swaps: list[Swap]) -> Iterator[str]:

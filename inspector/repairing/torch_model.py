@@ -11,24 +11,23 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from inspector.comparing.transfers import tensors_in
-from inspector.exceptions import InspectorError
 from inspector.ir.change import Change, Fault, Fix, Point
 from inspector.locating.trials import Subject
 from inspector.models.running import on_host, own_random_state
 from inspector.models.torch.copying import copy_module
 from inspector.models.torch.deploying import TorchModel, uncompiled, warn_of_training
-from inspector.models.torch.eager import flat_results, results_of, run_eagerly
+from inspector.models.torch.eager import results_of, run_eagerly
 from inspector.models.torch.exporting import export
 from inspector.models.torch.programs import flattened, with_outputs
 from inspector.numerics.metrics import digest
 from inspector.numerics.names import dtype_name
 from inspector.numerics.user_metric import Sample
 from inspector.repairing.decomposing import decompositions
+from inspector.repairing.output_form import OutputForm
 from inspector.repairing.repairable import Built, Repairable, changed_target, workarounds_of
 from inspector.targets.calls import Call, as_calls
-from inspector.targets.converting import convert, needs_converting
-from inspector.targets.on_torch import TorchTarget, moved, run_on
+from inspector.targets.converting import convert
+from inspector.targets.on_torch import TorchTarget, moved
 from inspector.targets.quantizing import QuantizingTarget
 from inspector.targets.runner import Target
 
@@ -46,17 +45,16 @@ class RepairableModel(Repairable):
             self.original = module = copy_module(uncompiled(model))
         calls = as_calls(runs, self.original)
         dtype = target.dtype if isinstance(target, TorchTarget) else None
-        is_narrowed = (
-            dtype is not None and dtype in _HALF_TYPES and needs_converting(module, tensors_in(calls[0].tree), dtype)
-        )
-        self.half_type = dtype_name(dtype) if is_narrowed else None  # to which the target converts the model
-        if is_narrowed and any(weight.dtype in _HALF_TYPES for weight in module.parameters()):
-            # A checkpoint in the other half type rounds as much as the target does, and is no reference as it is.
+        self.half_type = dtype_name(dtype) if dtype in _HALF_TYPES else None  # to which the target converts the model
+        if self.half_type and any(weight.dtype in _HALF_TYPES for weight in module.parameters()):
+            # A checkpoint in a half type rounds as much as the target does, and is no reference as it is.
             module, calls = module.float(), [moved(call.copy(), None, torch.float32) for call in calls]
+        parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+        self.has_nested_tensors = any(getattr(part, "use_nested_tensor", False) for part in parts)  # no copy has
         eager = run_eagerly(module, calls)
         self.target, self.calls = target, eager.calls
         self._programs: dict[Fix, ExportedProgram] = {}
-        self._outputs = _Outputs(module, self.calls[0])
+        self._outputs = OutputForm(module, self.calls[0])
         self.samples = [
             Sample(inputs, outputs, self._outputs.arranged) for inputs, outputs in zip(runs, eager.outputs, strict=True)
         ]
@@ -132,13 +130,23 @@ class RepairableModel(Repairable):
         module, dtype = self.module(fix), None if fix.at(Point.CONVERSION).changes else target.dtype
         runner = target.function_of(convert(module, dtype) if dtype else module)
 
+        def on_device(call: Call) -> Call:
+            """An argument that needs no moving stays the very object, which the model may write to."""
+
+            def move(argument: Any) -> Any:
+                return moved(Call((argument,), {}), target.device, dtype).arguments[0]
+
+            return Call(tuple(map(move, call.arguments)), {name: move(one) for name, one in call.keywords.items()})
+
         def function(*arguments: Any, **keywords: Any) -> Any:
             with torch.no_grad():
-                return run_on(runner, target.device, dtype, arguments, keywords)
+                return on_device(Call(arguments, keywords)).of(runner)
 
-        first_call = moved(self.calls[0], target.device, dtype)
+        def results(call: Call) -> list[Any]:
+            return results_of(runner, on_device(call))
+
         nbytes = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-        return Built(function, partial(self._run, partial(results_of, function)), runner, first_call, nbytes)
+        return Built(function, partial(self._run, results), runner, on_device(self.calls[0]), nbytes)
 
     def _run(self, results: Callable[[Call], list[Any]], run: int) -> list[torch.Tensor]:
         return [on_host(result) for result in results(self.calls[run].copy())]
@@ -151,23 +159,3 @@ def call_digest(call: Call) -> bytes:
 def _edited(program: ExportedProgram, fix: Fix) -> ExportedProgram:
     edited: ExportedProgram = fix.run(Point.PROGRAM, program=program)["program"]
     return edited
-
-
-class _Outputs:
-    """Puts a flat list of results into the form that the model returns, whatever classes that has."""
-
-    def __init__(self, module: torch.nn.Module, call: Call) -> None:
-        call = call.copy()
-        before = tensors_in(call.tree)
-        with torch.no_grad(), own_random_state():
-            self._example = call.of(copy_module(module))
-        self._results = flat_results(self._example, call.tree, before)
-        if not self._results:
-            raise InspectorError("the model returns no tensor or number, so nothing can be measured")
-
-    def arranged(self, results: list[Any]) -> Any:
-        if len(results) != len(self._results):  # as with a cache that grows from run to run
-            return tuple(results)
-        if not all(map(torch.is_tensor, self._results)):  # a number cannot be told by its identity
-            return results[0] if len(results) == 1 else tuple(results)
-        return copy.deepcopy(self._example, dict(zip(map(id, self._results), results, strict=True)))

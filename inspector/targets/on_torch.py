@@ -129,7 +129,7 @@ class TorchTarget:
         if self.dtype is None or not needs_converting(module, traced_inputs(program), self.dtype):
             function = self.compile(module)
             return Runner(
-                lambda *arguments, **keywords: run_on(function, self.device, None, arguments, keywords), self.backend
+                lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords), self.backend
             )
 
         function = self.compile(convert(module, self.dtype))
@@ -137,7 +137,7 @@ class TorchTarget:
 
         def run(*arguments: Any, **keywords: Any) -> Any:
             """The results get the program's types again, as a backend's do that computes in another."""
-            results = tree_leaves(run_on(function, self.device, self.dtype, arguments, keywords))
+            results = tree_leaves(_run(function, self.device, self.dtype, arguments, keywords))
             pairs = zip(results, outputs, strict=True)
             return [result.to(output.dtype) if torch.is_tensor(output) else result for result, output in pairs]
 
@@ -156,7 +156,7 @@ def moved(call: Call, device: torch.device | None, dtype: torch.dtype | None) ->
     return call if all(new is old for new, old in zip(changed, tensors, strict=True)) else call.with_tensors(changed)
 
 
-def run_on(
+def _run(
     function: Callable[..., Any],
     device: torch.device | None,
     dtype: torch.dtype | None,

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import inspector
+from inspector.ir.change import Fault
 
 
 class Apply(nn.Module):
@@ -116,14 +117,18 @@ def test_a_sum_that_saturates_is_repaired_by_float32(on):
     np.testing.assert_allclose(repaired.build()(x)[0], x.sum(1), rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("size", "verdicts"), [(0.1, ("healthy", "nothing to repair")), (1e-3, ("faulty", "repaired"))]
-)
-def test_a_float16_erf_that_swamps_small_results_is_kept_off_webgpu(on, size, verdicts):
+@pytest.mark.parametrize(("size", "verdict"), [(1, "healthy"), (1e-3, "faulty")])
+def test_a_float16_erf_may_not_swamp_small_results(on, size, verdict):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8, bias=False), Apply(lambda x: torch.erf(x) * 1000)).half().eval()
-    x = (torch.randn(4, 8) * size).half()
-    repaired = inspector.repair(model, x, on=on["webgpu"])
-    assert (inspector.locate(model, x, on=on["webgpu"]).verdict, repaired.verdict) == verdicts
-    assert ("cpu(erf)" in repaired.code) == (size < 0.1)
-    assert (repaired.build()(x) - model(x)).float().norm() < 0.05 * model(x).float().norm()
+    assert inspector.locate(model, (torch.randn(4, 8) * size).half(), on=on["webgpu"]).verdict == verdict
+
+
+def test_the_code_that_keeps_a_node_off_a_provider_does_so(on):
+    model, x = around(lambda x: x.softmax(-1), 4, 8)
+    workarounds = on["webgpu"].toolchain.workarounds
+    (change,) = workarounds.changes([Fault("provider", (), ("2",), "softmax")])
+    exec(change.code, variables := {})
+    function = workarounds.target(variables)(torch.export.export(model, (x,)))
+    assert function.notes == ("1 node stayed on CPUExecutionProvider: 1 Softmax.",)
+    torch.testing.assert_close(function(x)[0], model(x))

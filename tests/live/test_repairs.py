@@ -47,7 +47,7 @@ def test_a_real_bug_is_repaired(name):
     case = CASES[name]()
     repaired = inspector.repair(case["model"], case["inputs"], on=case["target"], goal=1e-4)
     assert repaired.verdict == "repaired"
-    assert CHANGES[name] in set(repaired.trials.query("result == 'meets the goal'")["change"])
+    assert repaired.trials.query("result == 'meets the goal'")["change"].str.contains(CHANGES[name]).any()
     assert error(repaired.build(), case["model"], case["inputs"]) < 1e-4
 
 

@@ -270,6 +270,10 @@ def test_a_float16_file_gets_headroom(floating):
     assert "headroom" in repaired.trials["result"][0] or repaired.trials["error"][0] > 1
 
 
+def test_a_narrow_file_alone_is_said_to_be_its_own_reference(floating):
+    assert "give that as float_model=" in inspector.repair(narrowed(floating, "QDQ"), X, on=runtime()).notes[0]
+
+
 def test_the_command_repairs_a_file(floating, command, tmp_path):
     path, new = narrowed(floating, "dynamic"), tmp_path / "repaired.onnx"
     np.savez(inputs := tmp_path / "inputs.npz", x=X)

@@ -1,6 +1,7 @@
 """The user's metric and goal, the inputs that check a repair, and how a result is shown."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pytest
@@ -81,11 +82,58 @@ def test_bad_options_are_refused(options, message):
         inspector.repair(Padded(), run(), on=HALF, **options)
 
 
-def test_a_repair_that_fails_on_unseen_inputs_is_not_called_one():
-    huge = run(1000.0) | {"x": torch.full((6, 8), 1e6)}
-    repaired = inspector.repair(Padded(), run(1000.0), on=HALF, check_inputs=huge)
-    assert repaired.verdict == "not repaired"
+def test_a_repair_that_misses_on_unseen_inputs_is_not_called_one():
+    model, tiny = Padded(), run() | {"x": torch.randn(6, 8) * 1e-6, "mask": torch.ones(6, 1)}
+    model.linear.bias.zero_()
+    repaired = inspector.repair(model, run(1000.0), on=HALF, check_inputs=tiny)
+    assert (repaired.verdict, repaired.code) == ("not repaired", "")
     assert repaired.trials["search_error"].iloc[-1] < repaired.goal < repaired.trials["error"].iloc[-1]
+    assert "and not on the others" in repaired.notes[0]
+
+
+@pytest.mark.parametrize("size", [4e4, 1e6])
+def test_unseen_inputs_need_headroom_too_whatever_the_metric(size):
+    huge = run() | {"x": torch.full((6, 8), size)}
+    repaired = inspector.repair(Padded(), run(), on=HALF, check_inputs=huge, metric=cosine, goal=0.5)
+    assert repaired.verdict == "repaired"
+    assert repaired.build()(**huge | {"x": 2 * huge["x"]}).states.isfinite().all()
+
+
+def test_an_assumed_goal_follows_what_the_reference_scores_on_each_input():
+    def loss(outputs, reference, inputs):
+        return nn.functional.cross_entropy(outputs, reference.argmax(-1))
+
+    torch.manual_seed(0)
+    inputs = [size * torch.randn(16, 8) for size in (4, 4, 4, 1)]
+    repaired = inspector.repair(nn.Linear(8, 8), inputs, on=HALF, metric=loss)
+    assert repaired.verdict == "nothing to repair"
+    assert "The goal is at most" in " ".join(repr(repaired).split())
+
+
+@dataclass
+class Counted:
+    logits: torch.Tensor
+    length: int
+
+
+@pytest.mark.parametrize("form", [Counted, dict])
+def test_a_metric_gets_the_outputs_as_the_module_returns_them(form):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return form(logits=super().forward(x), length=len(x))
+
+    def metric(outputs, reference, inputs):
+        ours, theirs = (side if form is dict else vars(side) for side in (outputs, reference))
+        assert theirs["length"] == 4
+        return (ours["logits"] - theirs["logits"]).abs().max()
+
+    repaired = inspector.repair(Model(8, 8), torch.ones(4, 8), on=HALF, metric=metric, goal=0.1)
+    assert repaired.verdict == "nothing to repair"
+
+
+def test_a_reference_of_nan_is_refused():
+    with pytest.raises(inspector.InspectorError, match="the reference itself gives NaN in run 0"):
+        inspector.repair(nn.Linear(4, 4), torch.full((2, 4), math.nan), on=inspector.targets.eager())
 
 
 def test_a_trouble_that_only_the_last_inputs_show_is_repaired_too():
@@ -107,13 +155,13 @@ def test_a_goal_out_of_reach_gives_the_best_that_was_run():
     )
     assert repaired.verdict == "improved"
     assert repaired.trials.query("chosen")["error"].item() == repaired.trials["error"].min()
-    assert "No change that was run reaches it" in " ".join(repr(repaired).split())
+    assert repaired.notes[0] == "No change that was run reaches the goal."
 
 
 def test_without_time_it_gives_the_model_as_it_is():
     repaired = inspector.repair(Padded(), run(), on=HALF, budget=0)
     assert (repaired.verdict, repaired.code) == ("not repaired", "")
-    assert "ran out of its budget= of 0 s" in repaired.notes[0]
+    assert "ran out of its budget= of 0 s" in repaired.notes[1]
 
 
 def test_without_time_nothing_is_called_sound():

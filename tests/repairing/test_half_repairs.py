@@ -70,7 +70,7 @@ def test_a_layer_that_barely_fits_gets_room_for_the_next_input():
     assert error(copy.deepcopy(model).half()(x.half()), model(x)) < 0.003
     assert copy.deepcopy(model).half()(2 * x.half()).isnan().any()
     repaired = inspector.repair(model, x, on=HALF)
-    assert repaired.trials["result"][0].startswith("loud reaches")
+    assert repaired.trials["result"][0].startswith("the module loud reaches")
     assert (repaired.verdict, chosen(repaired)["layers"]) == ("repaired", ["loud", "norm"])
     assert error(repaired.build()(2 * x), model(2 * x)) < 0.003
 
@@ -131,11 +131,55 @@ def test_tied_weights_stay_narrow_where_they_are_not_needed_wide():
     assert error(fixed(x), model(x)) < 0.003
 
 
-def test_a_bfloat16_checkpoint_is_held_to_its_values_in_float32():
-    model, x = loud(200_000)
-    repaired = inspector.repair(model.bfloat16(), x.bfloat16(), on=HALF)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_checkpoint_is_held_to_its_values_in_float32(dtype):
+    model, x = loud(100_000)
+    repaired = inspector.repair(model.to(dtype), x.to(dtype), on=HALF)
     assert repaired.verdict == "repaired"
-    assert error(pasted(repaired, model)(x.bfloat16()), model.float()(x.bfloat16().float())) < 0.003
+    assert error(pasted(repaired, model)(x.to(dtype)), model.float()(x.to(dtype).float())) < 0.003
+
+
+class Remembering(nn.Module):
+    def forward(self, x, cache):
+        cache["sum"] = cache.get("sum", 0) + x + 300 - 300
+        return cache["sum"]
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.head = Remembering(), nn.Linear(8, 8)
+
+    def forward(self, x, cache):
+        return self.head(self.memory(x, cache))
+
+
+def test_a_dictionary_that_the_model_writes_to_stays_the_callers():
+    model, x = Stepping().requires_grad_(False), torch.randn(4, 8)
+    repaired = inspector.repair(model, {"x": x, "cache": {}}, on=HALF)
+    assert repaired.verdict == "repaired"
+    for function in (pasted(repaired, model), repaired.build()):
+        function(x, cache := {})
+        assert error(function(x, cache), model(x, {"sum": x})) < 0.003
+
+
+def test_the_code_keeps_an_encoder_off_the_path_that_ignores_the_casts():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+    inputs = {"src": 300 * torch.randn(2, 6, 16), "src_key_padding_mask": (torch.arange(6) > 3).expand(2, 6)}
+    repaired = inspector.repair(model, inputs, on=HALF)
+    assert repaired.verdict == "repaired"
+    with torch.no_grad():
+        assert error(pasted(repaired, model)(**inputs)[:, :4], model(**inputs)[:, :4]) < 0.003
+
+
+def test_the_last_layer_may_return_float32():
+    def spread(outputs, reference, inputs):
+        return (outputs.softmax(-1) - reference.softmax(-1)).abs().max()
+
+    model, target = chain(a=nn.Linear(16, 16), head=nn.Linear(16, 16)), inspector.targets.eager(dtype=torch.bfloat16)
+    model.head.bias += 100
+    repaired = inspector.repair(model, torch.randn(8, 16), on=target, metric=spread, goal=0.002)
+    assert (repaired.verdict, chosen(repaired)["layers"]) == ("repaired", ["head"])
 
 
 def test_an_exported_program_is_sent_back_for_its_module():

@@ -26,7 +26,7 @@ def confusing(operator, other):
 def test_an_operator_with_a_wrong_kernel_is_decomposed():
     target = confusing(torch.ops.aten.silu.default, torch.ops.aten.gelu.default)
     repaired = inspector.repair(MODEL, X, on=target)
-    assert (repaired.verdict, repaired.trials["change"].tolist()) == ("repaired", ["none", "decomposed"])
+    assert (repaired.verdict, repaired.trials["change"].tolist()) == ("repaired", ["none", "silu decomposed"])
     exec(repaired.code, scope := {"program": torch.export.export(MODEL, (X,))})
     torch.testing.assert_close(target(scope["program"])(X), MODEL(X))
     torch.testing.assert_close(repaired.build()(X), MODEL(X))
@@ -49,7 +49,7 @@ def test_a_small_fault_that_nothing_cures_is_not_repaired():
 
     repaired = inspector.repair(MODEL, X, on=scaling)
     assert (repaired.verdict, repaired.code) == ("not repaired", "")
-    assert repaired.notes[0].startswith("A fault remains in 2 (linear)")
+    assert repaired.notes[1].startswith("A fault remains in 2 (linear)")
     assert inspector.repair(MODEL, X, on=scaling, goal=0.01).verdict == "nothing to repair"
 
 
