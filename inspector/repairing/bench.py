@@ -27,7 +27,7 @@ _WIDEST_MARGIN = 0.2
 # Times that differ by less than this factor count as the same, since one machine's runs do.
 _SAME_TIME = 1.25
 _RUNS_TO_RANK = 3
-_MOST_REPEATS, _TIMING_SECONDS = 10, 1.0
+_MOST_REPEATS, _TIMING_SECONDS = 100, 1.0
 
 
 @dataclass
@@ -196,7 +196,7 @@ def by_cost(trials: list[Trial]) -> list[Trial]:
 
 
 def _milliseconds(built: Built, pace: Pace) -> float:
-    """The fastest of a few more runs of the first input. NaN if the model cannot run again, as when a cache is full."""
+    """The fastest of some more runs of the first input. NaN if the model cannot run again, as when a cache is full."""
     times, end = list[float](), time.monotonic() + _TIMING_SECONDS
     while len(times) < _MOST_REPEATS and time.monotonic() < end:
         (timed,) = attempt_runs(partial(_nanoseconds, built), 1, pace)
