@@ -113,3 +113,18 @@ def test_a_tail_is_judged_as_no_smaller_than_a_32nd():
 def test_a_tensor_has_at_most_16_regions():
     scales = 1e5 ** torch.arange(30.0, dtype=torch.float64)
     assert len(list(regions(scales.repeat_interleave(2)))) == 16
+
+
+@pytest.mark.parametrize(("size", "share", "verdict"), [(1e-2, 0.04, "healthy"), (1e-3, 0.3, "faulty")])
+def test_an_erf_has_the_rounding_of_one_unless_that_swamps_it(size, share, verdict):
+    class Erf(torch.nn.Module):
+        def forward(self, x):
+            return x.erf()
+
+    generator = torch.Generator().manual_seed(0)
+    x, noise = (size * torch.randn(16, 16, generator=generator) for _ in range(2))
+
+    def target(program):
+        return lambda x: (x.erf() + share * noise).half()
+
+    assert inspector.locate(Erf(), x.half(), on=target, precision=torch.float16).verdict == verdict
