@@ -91,10 +91,9 @@ class Bench:
         """Layers are ranked on the first few runs, if those show most of today's loss. `loss` takes the runs."""
         few = self.seen[:_RUNS_TO_RANK]
         is_typical = 2 * self.goal.loss(self.figure(self.baseline, few), few) >= self.loss(self.baseline)
-        on_runs = cache(lambda runs, layers: loss(layers, list(runs)))
-        return LayerChoice(
-            added_bytes, *(partial(on_runs, tuple(runs)) for runs in (self.seen, few if is_typical else self.seen))
-        )
+        on_all = cache(lambda layers: loss(layers, self.seen))
+        on_few = cache(lambda layers: loss(layers, few))
+        return LayerChoice(added_bytes, on_all, on_few if is_typical and few != self.seen else on_all)
 
     @property
     def aim(self) -> float:
@@ -123,13 +122,12 @@ class Bench:
             return self.baseline
         if good := [trial for trial in self.trials.values() if self.will_do(trial)]:
             return by_cost(good)[0]
-        better = [
-            trial for trial in self.trials.values() if is_clearly_less(self.loss(trial), self.loss(self.baseline))
-        ]
-        least = min(map(self.loss, better), default=math.inf)
-        return by_cost([trial for trial in better if not is_clearly_less(least, self.loss(trial))] or [self.baseline])[
-            0
-        ]
+        today = self.loss(self.baseline)
+        better = [trial for trial in self.trials.values() if is_clearly_less(self.loss(trial), today)]
+        if not better:
+            return self.baseline
+        least = min(map(self.loss, better))
+        return by_cost([trial for trial in better if not is_clearly_less(least, self.loss(trial))])[0]
 
     def _measured(self, fix: Fix, pace: Pace) -> Trial:
         built: list[Built] = []

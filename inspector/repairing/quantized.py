@@ -58,22 +58,18 @@ class QuantizedSearch(Search):
             enough = [change for change in changes if losses[change] <= bench.aim][:_MOST_BUILDS]
             if good := [change for change in enough if bench.will_do(self._built(fix.plus(change)))]:
                 return fix.plus(good[0])
-            usable = [change for change in changes if not getattr(bench.trials.get(fix.plus(change)), "failure", None)]
-            best = next(
-                (
-                    change
-                    for change in sorted(usable, key=losses.__getitem__)
-                    if is_clearly_less(losses[change], self._loss(fix)) and not self._built(fix.plus(change)).failure
-                ),
-                None,
-            )
+            helpful = [fix.plus(change) for change in changes if is_clearly_less(losses[change], self._loss(fix))]
+            best = self._first_that_builds(sorted(helpful, key=self._loss))
             if best is None:
                 break
-            fix = fix.plus(best)
+            fix = best
             if bench.will_do(bench.trials[fix]):
                 break
             changes = [change for change in self._changes(fix) if change not in fix.changes]
         return fix
+
+    def _first_that_builds(self, fixes: list[Fix]) -> Fix | None:
+        return next((fix for fix in fixes if not self._built(fix).failure), None)
 
     def _changes(self, fix: Fix) -> list[Change]:
         """Those that cost nothing come first."""

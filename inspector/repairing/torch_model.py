@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
@@ -116,7 +117,7 @@ class RepairableModel(Repairable):
     def target_with(self, fix: Fix) -> Target:
         if not isinstance(self.target, QuantizingTarget):
             return changed_target(self.target, fix)
-        quantizer = fix.run(Point.QUANTIZER, quantizer=copy.deepcopy(self.target.quantizer))["quantizer"]
+        quantizer = fix.run(Point.QUANTIZER, quantizer=_copy_quantizer(self.target.quantizer))["quantizer"]
         return replace(self.target, target=changed_target(self.target.target, fix), quantizer=quantizer)
 
     @property
@@ -154,6 +155,12 @@ class RepairableModel(Repairable):
 
 def call_digest(call: Call) -> bytes:
     return digest([leaf.cpu() if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(call.unpacked().tree)])
+
+
+def _copy_quantizer(quantizer: Any) -> Any:
+    """One that has been used may hold nodes of that model, whose fake tensors cannot be copied."""
+    with patch.object(torch.fx.Node, "__deepcopy__", lambda node, memo: node, create=True):
+        return copy.deepcopy(quantizer)
 
 
 def _edited(program: ExportedProgram, fix: Fix) -> ExportedProgram:

@@ -125,6 +125,7 @@ def test_a_quantizer_that_we_do_not_know_keeps_layers_in_float():
     model, runs = made(layers)
     model.b.weight.data[0, 0], model.c.weight.data[:, 0] = 50, 0
     quantizer = ComposableQuantizer([XNNPACKQuantizer().set_global(xnnpack_config())])
+    prepare_pt2e(torch.export.export(model, runs[0]).module(), quantizer)  # after which it holds that model's nodes
     repaired = repaired_on(int8(runs[:3], quantizer), model, runs, 0.03)
     assert "b" in chosen(repaired)["layers"]
     assert "annotate" not in vars(quantizer)
