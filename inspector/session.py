@@ -179,7 +179,12 @@ class Session:
         return TwoFiles(self.results(), float_model, inputs, metric, TfliteFile)
 
     def suggest_float(
-        self, target: float | None, layers: int | None, float_model: FloatSource, inputs: Any, metric: Metric | None
+        self,
+        target: float | None,
+        layers: int | None,
+        float_model: FloatSource,
+        inputs: Any,
+        metric: Metric | None = None,
     ) -> pd.DataFrame:
         if target is not None and not target >= (0 if metric is None else -math.inf):
             raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")

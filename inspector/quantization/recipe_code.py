@@ -24,16 +24,21 @@ _IN_WORDS = {
     KEEP_FLOAT: "leave these modules in float.",
 }
 _BY_CHANNEL = """\
-observer = pt2e.PerChannelMinMaxObserver.with_args(eps=float(config.weight.observer_or_fake_quant_ctr().eps))
-weight = replace(config.weight, qscheme=torch.per_channel_symmetric, ch_axis=0, observer_or_fake_quant_ctr=observer)"""
+eps = float(config.weight.observer_or_fake_quant_ctr().eps)
+observer = pt2e.PerChannelMinMaxObserver.with_args(eps=eps)
+weight = replace(config.weight, qscheme=torch.per_channel_symmetric, ch_axis=0)
+weight = replace(weight, observer_or_fake_quant_ctr=observer)"""
 _STATIC_ONLY = """\
 if config.input_activation.is_dynamic:
     return config"""
 _OBSERVED_BY = f"""\
 {_STATIC_ONLY}
-observer = pt2e.{{}}.with_args(eps=float(config.input_activation.observer_or_fake_quant_ctr().eps))
+eps = float(config.input_activation.observer_or_fake_quant_ctr().eps)
+observer = pt2e.{{}}.with_args(eps=eps)
 spec = replace(config.input_activation, observer_or_fake_quant_ctr=observer)"""
-_WITH_SPEC = "return replace(config, input_activation=spec, output_activation=config.output_activation and spec)"
+_WITH_SPEC = """\
+output = config.output_activation and spec
+return replace(config, input_activation=spec, output_activation=output)"""
 # The bodies of `changed(config)`.
 _EDITS = {
     PER_CHANNEL: f"{_BY_CHANNEL}\nreturn replace(config, weight=weight)",
@@ -47,8 +52,9 @@ spec = replace(spec, qscheme=torch.per_tensor_symmetric, observer_or_fake_quant_
 {_WITH_SPEC}""",
     DYNAMIC_SCALES: f"""\
 {_BY_CHANNEL}
-spec = replace(config.input_activation, dtype=torch.int8, quant_min=-128, quant_max=127, is_dynamic=True)
-spec = replace(spec, observer_or_fake_quant_ctr=pt2e.PlaceholderObserver.with_args(eps=2**-12))
+spec = replace(config.input_activation, dtype=torch.int8, quant_min=-128, quant_max=127)
+observer = pt2e.PlaceholderObserver.with_args(eps=2**-12)
+spec = replace(spec, is_dynamic=True, observer_or_fake_quant_ctr=observer)
 return replace(config, input_activation=spec, output_activation=None, weight=weight)""",
 }
 _IN_FLOAT = """\
@@ -106,7 +112,8 @@ class _XnnpackQuantizer(Recipe):
 {_changed(name)}
 if quantizer.global_config:
     quantizer.set_global(changed(quantizer.global_config))
-for configs in (quantizer.operator_type_config, quantizer.module_type_config, quantizer.module_name_config):
+by_module = quantizer.module_type_config, quantizer.module_name_config
+for configs in (quantizer.operator_type_config, *by_module):
     configs.update({{key: changed(config) for key, config in configs.items() if config}})"""
 
     def _keeping(self, layers: Sequence[str]) -> str:

@@ -165,7 +165,7 @@ def by_pt2e(make_quantizer, calibration_scale=1):
     def quantized(model, x, advice=""):
         exec(advice, {"quantizer": (quantizer := make_quantizer())})
         prepared = prepare_pt2e(torch.export.export(model, (x,)).module(), quantizer)
-        prepared(x * (1 if "MinMaxObserver.with_args(eps=float(config.input" in advice else calibration_scale))
+        prepared(x * (1 if "Then calibrate" in advice else calibration_scale))
         return convert_pt2e(prepared)
 
     return quantized
