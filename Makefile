@@ -6,7 +6,7 @@ ON_GPU := VK_DRIVER_FILES=$(CURDIR)/build/mesa/driver.json LD_LIBRARY_PATH=$(CUR
 	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 GALLIVM_PERF=nopt OMP_NUM_THREADS=1
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo notebook notebook-outputs test test-runtime test-gpu properties test-install bindings bench bench-scale campaign campaign-gpu campaign-locate campaign-onnx campaign-repair campaign-verdicts constants margins fuzz
+.PHONY: demo notebook notebook-outputs test test-runtime test-slow test-gpu properties test-install bindings bench bench-scale campaign campaign-gpu campaign-locate campaign-onnx campaign-repair campaign-verdicts constants margins fuzz
 
 demo: .venv/installed
 	$(BIN)/inspector demo
@@ -28,6 +28,9 @@ test: .venv/installed-dev
 # Fresh captures on the real runtime. ExecuTorch looks for its flatc on the PATH.
 test-runtime: .venv-runtime/installed build/arm64/unpacked test-gpu
 	PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 pytest -q -n auto --dist worksteal tests/live
+
+test-slow: .venv-runtime/installed
+	PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 pytest -q -n auto --dist worksteal -m slow tests/live
 
 test-gpu: .venv-litert/installed build/mesa/installed
 	$(ON_GPU) .venv-litert/bin/pytest -q -n auto --dist loadfile tests/gpu

@@ -74,6 +74,7 @@ def test_dynamic_quantization_is_held_to_what_the_backend_loses():
     assert inspector.locate(model, x, on=target).verdict == "healthy"
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_tapped_integer_layer_has_its_impact():
     model = model_with(nn.ReLU)
     quantized = int8()(torch.export.export(model, (IMAGES[0],))).quantization.program

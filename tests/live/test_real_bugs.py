@@ -30,9 +30,11 @@ WITH_SCRIPTS = (
     "onnx_dropped_epsilon",
     "xnnpack_softmax_after_conv",
 )
+SLOW = ("int8_shared_conv_load", "onnx_norm_fusion_keepdims", "xnnpack_addmm_beta", "xnnpack_softmax_after_conv")
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in sorted(STEPS.keys() | CAUSES.keys())]
 
 
-@pytest.mark.parametrize("name", sorted(STEPS.keys() | CAUSES.keys()))
+@pytest.mark.parametrize("name", NAMES)
 def test_a_real_bug_is_explained(name, tmp_path):
     case = CASES[name]()
     diagnosis = inspector.locate(case["model"], case["inputs"], on=case["target"])

@@ -42,7 +42,7 @@ def chosen(repaired):
     return repaired.trials.set_index("chosen").loc[True]
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.slow] * ("xnnpack" in one)) for one in CHANGES])
 def test_a_real_bug_is_repaired(name):
     case = CASES[name]()
     repaired = inspector.repair(case["model"], case["inputs"], on=case["target"], goal=1e-4)
@@ -58,6 +58,7 @@ class OtherPartitioner(Partitioner):
         return XnnpackPartitioner().partition(program)
 
 
+@pytest.mark.slow
 def test_a_layer_is_kept_off_any_partitioner_and_the_users_own_is_left_as_it_is():
     case = CASES["xnnpack_softmax_after_conv"]()
     target = inspector.targets.executorch(partitioner=[partitioner := OtherPartitioner()])
@@ -106,6 +107,7 @@ def repaired_on(target, model, runs, goal):
     return repaired
 
 
+@pytest.mark.slow
 def test_a_mask_that_sets_the_scale_is_dealt_with():
     model, runs = made(Masked)
     repaired = repaired_on(int8(runs[:3]), model, runs, 0.1)
@@ -113,6 +115,7 @@ def test_a_mask_that_sets_the_scale_is_dealt_with():
     assert "smaller mask (-20)" in set(repaired.trials.query("result == 'meets the goal'")["change"])
 
 
+@pytest.mark.slow
 def test_a_channel_of_outliers_is_smoothed():
     spread = torch.ones(16).index_fill(0, torch.tensor(3), 200)
     model, runs = made(layers, spread)
@@ -121,6 +124,7 @@ def test_a_channel_of_outliers_is_smoothed():
     assert "smoothed outliers" in set(repaired.trials.query("result == 'meets the goal'")["change"])
 
 
+@pytest.mark.slow
 def test_a_quantizer_that_we_do_not_know_keeps_layers_in_float():
     model, runs = made(layers)
     model.b.weight.data[0, 0], model.c.weight.data[:, 0] = 50, 0

@@ -81,7 +81,7 @@ def test_a_run_that_fails_is_a_finding_with_the_runtimes_words(xnnpack, tmp_path
 def test_a_runtime_that_aborts_takes_only_its_own_process(model, xnnpack):
     def aborting(program):
         function = xnnpack(program)
-        for worker in subprocess.check_output(["pgrep", "-P", str(os.getpid()), "-f", "executorch_worker"]).split():
+        for worker in subprocess.check_output(["pgrep", "-P", str(os.getpid()), "-f", "on_executorch/server"]).split():
             os.kill(int(worker), signal.SIGABRT)
         return function
 
