@@ -104,9 +104,10 @@ class TestEachForm:
         diagnosis = inspector.locate(network(form), image_for(form), on=scaling(NAMES[2]))
         diagnosis.dump.repro(diagnosis.findings["node"][0], tmp_path)
         done = subprocess.run([sys.executable, "-m", "pytest", "-rA", tmp_path], capture_output=True, text=True)
-        outcomes = [line.split()[0] for line in done.stdout.splitlines() if line.startswith(("PASSED", "FAILED"))]
-        assert outcomes == ["PASSED", "FAILED"]
-        assert "test_what_the_target_gave" in done.stdout.splitlines()[-2]
+        passed, failed = [line for line in done.stdout.splitlines() if line.startswith(("PASSED", "FAILED"))]
+        assert passed.startswith("PASSED")
+        assert failed.startswith("FAILED")
+        assert "test_what_the_target_gave" in failed
 
 
 def test_float16_weights_do_not_excuse_float16_errors():
