@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from inspector.dump import Dump, demo, load
     from inspector.exceptions import InspectorError, InspectorWarning
     from inspector.locating.locate import locate
+    from inspector.prompting.prompt import Prompt
     from inspector.regression import Diff, diff
     from inspector.repairing.repair import repair
     from inspector.repairing.result import Repair
@@ -33,6 +34,7 @@ __all__ = [
     "Dump",
     "InspectorError",
     "InspectorWarning",
+    "Prompt",
     "Repair",
     "Report",
     "Tolerance",
@@ -62,6 +64,7 @@ _HOMES = {
     "Dump": "dump",
     "InspectorError": "exceptions",
     "InspectorWarning": "exceptions",
+    "Prompt": "prompting.prompt",
     "Repair": "repairing.result",
     "Report": "reporting",
     "Tolerance": "comparing.tolerance",

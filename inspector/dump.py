@@ -13,10 +13,11 @@ from inspector.exceptions import InspectorError, public, warn
 from inspector.io.source import Location
 from inspector.ir.recording import run_table
 from inspector.profiling.memory import memory
-from inspector.profiling.profile import Query, profile
+from inspector.profiling.profile import FALLBACK, Query, profile
 from inspector.render import frames
 from inspector.render.html.page import summary_html
 from inspector.render.text import counted
+from inspector.render.tokens import tokens_table
 from inspector.runtimes.loading import open_recording
 from inspector.session import Session
 
@@ -118,12 +119,15 @@ class Dump:
     ) -> pd.DataFrame:
         """Time by "op", "op_type", "module", "backend" or "shape", over the runs of each method.
 
+        By "fallback", a row is a call in the model that ran on the CPU and not on the accelerator, costliest first.
+
         Args:
             runs, warmup: the runs to use, and how many of each method's first to leave out.
             depth: by module, counts each module's time for its ancestor at this depth.
             module: keeps only this module, with all that it holds. Shares stay those of the whole run.
         """
-        return frames.shown(profile(self._recording, Query(by, unit, depth, module, runs, warmup)), frames.PROFILE)
+        table = profile(self._recording, Query(by, unit, depth, module, runs, warmup))
+        return frames.shown(table, frames.FALLBACKS if by == FALLBACK else frames.PROFILE)
 
     @public
     def allocations(self) -> pd.DataFrame:
@@ -278,18 +282,25 @@ class Dump:
 
     @public
     def tokens(
-        self, *, by: str = "run", reference: str | None = None, float_model: FloatSource = None, unit: str | None = None
+        self,
+        *,
+        tokenizer: Any = None,
+        by: str = "run",
+        reference: str | None = None,
+        float_model: FloatSource = None,
+        unit: str | None = None,
     ) -> pd.DataFrame:
         """A language model's runs: their speed, and how far each one's next token is from the reference's.
 
         Args:
+            tokenizer: the model's, or anything else that can `decode` a list of tokens. It adds their text.
             by: "run", or "layer" for the accumulated error of each module in each run.
-            reference, float_model: as for `errors`.
+            reference, float_model: as for `errors`. For a capture of a `Prompt`, the default is the model's `generate`.
         """
         if by not in ("run", "layer"):
             raise InspectorError(f"tokens cannot be listed by {by!r}; choose run or layer")
         found = self._session.generation(reference, float_model, unit)
-        return frames.shown(found.runs.copy(), frames.TOKENS) if by == "run" else found.layers.copy()
+        return tokens_table(found.with_text(tokenizer)) if by == "run" else found.layers.copy()
 
     @public
     def memory(self, *, by: str = "tensor") -> pd.DataFrame:

@@ -25,7 +25,7 @@ from inspector.render.html import charts
 from inspector.render.html.page import MemoryPart, Page, Quantization, ShownRun, Times, Tokens, inline_html, page_html
 from inspector.render.html.tables import without_lone_values
 from inspector.render.memory import memory_cards
-from inspector.render.profile import OVER_ALL, profile_card, profile_columns, statistics_columns
+from inspector.render.profile import OVER_ALL, profile_columns, statistics_columns
 from inspector.render.text import Card
 from inspector.render.time_rows import run_kinds
 from inspector.render.tokens import tokens_card
@@ -180,12 +180,12 @@ def _failure(session: Session) -> Card:
 
 
 def _times(session: Session, run: int | None, warmup: int) -> Times:
-    clock, runs = session.recording.clock, session.timed_runs(warmup=warmup)
+    runs = session.timed_runs(warmup=warmup)
     times = profile(session.recording, Query(warmup=warmup))
     table = profile_columns(costliest_first(times), session.recording.words)
     if (kinds := run_kinds(times)).nunique() > 1:
         table.insert(0, "method", kinds)
-    card = profile_card(times, runs, clock.assumed)
+    card = session.profile_card(times, Query(warmup=warmup))
     if not times["self_time"].sum():
         return Times(card, None, table, runs["unit"].iloc[0])
     return Times(card, charts.time_bars(times), table, runs["unit"].iloc[0], _timelines(session, run, runs))

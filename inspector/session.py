@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,9 +25,10 @@ from inspector.ir.graph import ATEN, ONNX
 from inspector.ir.names import MODULE, Name, covering_output, logged_output, module_output, output_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
-from inspector.profiling.profile import Query, profile, select_runs
+from inspector.profiling.profile import Query, fallbacks_of, profile, select_runs
 from inspector.profiling.timeline import Slices, timeline
 from inspector.render.info import info_card
+from inspector.render.profile import profile_card
 from inspector.render.text import Card
 from inspector.tokens.generation import Generation, generation
 
@@ -53,7 +55,7 @@ class Session:
         self.recording = recording
         self._explanations: dict[Policy, Explanations] = {}
         self._quantization: dict[tuple[str | None, str | None], Analysis] = {}
-        self._generations: dict[tuple[bool, str | None], Generation] = {}
+        self._generations: dict[tuple[str, str | None], Generation] = {}
         self._extensions: object = None
 
     @property
@@ -80,10 +82,16 @@ class Session:
         return info_card(recording.files, runs, recording.words)
 
     def timed_runs(self, unit: str | None = None, runs: Sequence[int] | None = None, warmup: int = 0) -> pd.DataFrame:
-        """The rows of the run table that a profile covers, each with its `phase`."""
+        """The rows of the run table that a profile covers, each with its `phase`, and whether logging slowed it."""
         numbers = [run.number for run in select_runs(self.recording, runs, warmup)]
         table, phase_of = run_table(self.recording, unit).iloc[numbers], phases(self.recording)
-        return table.assign(phase=table["run"].map(phase_of))
+        is_slowed = [self.recording.runs[number].is_slowed_by_logging for number in numbers]
+        return table.assign(phase=table["run"].map(phase_of), is_slowed=is_slowed)
+
+    def profile_card(self, by_op: pd.DataFrame, query: Query) -> Card:
+        """The summary of the methods and phases that `by_op` has."""
+        runs, fallbacks = self.timed_runs(query.unit, query.runs, query.warmup), fallbacks_of(self.recording, query)
+        return profile_card(by_op, fallbacks, runs, self.recording.clock.assumed)
 
     def timeline(self, runs: Sequence[int] | None = None, warmup: int = 0) -> Iterator[Slices]:
         return timeline(self.recording, select_runs(self.recording, runs, warmup))
@@ -203,17 +211,24 @@ class Session:
         self, reference: str | None = None, float_model: FloatSource = None, unit: str | None = None
     ) -> Generation:
         """It is kept, unless it is against a float model that the user gave, which could change."""
-        key = _is_float(reference, float_model), unit
+        against_float = _is_float(reference, float_model)
+        if self.recording.is_from_a_prompt and float_model is None and reference != "replay":
+            reference, against_float = (
+                "generate",
+                any(run.graph and run.graph.is_quantized for run in self.recording.runs),
+            )
+        else:
+            reference = "float" if against_float else "replay"
         if self._generations:
             self.results()  # forgets them if an extension was registered since
-        if float_model is None and key in self._generations:
-            return self._generations[key]
+        if float_model is None and (reference, unit) in self._generations:
+            return self._generations[reference, unit]
         with ExitStack() as stack:
-            analysis = cache(lambda: stack.enter_context(self.quantization(float_model))) if key[0] else None
-            compare = partial(self._compared_run, analysis)
-            found = generation(self.recording, unit, "float" if key[0] else "replay", compare)
-        if float_model is None and len(found.layers):
-            self._generations[key] = found
+            analysis = cache(lambda: stack.enter_context(self.quantization(float_model))) if against_float else None
+            compare = partial(self._generated_run if reference == "generate" else self._compared_run, analysis)
+            found = generation(self.recording, unit, reference, compare, self._is_faulty)
+        if float_model is None and found.runs["top1_agrees"].notna().any():
+            self._generations[reference, unit] = found
         return found
 
     def _compared_run(self, analysis: Callable[[], Analysis] | None, run: int) -> RunComparison:
@@ -221,9 +236,28 @@ class Session:
 
         trace, results = self.recording.trace(run), self.results()
         if analysis:
-            return RunComparison(trace, *analysis().compare(run))
+            observations, outputs = analysis().compare(run)
+            return RunComparison(trace, outputs, observations)
         outputs = results.reference(run).outputs
-        return RunComparison(trace, results.accumulated(run).observations, outputs, results.result(run).checks)
+        return RunComparison(trace, outputs, results.accumulated(run).observations, results.result(run).checks)
+
+    def _generated_run(self, analysis: Callable[[], Analysis] | None, run: int) -> RunComparison:
+        """The capture has the model's own logits. So nothing is replayed, unless there are layers to compare."""
+        from inspector.tokens.drift import RunComparison, has_taps
+
+        trace, generated = self.recording.trace(run), self.recording.generated(run)
+        outputs = [generated.logits[None, None]] if generated else []
+        return (
+            replace(self._compared_run(analysis, run), outputs=outputs)
+            if has_taps(trace)
+            else RunComparison(trace, outputs)
+        )
+
+    def _is_faulty(self, run: int) -> bool:
+        if not (self.recording.runs[run].has_values and self.recording.runs[run].graph):
+            return False
+        checks = self.results().result(run).checks
+        return bool(self.recording.trace(run).findings) or any(check.faulty for check in checks.values())
 
     def tensor(self, node: Name, run: int, output: int, iteration: int) -> torch.Tensor:
         if not self.recording.has_graph and self.recording.run(run).times_modules:

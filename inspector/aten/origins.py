@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from inspector.ir.graph import Graph, Node, Origin
 
+NO_MODULE = "_empty_nn_module_stack"  # begins the path that export gives a node which it adds itself
+
 _FRAME = re.compile(r'^ *File "(?P<file>[^"\n]+)", line (?P<line>\d+).*(?:\n(?! *File ")(?P<code>.*))?', re.MULTILINE)
 
 # Frames of the frameworks, installed or in a checkout, and of code that they generate. Other libraries,
@@ -13,6 +15,7 @@ _NOT_THE_MODEL = re.compile(
     r"^<(eval_with_key|frozen|lambda|generated)"
     r"|(^|-packages/)(torch/|torchao/|kernels/|executorch/(?!examples/))"
     r"|/torch/(_\w+|amp|ao|autograd|export|functional|fx|nn|overrides|utils)[/.]"
+    r"|/inspector/prompting/modules\.py$"
 )
 
 # "key,path,class", where the key may hold commas inside brackets.
@@ -39,7 +42,7 @@ def is_the_model(file: str) -> bool:
 
 def _module(stack: str) -> str | None:
     entry = _STACK_ENTRY.fullmatch(stack.rpartition(";")[2])
-    return None if entry is None or entry["path"].startswith("_empty_nn_module_stack") else entry["path"]
+    return None if entry is None or entry["path"].startswith(NO_MODULE) else entry["path"]
 
 
 def module_stack(stack: str) -> dict[str, tuple[str, str]]:

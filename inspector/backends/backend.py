@@ -1,7 +1,7 @@
 """What a backend's file provides."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,10 @@ class Backend:
     # the events cannot be those of the nodes.
     infer_nodes: Callable[[list[str], Sequence[Node]], dict[str, Node]] = lambda events, nodes: {}
     contradicts: Callable[[list[str], Sequence[Node]], bool] = lambda events, nodes: False
+    # Given the same: the events that only change a layout or a type, as tensors come from the CPU or go back to it.
+    borders: Callable[[list[str], Sequence[Node]], dict[str, str]] = lambda events, nodes: {}
+    # By the function that a model calls: what to write in its place, if it falls back. Each has been measured.
+    remedies: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Given the graph too: what it computes in place of some of the nodes, by their names.
     replacements: Callable[[Graph, Sequence[Node], list[str]], dict[str, Callable[..., Any]]] = lambda *_: {}
     weight_key: str | None = None  # the pattern of the keys by which its blob asks for weights that are stored apart

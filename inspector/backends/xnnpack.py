@@ -8,11 +8,13 @@ nothing but their arguments.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from inspector.backends.backend import Backend
 from inspector.ir.arithmetic import Arithmetic
 from inspector.ir.graph import Graph, Node
+from inspector.ir.recording import FROM_CPU, TO_CPU
 
 # Each of these layers is one kernel, of one of these kinds. Other operators may be fused, split or dropped.
 _PRODUCT = ("Fully Connected", "Dynamic Fully Connected", "Batch Matrix Multiply")
@@ -38,6 +40,27 @@ _LIGHT = {
 
 # These kernels come from these operators alone.
 _TELLTALES = {"Sigmoid": ("sigmoid", "silu"), "TanH": ("tanh",), "Softmax": ("_softmax",), "GELU": ("gelu",)}
+
+
+_REMEDIES = {
+    "scaled_dot_product_attention": (
+        'Load a model of Transformers with attn_implementation="eager". In your own, write attention as '
+        "softmax(q @ k.mT * scale + mask) @ v, which differs only in a row that is wholly masked. Export adds these "
+        "kernels to guard against such rows"
+    )
+}
+
+
+def _borders(events: list[str], nodes: Sequence[Node]) -> dict[str, str]:
+    """The transposes at its two ends, if it has more of them than the graph asks for. Convolutions run in NHWC."""
+
+    def is_transpose(event: str) -> bool:
+        return event.startswith("Transpose")
+
+    if sum(map(is_transpose, events)) <= sum(node.family == "permute_copy" for node in nodes):
+        return {}
+    first, last = takewhile(is_transpose, events), takewhile(is_transpose, reversed(events))
+    return dict.fromkeys(first, FROM_CPU) | dict.fromkeys(last, TO_CPU)
 
 
 def _contradicts(events: list[str], nodes: Sequence[Node]) -> bool:
@@ -139,6 +162,8 @@ BACKEND = Backend(
     "XnnpackBackend",
     infer_nodes=_infer_nodes,
     contradicts=_contradicts,
+    borders=_borders,
+    remedies=_REMEDIES,
     replacements=_replacements,
     arithmetic=Arithmetic(step_noise=0.01, float32_sums=("mean", "sum")),
     weight_key="[0-9a-f]{64}",

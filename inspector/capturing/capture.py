@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from inspector.capturing.recorder import Recorder
+from inspector.capturing.timing import timed_capture
 from inspector.comparing.transfers import copied
 from inspector.comparing.trees import adapter_for
 from inspector.dump import Dump, load
@@ -22,10 +23,12 @@ from inspector.ir.finding import NOT_COMPILED
 from inspector.ir.inputs import plain_containers
 from inspector.ir.names import nearest
 from inspector.locating.taps import Taps, chosen_taps
-from inspector.models.deploying import AnyModel, deploy, quiet_export
+from inspector.models.deploying import AnyModel, quiet_export
 from inspector.models.running import TIMEOUT, Pace
 from inspector.models.torch.deploying import uncompiled, warn_of_training
 from inspector.progress import progress
+from inspector.prompting.prompt import prompts_in
+from inspector.prompting.runs import Prompted, captured
 from inspector.runtimes.captures.layout import BUFFER, INPUTS
 from inspector.runtimes.captures.ownership import CaptureFolder
 from inspector.runtimes.captures.writing import folder_for_capture, save_capture
@@ -56,10 +59,10 @@ def capture(
 
     A file that no capture wrote, or that has changed since, is never replaced.
 
-    With `on`, the model runs on that target, and the folder has all that `diagnose` needs.
+    With `on`, the model runs on that target, and the folder has all that `diagnose` and `profile` need.
 
     Args:
-        inputs: a tuple of arguments, a dictionary of keywords or a tensor; or a list with one of those a run.
+        inputs: a tuple of arguments, a dictionary of keywords, a tensor or a `Prompt`; or a list of those.
         modules: patterns such as "blocks.*.attn", or a function of a module's path and the module.
         repeats: how many times to run all the inputs. `diff` needs five runs to judge times, and does best with 30.
         warmup: how many runs to make first, unrecorded.
@@ -81,13 +84,18 @@ def capture(
         destination = folder_for_capture(folder)
         with quiet_export():
             choose = partial(chosen_taps, taps=taps) if taps else None
-            deployment = deploy(model, runs * repeats, on, pace, choose, signature)
-        if (failure := deployment.first.runs[0].failure) and failure.cause == NOT_COMPILED:
+            made = captured(model, runs * repeats, on, partial(timed_capture, pace, choose, signature))
+        if failure := next(
+            (run.failure for run in made.runs if run.failure and run.failure.cause == NOT_COMPILED), None
+        ):
             raise InspectorError(f"{failure.evidence}; inspector.locate finds the layer that it fails on")
-        save_capture(deployment.first, destination)
+        save_capture(made, destination)
         return load(folder)
     if taps:
         raise InspectorError("taps need a target; give on=, or choose modules with modules=")
+    if prompts := prompts_in(runs):
+        model, texts, _ = Prompted(model, prompts).in_one_module()
+        runs = [run for text in texts for run in text]
     if not isinstance(model, torch.nn.Module):
         raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module, or a target with on=")
     chosen, destination = _chosen(uncompiled(model), modules), CaptureFolder(folder)

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from inspector.cli import options
 from inspector.dump import DEMO_FOLDER, demo, session_of
 from inspector.ir.words import EXECUTORCH_WORDS
+from inspector.profiling.profile import Query
 from inspector.render.errors import errors_text
 from inspector.render.profile import profile_text
 from inspector.render.text import paragraph
@@ -26,8 +27,8 @@ def run(arguments: Namespace) -> int:
     dump = demo()
     print(paragraph(_STORY))
     print('\n$ inspector profile "$(inspector demo --path)" --top 5\n')
-    profile, runs = dump.profile(), session_of(dump).timed_runs()
-    print(profile_text(profile, profile, runs, EXECUTORCH_WORDS, assumed=True, top=5))
+    profile = dump.profile()
+    print(profile_text(session_of(dump).profile_card(profile, Query()), profile, EXECUTORCH_WORDS, "ms", top=5))
     print('\n$ inspector errors "$(inspector demo --path)" --sort instruction --top 10\n')
     print(errors_text(dump.errors(), EXECUTORCH_WORDS, "instruction", top=10))
     print('\n$ inspector diagnose "$(inspector demo --path)"\n')

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from inspector.cli import options, values
 from inspector.dump import session_of
+from inspector.profiling.profile import Query
 from inspector.render.exports import export
 from inspector.render.profile import profile_text, statistics_text
 from inspector.render.text import top_rows
@@ -36,8 +37,12 @@ def run(arguments: Namespace) -> int:
         )
     elif session.recording.totals is not None:
         print(statistics_text(frame, arguments.top))
+    elif frame.empty:
+        print("Nothing fell back to the CPU.")
     else:
         by_op = frame if by == "op" and not arguments.module else dump.profile(unit=arguments.unit, **chosen)
-        runs = session.timed_runs(arguments.unit, **chosen)
-        print(profile_text(frame, by_op, runs, session.recording.words, session.recording.clock.assumed, arguments.top))
+        by_op = by_op.merge(frame[["method", "phase"]].drop_duplicates())
+        card = session.profile_card(by_op, Query(unit=arguments.unit, **chosen))
+        unit = session.recording.clock.unit(arguments.unit)
+        print(profile_text(card, frame, session.recording.words, unit, arguments.top))
     return options.OK

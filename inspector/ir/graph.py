@@ -135,6 +135,7 @@ class Node:
     lineage: str = ""  # JSON: the nodes of earlier exports that it came from
     stack_trace: str | None = None
     module_stack: str | None = None
+    written: str | None = None  # the function that the model called, if the node is a part of that
     info: OpInfo = _UNDESCRIBED  # set by the graph's reader, and again by whoever changes the operator or its numbers
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from inspector.ir.graph import Graph, Ref, references
 
@@ -15,6 +16,13 @@ class LanguageModel:
     position: str | None  # the input whose first element says where in the text they start
     output: int  # which of the results has the logits, or the chosen tokens
     has_cache: bool  # so that a run goes on from the one before
+
+
+class Generated(NamedTuple):
+    """One step of a model's own `generate`, as two vectors over the vocabulary."""
+
+    logits: Any
+    bias: Any  # what it adds to them before it chooses, such as -inf for a token that it suppresses
 
 
 def language_model(graph: Graph | None) -> LanguageModel | None:

@@ -14,6 +14,7 @@ from inspector.exceptions import InspectorError, warn
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Node, Values
+from inspector.ir.language import Generated
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.trace import Trace
 from inspector.ir.units import Clock
@@ -25,6 +26,13 @@ if TYPE_CHECKING:
 CONSTANT = "(constant)"  # the name of a method that has no instructions
 EXPORTED_PROGRAM, EDGE_GRAPH = "the exported program", "the edge graph"  # before and after decomposition
 RECORDED_GRAPH = "the recorded graph"  # the last that the files hold, if the program was changed after it
+
+# The labels of what took time. `within` is the module that its time counts for, and `counted` says that this is part
+# of the run's. The last five tell of operators that fell back to the CPU, and profiling/fallbacks.py explains them.
+ITEM_COLUMNS = ["instruction", "kind", "name", "op", "module", "source", "backend", "node", "shape", "inferred"]
+ITEM_COLUMNS += ["metadata", "foldable", "within", "own_unit", "counted"]
+ITEM_COLUMNS += ["written", "call", "reason", "only_moves", "border"]
+FROM_CPU, TO_CPU = "from the CPU", "to the CPU"
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Run:
     graph: Graph | None
     backends: Mapping[Node, str] = field(default_factory=dict)  # of the nodes that an instruction ran
     start: float = math.nan  # from any origin
+    is_slowed_by_logging: bool = False  # it logged tensors while it was timed
 
 
 @dataclass(frozen=True)
@@ -62,13 +71,18 @@ class Spans:
 class Timings:
     """Of the runs of one method.
 
-    `items` has a row for each thing that took time, with its labels, and `counted` if its time is part of the run's.
+    `items` has a row for each thing that took time, with the `ITEM_COLUMNS`.
     `samples` has a row for each item in each run, with its `count`, and its `total` and `own` ticks.
     """
 
     items: pd.DataFrame
     samples: pd.DataFrame
     spans: Callable[[int], Spans]  # by the run's number
+    lengths: Mapping[int, float] = field(default_factory=dict)  # by number, if each run was made again to be timed
+
+    def length(self, run: Run) -> float:
+        """The ticks that its items share."""
+        return self.lengths.get(run.number, run.ticks)
 
 
 @dataclass(frozen=True)
@@ -122,6 +136,11 @@ class Recording:
     @property
     def is_own(self) -> bool:
         """Whether its traces are our own. Those may have findings even for a run with no graph or no tensors."""
+        return False
+
+    @property
+    def is_from_a_prompt(self) -> bool:
+        """Whether `generated` has the steps of its runs."""
         return False
 
     @property
@@ -190,6 +209,10 @@ class Recording:
 
     def float_outputs(self, run: int) -> list[Any] | None:
         """What the user's float model returned, if the graph was quantized or narrowed from that."""
+        return None
+
+    def generated(self, run: int) -> Generated | None:
+        """What the user's language model gave at this step of its own text, if the runs were made from a prompt."""
         return None
 
     def stored_models(self) -> dict[str, StoredModel]:

@@ -13,10 +13,12 @@ from inspector.locating.budget import BUDGET, Budget
 from inspector.locating.experiments import Experiments
 from inspector.locating.explaining import explained
 from inspector.locating.search import Search
+from inspector.locating.step import Step
 from inspector.locating.trials import Subject
 from inspector.models.deploying import AnyModel, deploy, quiet_export
 from inspector.models.running import TIMEOUT, Pace
 from inspector.progress import status
+from inspector.prompting.runs import captured
 from inspector.results import Diagnosis
 from inspector.runtimes.captures.capture import Capture
 from inspector.runtimes.captures.writing import SearchFolder
@@ -43,7 +45,7 @@ def locate(
         model: a module, quantized or not, or an ExportedProgram; the path of an .onnx or a .tflite file; or an
             onnx.ModelProto, or a .tflite file's bytes.
         inputs: a tensor, a tuple of arguments, a dictionary of keywords, or a pair of those two; or a list with one of
-            those a run. For a file, also an .npz file or Polygraphy's JSON.
+            those a run. For a language model, a `Prompt`. For a file, also an .npz file or Polygraphy's JSON.
         on: one of `inspector.targets`, or any function from an ExportedProgram, an onnx.ModelProto or a .tflite
             file's bytes to a function of the inputs.
         folder: where to keep the captures, one subfolder each, in place of those of an earlier search.
@@ -72,8 +74,10 @@ def located(
     Policy.stated(allowed, precision)
     kept = None if folder is None else SearchFolder(Path(folder).expanduser())
     captures: list[Capture] = []
-    with status("locating: the plain run") as say:
-        time_left = Budget(budget, pace, lambda work: say(f"locating: {work}"))
+    searched: list[tuple[Step, Capture]] = []  # one for each method
+    notes: list[str] = []
+
+    def search(model: AnyModel, inputs: Any, target: Target) -> Capture:
         with toolchains_used() as used:
             deployment = deploy(model, inputs, target, pace, signature=signature)
         found = Search(
@@ -83,14 +87,23 @@ def located(
         best, experiments = explained(
             found.best, Experiments(deployment, toolchain, target, whole, time_left, precision)
         )
-    best.session.recording.experiments = experiments
-    findings, notes = best.findings.with_experiments(experiments), found.notes
+        best.session.recording.experiments = experiments
+        notes.extend(note for note in found.notes if note not in notes)
+        searched.append((best, replace(best.capture, experiments=experiments)))
+        return searched[-1][1]
+
+    with status("locating: the plain run") as say:
+        time_left = Budget(budget, pace, lambda work: say(f"locating: {work}"))
+        capture = captured(model, inputs, target, search)
+        best, own = searched[0]
+        shown = best if capture is own else Step(capture, frozenset(), allowed, precision)
+        findings = best.findings.with_experiments(own.experiments) if len(searched) == 1 else shown.findings
+    notes += [note for note in capture.notes if note not in findings.notes and note not in own.notes]
     if time_left.missed:
         notes.append(f"The search ran out of its {option('budget')} of {budget:g} s at: {time_left.missed}.")
     if kept:
-        saved = kept.save(captures, replace(best.capture, experiments=experiments))
-        notes.append(f"The capture that was diagnosed is in {saved}.")
+        notes.append(f"The capture that was diagnosed is in {kept.save(captures, capture)}.")
     rows = findings.rows
     if hint := worded(", from the diagnosis's dump", "" if kept else ", from the capture that --output keeps"):
         rows = rows.assign(remedy=rows["remedy"].mask(rows["points_to_repro"], rows["remedy"].astype(str) + hint))
-    return replace(findings, notes=[*findings.notes, *notes], rows=rows), Dump(best.session)
+    return replace(findings, notes=[*findings.notes, *notes], rows=rows), Dump(shown.session)

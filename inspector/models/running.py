@@ -26,7 +26,9 @@ from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.render.text import reason
 from inspector.runtimes.captures.capture import Capture, CapturedRun
+from inspector.runtimes.captures.operator_times import OperatorTimes
 from inspector.targets.runner import CompileError, Target, TargetError, compiled_by
+from inspector.targets.toolchain import is_timing_operators
 
 T = TypeVar("T")
 
@@ -86,7 +88,21 @@ def capture_program(model: Model, program: Program, function: Callable[..., Any]
     capture = capture_of(model, program.graph, str(getattr(function, "backend", UNNAMED.name)), runs)
     files = function.files() if hasattr(function, "files") else {}
     notes = (*capture.notes, *getattr(function, "notes", ()))
-    return replace(capture, taps=len(program.taps), files=files, notes=notes)
+    capture = replace(capture, taps=len(program.taps), files=files, notes=notes)
+    if is_timing_operators() and hasattr(function, "operator_times") and not any(run.failure for run in capture.runs):
+        return replace(capture, times=_operator_times(model, function, pace))
+    return capture
+
+
+def _operator_times(model: Model, function: Any, pace: Pace) -> tuple[OperatorTimes, ...]:
+    def run_again(twin: Callable[..., Any]) -> bool:
+        """Returns whether all runs finished."""
+        runs = attempt_runs(lambda run: model.calls[run].copy().of(twin), len(model.calls), pace)
+        return not any(isinstance(run, Finding) for run in runs)
+
+    times: OperatorTimes | None = function.operator_times(run_again)
+    # A wrapper of the user's may have made runs of its own.
+    return (times,) if times and len(times.lengths) == len(model.calls) else ()
 
 
 def attempt_runs(run: Callable[[int], T], count: int, pace: Pace) -> list[T | Finding]:

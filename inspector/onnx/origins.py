@@ -5,7 +5,7 @@ from collections.abc import Container
 
 import onnx
 
-from inspector.aten.origins import source_line
+from inspector.aten.origins import NO_MODULE, source_line
 from inspector.ir.graph import Origin
 
 _SCOPES, _STACK_TRACE = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.stack_trace"
@@ -16,7 +16,7 @@ def origin_of(node: onnx.NodeProto, weights: Container[str]) -> Origin:
     metadata = {entry.key: entry.value for entry in node.metadata_props}
     scopes = re.findall(r"'([^']*)'", metadata.get(_SCOPES, ""))  # the modules from the model down, and then the node
     modules = [
-        *scopes[-2:-1],
+        *(scope for scope in scopes[-2:-1] if not scope.startswith(NO_MODULE)),
         *(_module(name) for name in (node.name, *node.output) if "/" in name),
         *(name.rpartition(".")[0] for name in node.input if name in weights and re.fullmatch(r"[\w.]+\.\D\w*", name)),
     ]

@@ -32,9 +32,13 @@ def phases(recording: Recording) -> dict[int, str]:
     return {step.run.number: step.phase for step in language_steps(recording) if step.model and step.model.has_cache}
 
 
+def phase_of(tokens: int) -> str:
+    return DECODE if tokens == 1 else PREFILL
+
+
 def counted_step(recording: Recording, run: Run, model: LanguageModel | None, tokens: int | None) -> Step:
     if tokens is not None:
-        return Step(run, model, DECODE if tokens == 1 else PREFILL, tokens)
+        return Step(run, model, phase_of(tokens), tokens)
     if model and not model.has_cache:
         return Step(run, model, PREFILL, None)
     recording.doubt(

@@ -1,5 +1,6 @@
 """The profile: timings labelled from the graph, grouped, and summed up over runs."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,13 +8,16 @@ import numpy as np
 import pandas as pd
 
 from inspector.backends.backend import RAW
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import InspectorError, InspectorWarning, warn
 from inspector.ir.graph import enclosing
 from inspector.ir.names import completed
 from inspector.ir.recording import Recording, Run, Timings, by_method
+from inspector.profiling import fallbacks
 from inspector.profiling.phases import phases
 
+FALLBACK = "fallback"
 GROUPINGS = {"op": [], "op_type": ["op"], "module": ["module"], "backend": ["backend"], "shape": ["op", "shape"]}
+GROUPINGS[FALLBACK] = [*fallbacks.LABELS, "copy_time"]
 FRAMEWORK, UNKNOWN = "(framework)", "(unknown)"
 TIMES = ["p10", "p50", "p90", "mean", "min", "max", "self_time", "self_p50"]
 
@@ -60,15 +64,36 @@ def profile(recording: Recording, query: Query) -> pd.DataFrame:
         for phase, name, chosen, timings in methods
     ]
     table = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+    columns = ["method", *(GROUPINGS[query.by] or _LABELS), "count", "unit", *TIMES, "share", "phase"]
+    if table.empty and query.by == FALLBACK:
+        return _without_fallbacks(recording, [timings.items for *_, timings in methods], columns)
     if table.empty:
         raise InspectorError(f"{recording.name}: none of those events is on the run's clock; see the profile by op")
     # A value of another clock is converted if it is a time, and joins no sum either way.
     own = table["own_unit"].astype(object).where(table["own_unit"].notna(), RAW).mask(table["counted"], clock.tick_unit)
     divisors = own.map({name: clock.ticks_per(unit, name) for name in set(own)}).astype(float)
-    table[TIMES] = table[TIMES].div(divisors.fillna(1), axis=0)
+    times = [name for name in (*TIMES, "copy_time") if name in table]
+    table[times] = table[times].div(divisors.fillna(1), axis=0)
     table = table.assign(unit=own.mask(divisors.notna(), unit), clock=np.where(table["counted"], "host", "backend"))
-    columns = ["method", *(GROUPINGS[query.by] or _LABELS), "count", "unit", *TIMES, "share", "phase"]
     return table[[*columns, "within"] if query.by == "op" else columns]
+
+
+def fallbacks_of(recording: Recording, query: Query) -> pd.DataFrame:
+    """The profile by fallback, for the summary of another. It is empty where that question has no answer."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=InspectorWarning):  # the other profile has given them
+            return profile(recording, replace(query, by=FALLBACK, depth=None, module=None))
+    except InspectorError:
+        return pd.DataFrame(columns=["method", "phase"])
+
+
+def _without_fallbacks(recording: Recording, items: list[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
+    if not any(map(fallbacks.has_accelerator, items)):
+        raise InspectorError(
+            f"{recording.name}: its times are not divided between an accelerator and the CPU, so none is a fallback's; "
+            "see the profile by op"
+        )
+    return pd.DataFrame(columns=columns)
 
 
 def costliest_first(profile: pd.DataFrame) -> pd.DataFrame:
@@ -114,18 +139,21 @@ def _method_profile(recording: Recording, runs: list[Run], timings: Timings, que
     items, samples = timings.items, timings.samples
     if samples["own"][items["counted"].to_numpy()[samples["item"]]].isna().any():
         warn(f"{recording.name}: its clock steps backwards, so some times are unknown and shown as NaN")
-    whole = np.mean([run.ticks for run in runs]) if runs[0].complete else samples["own"].sum() / len(runs)
+    whole = np.mean(list(map(timings.length, runs))) if runs[0].complete else samples["own"].sum() / len(runs)
     wanted = pd.Series(True, items.index)
     if query.module:
         wanted = (items["within"].fillna("").astype(str) + ".").str.startswith(f"{query.module}.")
-    if columns := GROUPINGS[query.by]:
+    if query.by == FALLBACK:
+        items, samples = _by_fallback(items, wanted, samples, len(runs))
+        wanted = pd.Series(True, items.index)
+    elif columns := GROUPINGS[query.by]:
         items, samples = _grouped(_group_labels(items, query.depth)[columns], items["counted"], wanted, samples)
         wanted = pd.Series(True, items.index)
     table = pd.concat([items, _statistics(samples, len(runs))], axis=1)[wanted] if len(items) else items
     if table.empty:
         return table
     table = table.assign(share=table["self_time"] / whole if whole else np.nan)
-    return costliest_first(table) if columns else table
+    return costliest_first(table) if GROUPINGS[query.by] else table
 
 
 def module_labels(items: pd.DataFrame, depth: int | None) -> "pd.Series[str]":
@@ -148,11 +176,32 @@ def _grouped(
         warn(f"{others} events are not on the run's clock, and appear only in the profile by op")
     members = labels[counted & wanted]
     group = members.groupby(list(labels.columns), sort=False).ngroup().reindex(labels.index, fill_value=-1)
+    return members.drop_duplicates(ignore_index=True).assign(counted=True, own_unit=None), _summed(samples, group)
+
+
+def _by_fallback(
+    items: pd.DataFrame, wanted: "pd.Series[bool]", samples: pd.DataFrame, run_count: int
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A fallback's time is that of its kernels and of the copies that they cause, which is the most to be won."""
+    group = fallbacks.fallback_groups(items).where(items["counted"] & fallbacks.has_accelerator(items), -1)
+    group = group.where(wanted | items["border"].notna(), -1)
+    group = group.where(group.isin(group[items["border"].isna()]), -1)
+    group[group >= 0] = pd.factorize(group[group >= 0])[0]
+    backends = items["backend"].dropna().unique().tolist()
+    members = pd.concat([items, _statistics(samples, run_count)], axis=1)[group >= 0]
+    rows = [
+        fallbacks.described(own, backends) | {"copy_time": _sum(own["self_time"][fallbacks.is_copy(own)])}
+        for _, own in members.groupby(group)
+    ]
+    return pd.DataFrame(rows).assign(counted=True, own_unit=None), _summed(samples, group)
+
+
+def _summed(samples: pd.DataFrame, group: "pd.Series[int]") -> pd.DataFrame:
+    """The samples of groups of items. `group` has each item's, or -1."""
     samples = samples.assign(item=group.to_numpy()[samples["item"]], unknown=samples["own"].isna())
     sums = samples[samples["item"] >= 0].groupby(["item", "run"], as_index=False)[["count", "own", "unknown"]].sum()
     own = sums["own"].mask(sums["unknown"] > 0)
-    groups = members.drop_duplicates(ignore_index=True).assign(counted=True, own_unit=None)
-    return groups, sums.assign(own=own, total=own)
+    return sums.assign(own=own, total=own)
 
 
 def _statistics(samples: pd.DataFrame, run_count: int) -> pd.DataFrame:

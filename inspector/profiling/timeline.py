@@ -62,7 +62,8 @@ def _slices(run: Run, timings: Timings, scales: NDArray[Any]) -> Slices:
     if not spans.is_instruction.all():
         _separate(start, duration, track)
     known = ~np.isnan(start + duration)
-    length = run.ticks if run.complete else float((start + duration)[known & (track >= 0)].max(initial=0))
+    last_end = float((start + duration)[known & (track >= 0)].max(initial=0))
+    length = timings.length(run) if run.complete else last_end
     return Slices(run, run.method, length, timings.items, item[known], start[known], duration[known], track[known])
 
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 from inspector.numerics.names import COMPARED
 from inspector.render.errors import as_delegates, empty_outputs
-from inspector.render.html.page import frame_html
-from inspector.render.text import WIDTH, cell, counted, paragraph, readable, short_op
+from inspector.render.html.page import frame_html, summary_html
+from inspector.render.text import WIDTH, Card, Entry, cell, counted, paragraph, readable, short_op
 
 # The main columns of each table, in the order shown.
 _WHERE = ("instruction", "module", "op")
@@ -22,10 +22,22 @@ FINDINGS = ("stage", "run", *_WHERE, "step", "cause", "evidence", "source")
 _METRICS = ("rel_l2", "snr_db", "cosine", "max_abs", "mismatches", "nonfinite")
 OUTPUTS = ("output", "reference", "float_model", "shape", *_METRICS, "status")
 PROFILE = ("method", "phase", *_WHERE, "shape", "backend", "share", "self_time", "unit", "p50", "p90", "source")
+FALLBACKS = ("method", "phase", "op", "share", "module", "source", "calls", "copies", "kernels", "reason", "remedy")
 EVENTS = ("run", "kind", "instruction", "name", "start", "ticks", "dtype", "shape")
 QUANTIZERS = ("method", "layer", "kind", "granularity", "bits", "impact", "sqnr_db", "clipped", "trouble", "status")
 TRIALS = ("change", "layers", "error", "search_error", "predicted", "bytes", "time", "unit", "result", "chosen")
-TOKENS = ("run", "phase", "position", "tokens_per_s", "kl", "top1_agrees", "worst_layer", "worst_layer_error", "status")
+TOKENS: tuple[str, ...] = (
+    "run",
+    "position",
+    "reference_text",
+    "device_text",
+    "top1_agrees",
+    "margin",
+    "difference",
+    "kl",
+    "worst_layer",
+)
+TOKENS += ("phase", "tokens_per_s", "worst_layer_error", "status")
 MEMORY = ("method", "kind", "module", "node", "bytes", "dtype", "shape", "location", "at_peak")
 CHANGED_OPERATORS = ("method", "module", "op", "presence", "moved", "baseline", "candidate", "unit", "change", "status")
 CHANGED_VALUES = ("method", "run", "module", "op", "output", "differs", "rel_l2", "allowed", "max_abs", "status")
@@ -49,9 +61,10 @@ class _AnyFrame(type):
 class Table(pd.DataFrame, metaclass=_AnyFrame):
     """A DataFrame in all but how it is shown. Sorting or filtering keeps that, and choosing columns ends it."""
 
-    _metadata = ["main_columns", "column_types"]  # noqa: RUF012  (pandas' way to keep attributes)
+    _metadata = ["main_columns", "column_types", "summary"]  # noqa: RUF012  (pandas' way to keep attributes)
     main_columns: tuple[str, ...] = ()
     column_types: Mapping[Any, Any] = MappingProxyType({})  # as it was made
+    summary: tuple[str, ...] = ()  # paragraphs that are shown above it
 
     @property
     def _constructor(self) -> type["Table"]:
@@ -69,21 +82,26 @@ class Table(pd.DataFrame, metaclass=_AnyFrame):
             if cells.columns[-1] not in self.column_types or len(cells.columns) == 1:
                 break  # a column that the user added stays
             cells = cells.iloc[:, :-1]
-        return f"{text}\n\n{paragraph(_caption(self, cells, which))}"
+        return "\n\n".join([*map(paragraph, self.summary), text, paragraph(_caption(self, cells, which))])
 
     def _repr_html_(self) -> Any:
         if not _is_abridged(self):
             return super()._repr_html_()  # type: ignore[misc]
         cells, marked, which = _abridged(self)
         numbers = list(self.select_dtypes("number"))
-        return frame_html(cells.rename_axis("").reset_index(), marked, numbers, _caption(self, cells, which))
+        above = (
+            summary_html(Card(None, self.summary[0], [Entry(text) for text in self.summary[1:]]))
+            if self.summary
+            else ""
+        )
+        return above + frame_html(cells.rename_axis("").reset_index(), marked, numbers, _caption(self, cells, which))
 
 
-def shown(frame: pd.DataFrame, main: tuple[str, ...]) -> pd.DataFrame:
+def shown(frame: pd.DataFrame, main: tuple[str, ...], summary: tuple[str, ...] = ()) -> pd.DataFrame:
     if len(frame.columns) <= _NARROW:
         return frame
     table = Table(frame)
-    table.main_columns, table.column_types = main, frame.dtypes.to_dict()
+    table.main_columns, table.column_types, table.summary = main, frame.dtypes.to_dict(), summary
     return table
 
 
@@ -155,6 +173,8 @@ def _texts(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     rows = as_delegates(rows)
     if {"kind", "name", "op"} <= set(rows.columns):  # a profile, where a backend's events go by their own names
         rows = rows.assign(op=rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"]))
+    for name in {"reference_text", "device_text"} & set(rows.columns):  # quoted, since most begin with a space
+        rows = rows.assign(**{name: rows[name].map(repr, na_action="ignore")})
     if "cosine" in rows:  # three digits would make nearly all of them 1
         rows = rows.assign(cosine=rows["cosine"].map("{:.6f}".format, na_action="ignore"))
     outputs = rows.get("output") if "op" in columns and "output" not in columns else None

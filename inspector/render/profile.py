@@ -1,5 +1,7 @@
 """A profile as text, opening with what an engineer asks first."""
 
+import math
+
 import pandas as pd
 
 from inspector.exceptions import option
@@ -27,28 +29,27 @@ _MOST_NAMED = 3
 _STALL = 0.1  # of the mean run; an operator's rare slow runs are worth a word if they add so much
 
 
-def profile_card(by_op: pd.DataFrame, runs: pd.DataFrame, assumed: bool) -> Card:
+def profile_card(by_op: pd.DataFrame, fallbacks: pd.DataFrame, runs: pd.DataFrame, assumed: bool) -> Card:
     """An entry for each method and phase. `runs` are those profiled, and `assumed` says that nobody named the ticks."""
     entries = []
     for (method, phase), rows in by_op.groupby(_GROUP, dropna=False, sort=False):
         own = runs[runs["method"] == method if isinstance(method, str) else runs["method"].isna()]
         own = own[own["phase"] == phase] if isinstance(phase, str) else own
         name = ", ".join(dict.fromkeys(part for part in (method, phase) if isinstance(part, str)))
-        facts = [*_delegation(rows), *_foldable(rows), *_stall(rows)]
+        fallen = fallbacks.merge(rows[_GROUP].head(1).astype(object)) if len(fallbacks) else fallbacks
+        facts = [*_delegation(rows), *_fallbacks(fallen), *_foldable(rows), *_stall(rows)]
         entries.append(Entry((f"{name}: " if name else "") + _run_times(own), facts))
     return Card(None, "", entries, notes=_cautions(runs, assumed))
 
 
-def profile_text(
-    shown: pd.DataFrame, by_op: pd.DataFrame, runs: pd.DataFrame, words: Words, assumed: bool, top: int
-) -> str:
-    """`by_op` is the whole profile of the runs, of which `shown` may be a part or a grouping."""
-    card, sections = profile_card(by_op.merge(shown[_GROUP].drop_duplicates()), runs, assumed), []
+def profile_text(card: Card, shown: pd.DataFrame, words: Words, unit: str, top: int) -> str:
+    """The card has an entry for each method and phase of `shown`."""
+    sections = []
     for entry, (_, rows) in zip(card.entries, shown.groupby(_GROUP, dropna=False, sort=False), strict=True):
         facts = (paragraph(text, f"   {label}: " if label else "") for label, text in entry.facts)
         rows = profile_columns(costliest_first(rows), words)
         sections.append("\n".join([paragraph(entry.title), *facts]))
-        sections.append(f"Times in {runs['unit'].iloc[0]}:\n{top_rows(rows, top)}")
+        sections.append(f"Times in {unit}:\n{top_rows(rows, top)}")
     cautions = [paragraph(text, "Note: ") for text in card.notes]
     return "\n\n".join([*sections, *(["\n".join(cautions)] if cautions else [])])
 
@@ -87,8 +88,25 @@ def _delegation(rows: pd.DataFrame) -> list[tuple[str, str]]:
         return []
     delegated, on_cpu = shares["delegate"] + shares.get("backend", 0), shares.get("kernel", 0)
     calls = counted(int((rows["kind"] == "delegate").sum()), "delegate")
-    facts = [("", f"{percent(delegated)} of the time is in {calls}, and {percent(on_cpu)} in CPU kernels.")]
-    return facts + [("falls back", text) for text in _costliest(rows[rows["kind"] == "kernel"])]
+    return [("", f"{percent(delegated)} of the time is in {calls}, and {percent(on_cpu)} in CPU kernels.")]
+
+
+def _fallbacks(rows: pd.DataFrame) -> list[tuple[str, str]]:
+    facts = []
+    for row in rows.head(_MOST_NAMED).astype(object).where(pd.notna, None).to_dict("records"):
+        text = f"{percent(math.nan if row['share'] is None else row['share'])}  {row['op']}"
+        text += "" if row["module"] is None else f" in {module_name(row['module'])}"
+        text += f" ({row['calls']} calls)" if row["calls"] > 1 else ""
+        text += f", from {short_source(row['source'])}" if row["source"] else ""
+        text += f". It runs as {row['kernels']}" if "," in row["kernels"] else ""
+        if row["copies"]:
+            copies = f"{row['copies']:,} {'copy' if row['copies'] == 1 else 'copies'}"
+            text += f". Of its time, {cell(row['copy_time'])} {row['unit']} goes to {copies}"
+        facts.append(("falls back", text))
+        facts += [
+            (label, row[name]) for label, name in (("  because", "reason"), ("  to win it", "remedy")) if row[name]
+        ]
+    return facts
 
 
 def _placement(kernels: pd.DataFrame) -> list[tuple[str, str]]:
@@ -99,7 +117,7 @@ def _placement(kernels: pd.DataFrame) -> list[tuple[str, str]]:
         return [("", f"Every operator ran on {', '.join(backends)}." if is_named else "Nothing is delegated.")]
     shares = kernels.groupby("backend")["share"].sum().sort_values(ascending=False)
     text = ", ".join(f"{percent(share)} on {backend}" for backend, share in shares.items())
-    return [("", f"The time is {text}."), *(("falls back", place) for place in _costliest(kernels[on_cpu]))]
+    return [("", f"The time is {text}.")]
 
 
 def _foldable(rows: pd.DataFrame) -> list[tuple[str, str]]:
@@ -147,13 +165,15 @@ def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:
         cautions.append("every time is zero: the device's clock does not run, as on Cortex-M before Armv8.1-M.")
     elif assumed:
         cautions.append(f"ticks are assumed to be ns; {option('tick_unit')} says otherwise.")
-    if runs["tensors"].any():
+    if runs["is_slowed"].any():
         cautions.append("tensors were logged, which inflates the timings; capture without them to profile.")
     return cautions
 
 
 def profile_columns(rows: pd.DataFrame, words: Words) -> pd.DataFrame:
     times = rows[["share", "self_time", "p50", "p90"]].rename(columns={"self_time": "self"})
+    if "remedy" in rows:
+        return pd.concat([rows[["op", "module", "source", "calls", "copies"]], times], axis=1)
     if "name" not in rows:
         return pd.concat([rows.loc[:, :"count"].iloc[:, 1:-1], times, rows["count"]], axis=1)
     op = rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"])

@@ -6,12 +6,13 @@ import pandas as pd
 
 from inspector.numerics.names import COMPARED
 from inspector.profiling.phases import DECODE, PREFILL
-from inspector.render.text import Card, Entry, counted, module_name, number
-from inspector.tokens.generation import UNFINISHED, Generation
+from inspector.render import frames
+from inspector.render.text import Card, Entry, counted, module_name, number, shortened
+from inspector.tokens.generation import FAULT, NEAR_TIE, UNFINISHED, Generation
 
 LOGITS = "(logits)"
-_MOST_LAYERS, _MOST_CRASHES = 48, 8
-_REFERENCES = {"replay": "the reference", "float": "the float model"}
+_MOST_LAYERS, _MOST_CRASHES, _MOST_TEXTS, _LONGEST_TEXT = 48, 8, 3, 400
+REFERENCES = {"replay": "the reference", "float": "the float model", "generate": "generate()"}
 
 
 def tokens_card(found: Generation, with_tokens: bool = True) -> Card:
@@ -22,10 +23,36 @@ def tokens_card(found: Generation, with_tokens: bool = True) -> Card:
     speeds = [(phase, _speed(finished[finished["phase"] == phase])) for phase in phases]
     others = finished["status"][finished["status"] != COMPARED].value_counts()
     notes = [f"{counted(count, 'run')} not compared in full: {status}." for status, count in others.items()]
-    if len(found.layers):
+    if found.is_slowed_by_logging:
         notes.append("tensors were logged, which inflates the timings; capture without them for the speed.")
     headline = ". ".join([*failure_texts(found), _headline(found, with_tokens)])
-    return Card(None, headline, [Entry("", speeds)], [("Each run", _columns(runs, with_tokens))], notes)
+    entries = [*map(Entry, _texts(found)), Entry("", speeds)]
+    return Card(None, headline, entries, [("Each run", _columns(runs, with_tokens))], notes)
+
+
+def tokens_table(found: Generation) -> pd.DataFrame:
+    headline = ". ".join([*failure_texts(found), _headline(found, with_tokens=True)])
+    return frames.shown(found.runs.copy(), frames.TOKENS, (headline, *_texts(found)))
+
+
+def _texts(found: Generation) -> list[str]:
+    """The whole text if both sides write it, and else the text up to where they part. They are quoted as in Python."""
+    if not found.texts:
+        return []
+    if found.differing.empty:
+        ends = found.runs[found.runs["run"].isin(list(found.texts)) & found.runs["top1_agrees"].fillna(False)]
+        texts = (found.texts[row["run"]] + row["reference_text"] for row in ends.head(_MOST_TEXTS).to_dict("records"))
+        return [f"Both write {_quoted(text)}." for text in texts]
+    first = found.differing.iloc[0]
+    if first["run"] not in found.texts:
+        return []
+    device = "has no token" if first["device_text"] is None else f"writes {first['device_text']!r}"
+    reference = f"{REFERENCES[found.reference]} writes {first['reference_text']!r}"
+    return [f"After {_quoted(found.texts[first['run']])}, {reference}, and the device {device}."]
+
+
+def _quoted(text: str) -> str:
+    return repr(shortened(text, _LONGEST_TEXT, keep_end=True))
 
 
 def failure_texts(found: Generation) -> list[str]:
@@ -39,16 +66,17 @@ def failure_texts(found: Generation) -> list[str]:
 
 
 def _headline(found: Generation, with_tokens: bool) -> str:
-    runs, first, reference = found.runs, found.first_difference, _REFERENCES[found.reference]
+    runs, reference = found.runs, REFERENCES[found.reference]
     agrees = runs["top1_agrees"].dropna()
     if agrees.empty:
         return f"No token could be compared with {reference}."
     largest = f" The largest KL divergence is {number(runs['kl'].max())}." if runs["kl"].notna().any() else ""
-    if first is None:
+    if found.differing.empty:
         where = f"each of {counted(len(agrees), 'run')}"
         if len(agrees) < len(runs):
             where = f"the {counted(len(agrees), 'run')} that could be compared"
         return f"The device chooses the same token as {reference} in {where}.{largest}"
+    first = found.differing.iloc[0]
     place = first["position"] + first["tokens"]
     where = f"that of run {first['run']}" + ("" if pd.isna(place) else f", for position {place}")
     chosen = "has NaN or Inf" if pd.isna(first["device_token"]) else f"chooses {first['device_token']}"
@@ -58,10 +86,20 @@ def _headline(found: Generation, with_tokens: bool) -> str:
         if isinstance(first["worst_layer"], str)
         else ""
     )
-    return (
-        f"The first token that differs is {where}{choices}."
-        f"{layer} In all, {(~agrees).sum():,} of {counted(len(agrees), 'token')} differ.{largest}"
+    ties, faults = ((runs["difference"] == kind).sum() for kind in (NEAR_TIE, FAULT))
+    kinds = (
+        f": {counted(ties, 'near tie')} and {counted(faults, 'fault')}" if ties + faults == len(found.differing) else ""
     )
+    return (
+        f"The first token that differs is {where}{choices}.{_kind(first)}"
+        f"{layer} In all, {(~agrees).sum():,} of {counted(len(agrees), 'token')} differ{kinds}.{largest}"
+    )
+
+
+def _kind(row: "pd.Series[Any]") -> str:
+    if pd.isna(row["difference"]):
+        return ""
+    return f" That is a {row['difference']}, at a margin of {number(row['margin'])} between the two best logits."
 
 
 def _speed(runs: pd.DataFrame) -> str:
@@ -74,11 +112,16 @@ def _speed(runs: pd.DataFrame) -> str:
 
 
 def _columns(runs: pd.DataFrame, with_tokens: bool) -> pd.DataFrame:
-    names = {"duration": runs["unit"].iloc[0], "tokens_per_s": "tokens/s", "position": "at", "tokens": "n"}
+    names = {"duration": runs["unit"].iloc[0], "position": "at", "tokens": "n"}
     names |= {"device_token": "token", "reference_token": "expected", "worst_layer": "layer"}
-    shown = runs[["run", "phase", "position", "tokens", "duration", "tokens_per_s", "rel_l2", "kl"]].assign(
-        device_token=runs["device_token"],
-        reference_token=runs["reference_token"].mask(runs["top1_agrees"].fillna(False)),
+    device, reference = (
+        runs[f"{side}_text"].map(repr, na_action="ignore") if f"{side}_text" in runs else runs[f"{side}_token"]
+        for side in ("device", "reference")
+    )
+    shown = runs[["run", "phase", "position", "tokens", "duration", "rel_l2", "kl", "margin"]].assign(
+        device_token=device,
+        reference_token=reference.mask(runs["top1_agrees"].fillna(False)),
+        difference=runs["difference"],
         worst_layer=runs["worst_layer"].map(module_name, na_action="ignore"),
     )
     if not with_tokens:

@@ -10,6 +10,7 @@ from inspector.accuracy.judging.masks import unmasked_error
 from inspector.exceptions import InspectorError, option
 from inspector.numerics.metrics import identical
 from inspector.numerics.user_metric import Metric, Sample, UserMetric
+from inspector.repairing.prompted import kl_divergence
 
 Values = dict[int, float]  # by run, in the measure's own units
 
@@ -23,6 +24,7 @@ class Goal:
     def __init__(self, samples: list[Sample], metric: Metric | None, bound: float | None, is_lossy: bool) -> None:
         """`is_lossy` says that the target is meant to round. Its integer outputs may then flip at near ties."""
         self._samples, self._is_lossy = samples, is_lossy
+        self.name = "relative error" if metric is None else "KL divergence" if metric is kl_divergence else "metric"
         for run, sample in enumerate(samples):
             if any(output.isnan().any() for output in sample.expected):
                 raise InspectorError(

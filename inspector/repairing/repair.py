@@ -16,12 +16,14 @@ from inspector.models.deploying import AnyModel, check_arguments, quiet_export
 from inspector.models.running import TIMEOUT, Pace
 from inspector.numerics.user_metric import Metric
 from inspector.progress import status
+from inspector.prompting.prompt import prompts_in
 from inspector.repairing.bench import Bench, Search
 from inspector.repairing.bugs import BugSearch
 from inspector.repairing.doubts import doubts
 from inspector.repairing.goal import Goal
 from inspector.repairing.half import HalfSearch
 from inspector.repairing.model_file import RepairableFile
+from inspector.repairing.prompted import PromptedRuns, kl_divergence
 from inspector.repairing.quantized import QuantizedSearch
 from inspector.repairing.repairable import Repairable
 from inspector.repairing.result import Repair
@@ -33,6 +35,8 @@ from inspector.targets.runner import Target
 # The relative errors that are aimed at without a goal. In half types that is some six roundings.
 _GOALS = {"float16": 0.003, "bfloat16": 0.02}
 _OTHER_GOAL = 0.05  # a cosine of 0.999, which a good int8 model has
+# For a Prompt, in nats. At 0.01, a likely token's probability is typically off by a seventh.
+_KL_GOALS, _OTHER_KL_GOAL = {"float16": 0.001}, 0.01
 _FEWEST_TO_SPLIT = 4
 
 
@@ -58,7 +62,8 @@ def repair(
     Args:
         model, inputs, on, timeout, budget, signature: as for `locate`.
         metric: a function of the outputs, the reference's outputs and the inputs of one run, which returns a number.
-            Higher or lower may be better. It is averaged over the runs. By default, the worst relative error counts.
+            Higher or lower may be better. It is averaged over the runs. By default, the worst relative error counts;
+            for a `Prompt`, the KL divergence of the next token.
         goal: the metric's bound. By default, `locate` must find no fault, or a narrow model be near its float one.
         check_inputs: inputs that the search does not see, and that give the reported figure. By default, the last
             third of `inputs` if there are four or more.
@@ -72,8 +77,14 @@ def repair(
     pace = Pace(timeout)
     with status("repairing: the model as it is") as say:
         time_left = Budget(budget, pace, lambda work: say(f"repairing: {work}"))
+        prompted = None
+        if prompts := prompts_in(inputs):
+            prompted = PromptedRuns(model, prompts, _listed(check_inputs), on)
+            model, inputs, check_inputs, on = prompted.arguments
         subject, given = _repairable(Subject(model, inputs, signature), check_inputs, float_model, on, pace)
         narrowing = _narrowing(subject)
+        if prompted and metric is None and (narrowing or goal is not None):
+            metric, goal = kl_divergence, _KL_GOALS.get(narrowing or "", _OTHER_KL_GOAL) if goal is None else goal
         measure = Goal(subject.samples, metric, goal, is_lossy=narrowing is not None)
         bench = Bench(subject, measure, _unseen(subject, given), time_left, pace)
         search, objection = _search_for(bench, narrowing), None
@@ -82,8 +93,8 @@ def repair(
         except OutOfTimeError:
             bench.notes.append(f"The search ran out of its {option('budget')} of {budget:g} s at: {time_left.missed}.")
             objection = bench.best.objection or ("the search did not finish" if bench.unseen else None)
-    bench.notes += doubts(bench)
-    return Repair(bench, objection, [model, float_model, *_listed(inputs), *_listed(check_inputs)])
+    bench.notes += [*doubts(bench), *(prompted.notes if prompted else ())]
+    return Repair(bench, objection, [model, float_model, *_listed(inputs), *_listed(check_inputs)], prompted)
 
 
 def _repairable(

@@ -25,26 +25,28 @@ from inspector.render.repair import (
     repair_card,
     repair_text,
 )
+from inspector.render.tokens import tokens_table
 from inspector.repairing.bench import Bench, Trial, is_clearly_less
 from inspector.repairing.model_file import RepairableFile
+from inspector.repairing.prompted import PromptedRuns
 
 
 class Repair:
     """The best change that was run, and all that were tried. It prints as a short report."""
 
-    def __init__(self, bench: Bench, objection: str | None, files: list[Any]) -> None:
+    def __init__(self, bench: Bench, objection: str | None, files: list[Any], prompted: PromptedRuns | None) -> None:
         """`objection` is to the best trial. `files` may name those that were read."""
         best, runs = bench.best, bench.unseen or bench.seen
         verdict = _verdict(bench, best, objection)
         notes = list(dict.fromkeys([*_shortfall(bench, best, objection), *bench.notes]))
         best = bench.baseline if verdict == NOT_REPAIRED else best
-        self._model, self._fix = bench.model, best.fix
+        self._model, self._fix, self._prompted = bench.model, best.fix, prompted
         self._files = [os.fspath(file) for file in files if isinstance(file, str | os.PathLike)]
         self._outcome = Outcome(
             verdict=verdict,
             trials=pd.DataFrame([_row(bench, trial, trial is best) for trial in bench.trials.values()]),
             code=best.fix.code,
-            measure="metric" if bench.goal.has_metric else "relative error",
+            measure=bench.goal.name,
             goal=bench.goal.bound(runs),
             higher_is_better=bench.goal.higher_is_better,
             is_examined=bench.goal.needs_locate,
@@ -89,6 +91,14 @@ class Repair:
         """Runs `code` on a copy of the model, and returns a fresh function of its inputs on the target."""
         with quiet_export(), torch.no_grad(), own_random_state():
             return self._model.build(self._fix).function
+
+    @public
+    def tokens(self, *, tokenizer: Any = None) -> pd.DataFrame:
+        """For a repair with prompts: builds it anew, and holds each token against `generate`, as `Dump.tokens` does."""
+        if self._prompted is None:
+            raise InspectorError("only a repair whose inputs were prompts has tokens; give inspector.Prompt(token_ids)")
+        with quiet_export(), torch.no_grad(), own_random_state():
+            return tokens_table(self._prompted.generation(self._model.build(self._fix)).with_text(tokenizer))
 
     @public
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -54,9 +54,10 @@ def open_recording(
     files = {role: file for role, file in files.items() if file is not None}
     if log is not None and (logged := b"".join(data for _, data in log.captures)):
         files.setdefault("buffer", Source.named(given.name, logged))
-    ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else "ns" if is_of_modules(events) else None)
-    clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
     companions, graph_file, doubts = _companions(files, folder)
+    is_ours = graph_file is not None or is_of_modules(events)
+    ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else "ns" if is_ours else None)
+    clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
     recording: Recording | None = None
     if graph_file is not None:
         try:

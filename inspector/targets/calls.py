@@ -63,6 +63,10 @@ def as_calls(inputs: Any, model: torch.nn.Module | ExportedProgram) -> list[Call
     runs = inputs if isinstance(inputs, list) else [inputs]
     if not runs:
         raise InspectorError("there is nothing to run; give at least one input")
+    if any(type(run).__name__ == "Prompt" for run in runs):
+        raise InspectorError(
+            "a Prompt calibrates only a built-in target that is given as on=, with prompts for the inputs too"
+        )
     signature = _signature(model)
     calls = [_call(tree_map_only((np.ndarray, np.generic), to_tensor, run), signature) for run in runs]
     if isinstance(model, ExportedProgram):

@@ -26,12 +26,14 @@ from inspector.targets.calls import Call
 from inspector.targets.converting import convert, needs_converting
 from inspector.targets.program_io import traced_inputs, traced_outputs
 from inspector.targets.runner import Runner, Target, require_program
+from inspector.targets.timing_torch import TimedRunner
 from inspector.targets.toolchain import (
     Toolchain,
     ToolchainStep,
     Workarounds,
     guilty_passes,
     is_plain_data,
+    is_timing_operators,
     module_choices,
 )
 
@@ -58,7 +60,7 @@ def eager(*, device: str | torch.device = "cpu", dtype: torch.dtype | None = Non
         raise InspectorError(f"torch cannot use {device} here ({reason(error)}); choose another device") from None
     target = TorchTarget(torch_backend(torch.device(device).type, str(dtype)), torch.device(device), dtype)
     runtime = Runtime("eager", {"device": str(device), "dtype": dtype and dtype_name(dtype)})
-    return replace(target, toolchain=Toolchain([ToolchainStep("", target)], runtime=runtime))
+    return replace(target, toolchain=Toolchain([ToolchainStep("", target)], runtime=runtime, times_operators=True))
 
 
 def compiled(**options: Any) -> Target:
@@ -127,10 +129,9 @@ class TorchTarget:
         self.toolchain.announce()
         module = (move_to_device_pass(program, self.device) if self.device else program).module()
         if self.dtype is None or not needs_converting(module, traced_inputs(program), self.dtype):
-            function = self.compile(module)
-            return Runner(
-                lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords), self.backend
-            )
+            if self.toolchain.times_operators and is_timing_operators():
+                return TimedRunner(self._plainly(module), self.backend, module, self._plainly)
+            return Runner(self._plainly(self.compile(module)), self.backend)
 
         function = self.compile(convert(module, self.dtype))
         outputs = traced_outputs(program)
@@ -142,6 +143,9 @@ class TorchTarget:
             return [result.to(output.dtype) if torch.is_tensor(output) else result for result, output in pairs]
 
         return Runner(run, self.backend)
+
+    def _plainly(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments, **keywords: _run(function, self.device, None, arguments, keywords)
 
     def function_of(self, module: torch.nn.Module) -> Callable[..., Any]:
         """Returns what runs a module of the target's type, on inputs on its device. It may change the module."""

@@ -21,6 +21,7 @@ class Runner:
 
 
 Target = Callable[[Any], Callable[..., Any]]  # from a model, in its format's own terms, to a function of the inputs
+RunAgain = Callable[[Callable[..., Any]], bool]  # makes a capture's runs on a function, and says whether they finished
 
 
 class TargetError(InspectorError):

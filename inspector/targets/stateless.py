@@ -29,11 +29,14 @@ class Stateless:
     def __init__(self, program: ExportedProgram) -> None:
         self._io = io = ProgramIO.of(program)
         weights: dict[str, Any] = {**program.state_dict, **program.constants}
-        self._state = [weights[name].detach().clone() for name in io.state]
+        self._state = self._first_state = [weights[name].detach().clone() for name in io.state]
         self._traced_outputs = traced_outputs(program)
         returns_a_constant = any(isinstance(one, ConstantArgument) and one.value is not None for one in io.outputs)
         needs_rewriting = io.state or io.written_inputs or returns_a_constant
         self.program = _with_explicit_writes(program, io) if needs_rewriting else program
+
+    def reset(self) -> None:
+        self._state = self._first_state
 
     def inputs(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
         return [*self._io.flatten(arguments, keywords), *self._state]

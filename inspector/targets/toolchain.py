@@ -12,6 +12,7 @@ from inspector.ir.graph import MOST_LAYERS
 from inspector.targets.runner import Target
 
 _USED: ContextVar[list["Toolchain"] | None] = ContextVar("used toolchains", default=None)
+_IS_TIMING = ContextVar("operators are timed", default=False)
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Toolchain:
     for_files: list[ToolchainStep] = field(default_factory=list)
     runtime: Runtime | None = None  # None if it has options that a script cannot spell
     workarounds: Workarounds | None = None
+    times_operators: bool = False  # within `timing_operators`, its functions have a method `operator_times`
 
     def announce(self) -> None:
         used = _USED.get()
@@ -66,6 +68,23 @@ def toolchains_used() -> Iterator[list[Toolchain]]:
         yield used
     finally:
         _USED.reset(token)
+
+
+@contextmanager
+def timing_operators() -> Iterator[None]:
+    """A target that takes a model within the block keeps what it needs to tie its operators' times to the model.
+
+    Its function's `operator_times` is given a function that makes all runs again, on whatever that is called with.
+    """
+    token = _IS_TIMING.set(True)
+    try:
+        yield
+    finally:
+        _IS_TIMING.reset(token)
+
+
+def is_timing_operators() -> bool:
+    return _IS_TIMING.get()
 
 
 def guilty_passes(faults: list[Fault], step: str) -> list[str]:

@@ -1,14 +1,14 @@
 """Holds one run of a language model against a reference: its scores for the next token, and its layers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.tables import Row, compared, error_growth
-from inspector.ir.graph import MOST_LAYERS, common_module, main_layer, outside_inputs
+from inspector.ir.graph import MOST_LAYERS, common_module, main_layer, outside_inputs, references
 from inspector.ir.language import LanguageModel
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
 from inspector.numerics.names import COMPARED
@@ -20,12 +20,18 @@ _ROUNDING = 1e-5  # what float32 may add in a sum of some 6,000 terms
 @dataclass(frozen=True)
 class RunComparison:
     trace: Trace
-    observations: dict[int, Row]  # the accumulated errors, by position in the trace
     outputs: list[Any]  # the reference's
+    observations: dict[int, Row] = field(default_factory=dict)  # the accumulated errors, by position in the trace
     checks: dict[ValueKey, Check] | None = None  # the judge's, if the reference is the graph that ran
 
 
-def next_token(comparison: RunComparison, model: LanguageModel, last: int) -> Row:
+def has_taps(trace: Trace) -> bool:
+    """Whether it has any value but those that the graph returns or writes."""
+    plain = {*references(list(trace.graph.results)), *trace.graph.writes.values()}
+    return any(name not in plain for name, _ in trace.observed)
+
+
+def next_token(comparison: RunComparison, model: LanguageModel, last: int, bias: Any = None) -> Row:
     """`last` is the last real token's place in the run, in case the logits are those of every token."""
     trace = comparison.trace
     if len(trace.outputs) != len(comparison.outputs):
@@ -41,7 +47,15 @@ def next_token(comparison: RunComparison, model: LanguageModel, last: int) -> Ro
     prompt = tuple(sequence.shape[:-1] if sequence.is_floating_point() else sequence.shape)
     if not actual.is_floating_point() and actual.itemsize > 2:
         return compare_choices(actual, expected, prompt, last)
-    return compare_scores(actual, expected, prompt, last)
+    return compare_scores(actual, expected, prompt, last, bias)
+
+
+def given_tokens(trace: Trace, model: LanguageModel, last: int) -> list[int] | None:
+    """Without their padding. None for embeddings, and for a batch of several texts."""
+    sequence = trace.given.get(model.sequence)
+    if not torch.is_tensor(sequence) or sequence.is_floating_point() or sequence.shape[:-1].numel() > 1:
+        return None
+    return sequence.flatten()[: last + 1 or None].tolist()
 
 
 def worst_layer(comparison: RunComparison) -> Row:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -21,18 +21,51 @@ if TYPE_CHECKING:
 _TYPES = {"run": "int64", "method": "object", "phase": "object", "position": "Int64", "tokens": "Int64"}
 _TYPES |= {"duration": "float64", "unit": "object", "tokens_per_s": "float64", "rel_l2": "float64", "kl": "float64"}
 _TYPES |= {"top1_agrees": "boolean", "device_token": "Int64", "reference_token": "Int64"}
+_TYPES |= {"margin": "float64", "difference": "object"}
 _TYPES |= {"worst_layer": "object", "worst_layer_error": "float64", "status": "object"}
+_LAYER_TYPES = {"run": "int64", "position": "Int64", "module": "str", "rel_l2": "float64"}
 
 UNFINISHED = "the run did not finish"
+NEAR_TIE, FAULT = "near tie", "fault"
 _NO_TENSORS, _NO_RECORD, _NO_BUFFER = "no tensors were logged", "needs the record", "needs the debug buffer"
 
 
 @dataclass(frozen=True)
 class Generation:
-    reference: str  # "replay" or "float"
+    reference: str  # "replay", "float" or "generate"
     runs: pd.DataFrame
     layers: pd.DataFrame  # a row for each module in each run
     unstarted: list[str]  # each call or method that never ran, in words
+    given: dict[int, list[int]]  # by run, its tokens where those are known
+    is_slowed_by_logging: bool = False
+    texts: dict[int, str] = field(default_factory=dict)  # by run, its text so far, if a tokenizer was given
+
+    @classmethod
+    def of(cls, reference: str, rows: list[dict[str, Any]], given: dict[int, list[int]]) -> Generation:
+        layers = pd.DataFrame(columns=list(_LAYER_TYPES)).astype(_LAYER_TYPES)
+        return cls(reference, pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES), layers, [], given)
+
+    def with_text(self, tokenizer: Any) -> Generation:
+        """Adds the text of each chosen token. Only the texts that end, and those that part, are decoded whole."""
+        if tokenizer is None:
+            return self
+        if isinstance(tokenizer, str) or not hasattr(tokenizer, "decode"):
+            raise InspectorError(f"the tokenizer is a {type(tokenizer).__name__}; give the model's own, as an object")
+        runs, texts, so_far = self.runs, {}, list[int]()
+        starts = runs["position"].fillna(-1) == 0
+        is_shown = starts.shift(-1, fill_value=True) | ~runs["top1_agrees"].fillna(True)
+        try:
+            for run, is_start, wanted in zip(runs["run"], starts, is_shown, strict=True):
+                so_far = ([] if is_start else so_far) + self.given.get(run, [])
+                if wanted and run in self.given:
+                    texts[run] = str(tokenizer.decode(so_far))
+            words = {
+                f"{side}_text": [None if pd.isna(token) else _word(tokenizer, token) for token in runs[f"{side}_token"]]
+                for side in ("reference", "device")
+            }
+        except Exception as error:  # a tokenizer may raise any kind
+            raise InspectorError(f"the tokenizer cannot decode these tokens ({error}); give the model's own") from error
+        return replace(self, runs=runs.assign(**pd.DataFrame(words, runs.index, dtype=object)), texts=texts)
 
     @property
     def unfinished(self) -> list[int]:
@@ -47,18 +80,30 @@ class Generation:
         return bool(self.unfinished or self.unstarted) or not is_answered
 
     @property
-    def first_difference(self) -> pd.Series[Any] | None:
-        differing = self.runs[~self.runs["top1_agrees"].fillna(True)]
-        return differing.iloc[0] if len(differing) else None
+    def differing(self) -> pd.DataFrame:
+        return self.runs[~self.runs["top1_agrees"].fillna(True)]
+
+
+def _word(tokenizer: Any, token: int) -> str:
+    """A token's text as it stands within a text. At the start of one, many tokenizers drop its space."""
+    once, twice = (str(tokenizer.decode([int(token)] * count)) for count in (1, 2))
+    return twice.removeprefix(once)
 
 
 def generation(
-    recording: Recording, unit: str | None, reference: str, compare: Callable[[int], RunComparison]
+    recording: Recording,
+    unit: str | None,
+    reference: str,
+    compare: Callable[[int], RunComparison],
+    is_faulty: Callable[[int], bool],
 ) -> Generation:
-    """`compare` is called for each run that logged tensors, in order, so that the cache is replayed once."""
+    """`compare` is called for each run that logged tensors, in order, so that the cache is replayed once.
+
+    `is_faulty` judges a run, which is slow. It is asked only before a near tie is let pass.
+    """
     steps, times = _steps(recording), run_table(recording, unit)
     positions, ticks_per_second = _positions(recording, steps), recording.clock.ticks_per("s") or math.nan
-    rows, layers = [], []
+    rows, layers, given = [], [], {}
     for index, step in enumerate(progress(steps, "comparing", "run")):
         run, position = step.run, positions[index]
         row: dict[str, Any] = {
@@ -72,21 +117,25 @@ def generation(
         row["tokens_per_s"] = step.tokens * ticks_per_second / run.ticks if step.tokens and run.ticks else math.nan
         row["status"] = _obstacle(recording, step)
         if row["status"] is None and step.model:
-            from inspector.tokens.drift import layer_errors, next_token, worst_layer
+            from inspector.tokens.drift import given_tokens, layer_errors, next_token, worst_layer
 
-            comparison = compare(run.number)
-            row |= next_token(comparison, step.model, _last_token(step, positions[index : index + 2]))
+            comparison, last = compare(run.number), _last_token(step, positions[index : index + 2])
+            generated = recording.generated(run.number)
+            row |= next_token(comparison, step.model, last, generated and generated.bias)
+            if row.get("difference") == NEAR_TIE and any(map(is_faulty, range(run.number + 1))):
+                row["difference"] = FAULT
+            if tokens := given_tokens(comparison.trace, step.model, last):
+                given[run.number] = tokens
             row |= worst_layer(comparison)
             layers += [(run.number, position, *layer) for layer in layer_errors(comparison).items()]
         rows.append(row)
     rows += _other_crashes(recording, steps, times)
     rows.sort(key=lambda row: row["run"])
-    by_layer = pd.DataFrame(layers, columns=["run", "position", "module", "rel_l2"])
-    return Generation(
-        reference,
-        pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES),
-        by_layer.astype({"run": "int64", "position": "Int64", "rel_l2": "float64"}),
-        _unstarted(recording),
+    return replace(
+        Generation.of(reference, rows, given),
+        layers=pd.DataFrame(layers, columns=list(_LAYER_TYPES)).astype(_LAYER_TYPES),
+        unstarted=_unstarted(recording),
+        is_slowed_by_logging=any(step.run.is_slowed_by_logging for step in steps),
     )
 
 

@@ -8,9 +8,13 @@ import torch
 from inspector.accuracy.tables import Row
 from inspector.numerics.metrics import measure
 from inspector.numerics.names import COMPARED
+from inspector.tokens.generation import FAULT, NEAR_TIE
 
 # How far from 1 probabilities may add up. Rounding each to bfloat16 moves their sum by up to 0.4%.
 _SUM_TOLERANCE = 0.01
+# Two tokens are tied if their logits are this near, which puts their probabilities within about a tenth of each other.
+# Two steps of the logits' type are added to it, since a half type cannot tell finer.
+_TIE = 0.1
 
 
 class _Scale(Enum):
@@ -19,17 +23,20 @@ class _Scale(Enum):
     UNKNOWN = auto()
 
 
-def compare_scores(actual: torch.Tensor, expected: torch.Tensor, prompt: tuple[int, ...], last: int) -> Row:
+def compare_scores(
+    actual: torch.Tensor, expected: torch.Tensor, prompt: tuple[int, ...], last: int, bias: torch.Tensor | None = None
+) -> Row:
     """The row of a batch's worst item.
 
     `prompt` is the shape of the run's tokens. `last` is the place of the last real one, or -1 if none is padding.
+    `bias` is added to both sides' logits before a token is chosen.
     """
     arranged = _arranged(actual, prompt, last)
     expected_rows = _arranged(expected, prompt, last)
     if arranged is None or expected_rows is None:
         return {"status": f"we cannot tell the last token's scores in an output of shape {list(actual.shape)}"}
     scale = _scale_of(expected.reshape(-1, expected.shape[-1]))
-    rows = [_compared(device, reference, scale) for device, reference in zip(arranged, expected_rows, strict=True)]
+    rows = [_compared(*pair, scale, bias) for pair in zip(arranged, expected_rows, strict=True)]
     return max(rows, key=lambda row: (not row["top1_agrees"], row["status"] != COMPARED, row["kl"]))
 
 
@@ -80,15 +87,23 @@ def _scale_of(reference: torch.Tensor) -> _Scale:
     return _Scale.UNKNOWN if ((sums - 1).abs() > _SUM_TOLERANCE).any() else _Scale.PROBABILITIES
 
 
-def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale) -> Row:
+def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale, bias: torch.Tensor | None) -> Row:
     """Of one row of scores."""
-    device_token, reference_token = _choice(actual), _choice(expected)
+    biased = (scores.double() if bias is None else scores.double() + bias for scores in (actual, expected))
+    device_scores, reference_scores = biased
+    device_token, reference_token = _choice(device_scores), _choice(reference_scores)
     row: Row = {
         "top1_agrees": None if reference_token is None else device_token == reference_token,
         "device_token": device_token,
         "reference_token": reference_token,
         "kl": math.nan,
     }
+    if reference_token is not None and scale is not _Scale.UNKNOWN:
+        logits = _log_probabilities(reference_scores, scale)
+        row["margin"] = float(-logits.topk(2).values.diff()) if len(logits) > 1 else math.nan
+        if device_token != reference_token:
+            gap = math.inf if device_token is None else float(logits[reference_token] - logits[device_token])
+            row["difference"] = NEAR_TIE if gap <= _widest_tie(actual, expected, scale) else FAULT
     if device_token is None or reference_token is None:
         return row | {"status": "NaN or Inf in the logits"}
     row["rel_l2"] = measure(actual, expected).rel_l2
@@ -103,8 +118,14 @@ def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale) -> Ro
 
 def _choice(scores: torch.Tensor) -> int | None:
     """Scores with a NaN or +Inf choose no token, and nor do those that rule out every one."""
-    wide = scores.double()
-    return int(wide.argmax()) if wide.max().isfinite() else None
+    return int(scores.argmax()) if scores.max().isfinite() else None
+
+
+def _widest_tie(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale) -> float:
+    """It follows from the reference and the two types alone, so the device's error cannot widen it."""
+    epsilon = max(torch.finfo(side.dtype).eps for side in (actual, expected) if side.is_floating_point())
+    size = abs(float(expected.max())) if scale is _Scale.LOGITS else 1
+    return _TIE + 2 * epsilon * 2.0 ** (math.frexp(size)[1] - 1)
 
 
 def _log_probabilities(scores: torch.Tensor, scale: _Scale) -> torch.Tensor:

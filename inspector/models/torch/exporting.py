@@ -44,7 +44,7 @@ def export(module: torch.nn.Module, calls: list[Call], exporter: Exporter) -> tu
     for position, sizes in largest.items():
         shapes[tree_leaves(example)[position]] = {dim: Dim.AUTO(max=size) for dim, size in sizes.items()}
     try:
-        with torch.no_grad(), own_random_state(), _silence():
+        with torch.no_grad(), own_random_state(), silence():
             adapted = _taking_tensors(copy_module(module), calls[chosen])
             return exporter(adapted, *example, dynamic_shapes=shapes if largest else None), unpacked
     except Exception as error:  # the exporter raises many kinds, and so may the model
@@ -52,8 +52,8 @@ def export(module: torch.nn.Module, calls: list[Call], exporter: Exporter) -> tu
 
 
 @contextmanager
-def _silence() -> Iterator[None]:
-    """When it fails, export prints all that it has traced. Its error has the reason, and some targets go on without."""
+def silence() -> Iterator[None]:
+    """Holds back a library's log. When export fails, it prints all that it has traced, and its error has the reason."""
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
     try:

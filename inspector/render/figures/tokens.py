@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from inspector.profiling.phases import DECODE, PREFILL
 from inspector.render import palette
 from inspector.render.figures import style
-from inspector.render.tokens import colour_range, error_grid
+from inspector.render.tokens import REFERENCES, colour_range, error_grid
 from inspector.tokens.generation import Generation
 
 
@@ -41,8 +41,7 @@ def tokens_figure(found: Generation, ax: Axes | None) -> Figure:
             label="another token is chosen",
         )
         ax.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, fontsize=8, borderaxespad=0.2)
-    against = "the float model" if found.reference == "float" else "the reference"
-    ax.set_title(f"The device against {against}", loc="left", fontsize=10)
+    ax.set_title(f"The device against {REFERENCES[found.reference]}", loc="left", fontsize=10)
     return figure
 
 

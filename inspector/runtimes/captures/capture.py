@@ -9,7 +9,11 @@ from inspector.ir.arithmetic import Arithmetic
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Values
+from inspector.ir.language import Generated
 from inspector.ir.trace import StoredTensor
+from inspector.runtimes.captures.operator_times import OperatorTimes
+
+METHOD = "forward"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class CapturedRun:
     unchecked: tuple[str, ...] = ()
     bounds: dict[str, float] = field(default_factory=dict)
     start: int = 0  # in nanoseconds, from any origin
+    method: str = METHOD
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,11 @@ class ModelTensors:
     expected: list[list[Any]]  # by run, the outputs of the user's own model; empty if there was only a graph
     # By run, the outputs of the float model, if the target quantized it. `expected` may be a quantized model's.
     float_outputs: list[list[Any]] = field(default_factory=list)
+    generated: dict[int, Generated] = field(default_factory=dict)  # by run, if those were made from a prompt
+    method_weights: dict[str, Values] = field(default_factory=dict)  # of each method that does not use `weights`
+
+    def weights_of(self, method: str) -> Values:
+        return self.method_weights.get(method, self.weights)
 
 
 @dataclass(frozen=True)
@@ -48,3 +58,4 @@ class Capture:
     notes: tuple[str, ...] = ()
     files: dict[str, Source] = field(default_factory=dict)  # the target's own, such as model.pte, by their names
     experiments: tuple[Experiment, ...] = ()  # that a search made to explain its findings
+    times: tuple[OperatorTimes, ...] = ()  # one for each method, from runs with no taps

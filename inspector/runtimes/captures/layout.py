@@ -2,11 +2,11 @@
 
 from inspector.io.source import Source
 
-VERSION = 3
+VERSION = 4
 
 DUMP, BUFFER, INPUTS, GRAPH, PROGRAM = "model.etdp", "debug.bin", "inputs.pt", "model.graph", "model.pte"
 # The members of model.graph, which is a zip file.
-MANIFEST, WEIGHTS, RUN_TENSORS = "inspector_capture", "weights", "run_tensors"
+MANIFEST, WEIGHTS, RUN_TENSORS, TIMES = "inspector_capture", "weights", "run_tensors", "times"
 
 SEARCH_STEP = r"\d+-\d+-taps"  # the name of a subfolder that a search makes
 

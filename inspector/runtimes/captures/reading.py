@@ -18,11 +18,13 @@ from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
 from inspector.ir.experiment import Experiment, Runtime
 from inspector.ir.finding import Finding, Place
 from inspector.ir.graph import HALF_TYPES, Values
+from inspector.ir.language import Generated
 from inspector.ir.trace import StoredTensor
 from inspector.runtimes.captures import layout
-from inspector.runtimes.captures.capture import Capture, CapturedRun, ModelTensors
+from inspector.runtimes.captures.capture import METHOD, Capture, CapturedRun, ModelTensors
 from inspector.runtimes.captures.graph_json import graph_from_json, origin_from_json, text_or_none
 from inspector.runtimes.captures.logged import LoggedRun, logged_runs
+from inspector.runtimes.captures.operator_times import OperatorTimes
 from inspector.runtimes.captures.second_format import read_second_format
 from inspector.runtimes.executorch.etdump.events import Events
 
@@ -36,7 +38,7 @@ def read_capture(graph_file: Source, events: Events, dump: Source, buffer: Sourc
         manifest = json.loads(members.read(layout.MANIFEST))
         if manifest["version"] == 2:
             return read_second_format(manifest, graph_file, logged_runs(events, buffer), inputs)
-        if manifest["version"] != layout.VERSION:
+        if manifest["version"] not in (3, layout.VERSION):
             raise InspectorError(f"{graph_file.name}: a capture in format {manifest['version']!r}; update inspector")
         if zlib.crc32(dump.map()) != manifest["checksums"]["dump"]:
             raise InspectorError(f"{graph_file.name}: is of another capture than {dump.name}; keep its files together")
@@ -57,9 +59,9 @@ def _capture(manifest: Json, logged: list[LoggedRun], members: ZipMembers) -> Ca
         failure = _finding(stored["failure"]) if stored["failure"] else None
         findings, unchecked = tuple(map(_finding, stored["findings"])), tuple(map(str, stored["unchecked"]))
         bounds = {name: float(bound) for name, bound in stored["bounds"].items()}
-        runs.append(
-            CapturedRun(graph, values, run.outputs, run.nanoseconds, failure, findings, unchecked, bounds, run.start)
-        )
+        results = values, run.outputs, run.nanoseconds, failure, findings, unchecked, bounds, run.start
+        runs.append(CapturedRun(graph, *results, method=str(stored.get("method", METHOD))))
+    times = json.loads(members.read(layout.TIMES)) if layout.TIMES in members.names else []
     key, sibling = manifest["weights"]
     return Capture(
         str(manifest["backend"]),
@@ -70,6 +72,7 @@ def _capture(manifest: Json, logged: list[LoggedRun], members: ZipMembers) -> Ca
         _measured(str(manifest["backend"]), manifest.get("measured")),
         tuple(map(str, manifest["notes"])),
         experiments=tuple(_experiment(stored, runs) for stored in manifest.get("experiments", ())),
+        times=tuple(map(OperatorTimes.from_json, times)),
     )
 
 
@@ -148,13 +151,15 @@ def _tensors(members: ZipMembers, with_weights: Callable[[], ZipMembers], runs: 
     try:
         by_run = [dict(inputs) for inputs in stored["inputs"]]
         float_outputs = [list(outputs) for outputs in dict(stored).get("float_outputs", ())]
-        tensors = ModelTensors(dict(weights), by_run, list(stored["expected"]), float_outputs)
+        generated = {int(run): Generated(*step) for run, step in dict(stored.get("generated", ())).items()}
+        by_method = {str(name): dict(own) for name, own in dict(stored.get("method_weights", ())).items()}
+        tensors = ModelTensors(dict(weights), by_run, list(stored["expected"]), float_outputs, generated, by_method)
         for run, inputs in zip(runs, tensors.inputs[: len(runs)], strict=True):
-            if (
-                not all(torch.is_tensor(weights[name]) for name in run.graph.weights)
-                or run.graph.inputs - inputs.keys()
-            ):
+            needed = (tensors.weights_of(run.method)[name] for name in run.graph.weights)
+            if not all(map(torch.is_tensor, needed)) or run.graph.inputs - inputs.keys():
                 raise ValueError("a weight or an input is missing")
+        if not all(torch.is_tensor(one) and one.shape == step[0].shape for step in generated.values() for one in step):
+            raise ValueError("a step of its text has no logits")
     except (ValueError, LookupError, TypeError) as error:
         raise InspectorError(f"{members.source.name}: damaged ({error}); capture again") from None
     return tensors

@@ -17,12 +17,14 @@ from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.source import Source
 from inspector.ir.graph import ATEN, TFLITE, Evaluate, Graph, Node, Unknown, Values, main_layer
+from inspector.ir.language import Generated
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.recording import Recording, Run, Timings
 from inspector.ir.trace import DELEGATE, Observation, Trace
 from inspector.ir.units import Clock
 from inspector.runtimes.captures.capture import Capture, CapturedRun
 from inspector.runtimes.captures.layout import PROGRAM
+from inspector.runtimes.captures.operator_times import OperatorTimes
 from inspector.runtimes.executorch.etdump.events import Events
 from inspector.runtimes.executorch.etdump.reader import read_dump
 from inspector.runtimes.executorch.listings import node_row, node_table
@@ -32,8 +34,6 @@ from inspector.runtimes.executorch.recording import Companions, ETDumpRecording
 
 if TYPE_CHECKING:
     from inspector.ir.inputs import GivenInputs
-
-_METHOD = "forward"
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,10 @@ class CaptureRecording(Recording):
         return self._saved.companions.program is not None if self._saved else PROGRAM in self._capture.files
 
     @property
+    def is_from_a_prompt(self) -> bool:
+        return bool(self._capture.tensors().generated)
+
+    @property
     def graph_name(self) -> str:
         return self._saved.graph.name if self._saved else self.name
 
@@ -73,7 +77,7 @@ class CaptureRecording(Recording):
         return [
             Run(
                 number=number,
-                method=_METHOD,
+                method=run.method,
                 complete=not run.failure,
                 ticks=math.nan if run.failure else run.nanoseconds,
                 load_ticks=math.nan,
@@ -86,6 +90,7 @@ class CaptureRecording(Recording):
                 graph=run.graph,
                 backends=backends[run.graph],
                 start=math.nan if run.failure else run.start,
+                is_slowed_by_logging=bool(self._capture.taps) and not self._times_of(number),
             )
             for number, run in enumerate(self._capture.runs)
         ]
@@ -137,11 +142,18 @@ class CaptureRecording(Recording):
             raise InspectorError(f"{self.name}: run {run} has no {missing}; errors() lists them")
         return [values[instruction].read()]
 
+    def generated(self, run: int) -> Generated | None:
+        return self._capture.tensors().generated.get(run)
+
     def nodes(self) -> pd.DataFrame:
-        run = next((run for run in self._capture.runs if not run.failure), self._capture.runs[0])
-        groups = reversed(list(enumerate(_groups(run))))
-        places = {node: (instruction, self._capture.backend) for instruction, nodes in groups for node in nodes}
-        return node_table([node_row(_METHOD, run.graph, node, places) for node in run.graph.walk()])
+        rows = []
+        for method in dict.fromkeys(run.method for run in self._capture.runs):
+            runs = [run for run in self._capture.runs if run.method == method]
+            run = next((run for run in runs if not run.failure), runs[0])
+            groups = reversed(list(enumerate(_groups(run))))
+            places = {node: (instruction, self._capture.backend) for instruction, nodes in groups for node in nodes}
+            rows += [node_row(method, run.graph, node, places) for node in run.graph.walk()]
+        return node_table(rows)
 
     def memory_plans(self) -> list[MemoryPlan]:
         if not self.has_program:
@@ -153,7 +165,11 @@ class CaptureRecording(Recording):
         return memory_plans(Program(self._capture.files[PROGRAM]), data, {})
 
     def timings(self, runs: list[Run]) -> Timings:
-        return self._dump.timings(runs)
+        times = self._times_of(runs[0].number)
+        return times.timings(runs) if times else self._dump.timings(runs)
+
+    def _times_of(self, run: int) -> OperatorTimes | None:
+        return next((times for times in self._capture.times if run in times.lengths), None)
 
     def events(self) -> pd.DataFrame:
         return self._dump.events()
@@ -188,10 +204,10 @@ class CaptureRecording(Recording):
         oracle, borrowed = _oracle(graph, backend)
         return Trace(
             run=number,
-            method=_METHOD,
+            method=run.method,
             complete=not run.failure,
             graph=graph,
-            given=_unknown_objects(graph) | tensors.weights | inputs,
+            given=_unknown_objects(graph) | tensors.weights_of(run.method) | inputs,
             assumed=frozenset(graph.state if follows_a_failure else ()),  # its buffers may be half written
             observations=_observations(run, capture.backend) if with_tensors else [],
             outputs=list(run.outputs),

@@ -106,7 +106,11 @@ def _write_graph_file(file: BinaryIO, capture: Capture, weights: _Weights, check
         archive.writestr(layout.MANIFEST, json.dumps(manifest))
         with archive.open(layout.RUN_TENSORS, "w", force_zip64=True) as member:
             by_run = {"inputs": tensors.inputs, "expected": tensors.expected, "float_outputs": tensors.float_outputs}
-            torch.save(by_run, member)
+            generated = {run: list(step) for run, step in tensors.generated.items()}
+            torch.save(by_run | {"generated": generated, "method_weights": tensors.method_weights}, member)
+        if capture.times:  # of a backend's metadata, it keeps what JSON can hold
+            times = json.dumps([method.to_json() for method in capture.times], default=lambda _: None)
+            archive.writestr(layout.TIMES, times)
         if weights.sibling is None:
             with archive.open(layout.WEIGHTS, "w", force_zip64=True) as member:
                 torch.save(tensors.weights, member)
@@ -123,6 +127,7 @@ def _measured_to_json(arithmetic: Arithmetic) -> dict[str, Any]:
 def _run_to_json(run: CapturedRun, graphs: list[Graph]) -> dict[str, Any]:
     return {
         "graph": graphs.index(run.graph),
+        "method": run.method,
         "values": list(run.values),
         "failure": run.failure and astuple(run.failure),
         "findings": [astuple(finding) for finding in run.findings],

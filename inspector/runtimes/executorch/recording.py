@@ -133,6 +133,7 @@ class ETDumpRecording(Recording):
                 graph=match.pairing.graph if match.pairing else None,
                 backends=backends[match],
                 start=run.start_tick,
+                is_slowed_by_logging=run.values.start < run.values.stop,
             )
             for run, match in zip(rows, matches, strict=True)
         ]

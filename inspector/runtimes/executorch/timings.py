@@ -12,7 +12,7 @@ from inspector.backends.backend import Backend, Meaning
 from inspector.backends.registry import backend_for
 from inspector.exceptions import warn
 from inspector.ir.graph import Graph, Node, Origin
-from inspector.ir.recording import Spans, Timings
+from inspector.ir.recording import ITEM_COLUMNS, Spans, Timings
 from inspector.ir.trace import CPU
 from inspector.runtimes.executorch.etdump.events import MISSING, Column, Events, elapsed
 from inspector.runtimes.executorch.etdump.runs import (
@@ -183,10 +183,12 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
     graph = pairing.graph if pairing else None
     names = items[items["kind"] == "backend"].groupby("instruction")["name"].agg(list).to_dict()
     backends: dict[int, Backend] = {}
+    borders: dict[int, dict[str, str]] = {}
     tied: dict[int, tuple[dict[str, tuple[Node, ...]], bool]] = {}
     for instruction in items["instruction"][items["kind"].isin(["delegate", "backend"])].unique():
         link, inside = links.get(instruction), names.get(instruction, [])
         backends[instruction] = backend_for(link.backend if link else listed.get(instruction), inside)
+        borders[instruction] = backends[instruction].borders(inside, link.nodes) if link else {}
         if pairing and link and instruction in pairing.method.delegates:
             delegate = pairing.method.delegates[instruction]
             tied[instruction] = nodes_inside(delegate, link, inside)
@@ -203,6 +205,7 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
             kernel = listed.get(instruction) if name == KERNEL_CALL else name
             op = link.nodes[0].op if link and not link.main else kernel_op(kernel or "(primitive)")
             row |= _place(graph, link) | {"op": op, "backend": CPU, "inferred": bool(link and link.inferred)}
+            row |= _as_written(link) if link and link.nodes else {}
         elif kind == "module":
             row |= _of_module(name, metadata)
         elif kind == "delegate":
@@ -214,14 +217,20 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
             row |= _place(graph, Link(nodes[name], ()) if name in nodes else None)
             row |= {"name": meaning.name, "op": meaning.op, "metadata": meaning.metadata, "own_unit": meaning.unit}
             row |= {"backend": backends[instruction].name or None, "inferred": inferred and name in nodes}
-            row |= {"convert": backends[instruction].to_nanoseconds}
+            row |= {"convert": backends[instruction].to_nanoseconds, "border": borders[instruction].get(name)}
             # An untied event is known to be inside its delegate, but not which of the layers there it belongs to.
             row["within"] = row["within"] if name in nodes else (link.origin if link else Origin()).module
         rows.append(row)
-    columns = ["name", "op", "module", "source", "backend", "node", "shape", "inferred", "metadata", "foldable"]
-    labels = pd.DataFrame(rows, columns=[*columns, "within", "own_unit", "convert"])
+    columns = [name for name in ITEM_COLUMNS if name not in ("instruction", "kind", "counted")]
+    labels = pd.DataFrame(rows, columns=[*columns, "convert"])
     items = items.assign(kind=items["kind"].replace("module", "kernel"))
     return pd.concat([items.drop(columns=["name", "metadata"]), labels], axis=1)
+
+
+def _as_written(link: Link) -> dict[str, Any]:
+    node = link.main or link.nodes[-1]
+    only_moves = all(one.info.only_moves or one.info.quantizer_role for one in link.nodes)
+    return {"written": node.written or node.family, "call": node.ancestor, "only_moves": only_moves}
 
 
 def _is_foldable(graph: Graph, link: Link) -> bool:

@@ -10,7 +10,7 @@ import pandas as pd
 from inspector.io.extras import optional_module
 from inspector.io.source import Source
 from inspector.ir.graph import Graph, Node, common_module, main_layer
-from inspector.ir.recording import Recording, Run, Spans, Timings
+from inspector.ir.recording import FROM_CPU, ITEM_COLUMNS, TO_CPU, Recording, Run, Spans, Timings
 from inspector.ir.units import Clock
 from inspector.ir.words import ONNX_WORDS
 from inspector.runtimes.executorch.listings import node_row, node_table
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from inspector.runtimes.onnxruntime.fusions import Tie
 
 _KEYS = ["name", "op", "provider"]
+_BORDERS = {"MemcpyFromHost": FROM_CPU, "MemcpyToHost": TO_CPU}
 
 
 class ProfileRecording(Recording):
@@ -118,11 +119,13 @@ class ProfileRecording(Recording):
         ran = self._ran.iloc[index]
         item = _OVERHEAD | {"instruction": index, "kind": "kernel", "backend": ran["provider"]}
         item |= {key: ran[key] for key in ("name", "op", "shape")}
+        item["border"] = _BORDERS.get(ran["op"])
         if tie := self._ties.get(ran["name"]):
             main = main_layer(tie.nodes)
             modules = [node.origin.module for node in tie.nodes if node.origin.module is not None]
             module, node = main.origin.module if main else common_module(modules), main or tie.nodes[-1]
             item |= {"module": module, "within": module, "source": node.origin.source, "node": node.name}
+            item |= {"written": node.op, "call": node.name, "only_moves": node.info.only_moves}
             item |= {
                 "inferred": tie.is_inferred,
                 "metadata": [one.name for one in tie.nodes] if tie.nodes[1:] else None,
@@ -130,12 +133,5 @@ class ProfileRecording(Recording):
         return item
 
 
-_OVERHEAD: dict[str, Any] = {
-    **dict.fromkeys(("instruction", "op", "module", "source", "backend", "node", "shape", "metadata", "within")),
-    "name": "framework overhead",
-    "kind": "framework",
-    "own_unit": None,
-    "counted": True,
-    "inferred": False,
-    "foldable": False,
-}
+_OVERHEAD: dict[str, Any] = dict.fromkeys(ITEM_COLUMNS) | {"name": "framework overhead", "kind": "framework"}
+_OVERHEAD |= {"counted": True, "inferred": False, "foldable": False, "only_moves": False}

@@ -28,6 +28,8 @@ from inspector.targets.on_executorch.here import telling_lines
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.scratch import ScratchFolder
+from inspector.io.source import Source
+from inspector.targets.toolchain import is_timing_operators
 
 _RUNS, _RESULTS, _DUMP = "runs.txt", "results.txt", "model.etdp"
 _OUR_RUNNER = "use inspector's runner/capture.cpp (see docs/capturing.md), and bring back the whole folder"
@@ -60,6 +62,8 @@ class Elsewhere:
     ) -> None:
         self._lowered, self._io, self._run, self._witness = lowered, io, run, witness
         self._earlier_runs: list[list[str]] = []  # the lines of each in runs.txt
+        self.dumps: list[Source] = []  # that the runner left, each with its call's run as the last
+        self._keeps_dumps = is_timing_operators()
         self._scratch = ScratchFolder()
         self._folder = self._scratch.path
         for name in (PROGRAM_FILE, *lowered.data_files):  # copies, as a script may fetch them back over these
@@ -79,6 +83,8 @@ class Elsewhere:
                 f"it left no {_RESULTS} to show that it made the {len(runs)} runs of {_RUNS}; {_OUR_RUNNER}"
             )
         outputs = self._read_outputs(results, leaves)
+        if self._keeps_dumps and (self._folder / _DUMP).exists():
+            self.dumps.append(Source.named(f"the runner's {_DUMP}", (self._folder / _DUMP).read_bytes()))
         if self._io.state:
             self._earlier_runs.append(self._write_inputs(inputs, prefix=f"run{len(self._earlier_runs)}_"))
         return outputs, results.nanoseconds

@@ -1,8 +1,10 @@
 """Lowers a program to ExecuTorch's files, and says how the lowered method takes and returns its values."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +18,9 @@ from inspector.runtimes.executorch.program.reader import PlannedTensor, Program
 from inspector.targets.on_executorch.inputs import with_plain_inputs
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.scratch import ScratchFolder
+from inspector.targets.toolchain import is_timing_operators
 
-PROGRAM_FILE = "model.pte"
+PROGRAM_FILE, RECORD_FILE = "model.pte", "model.etrecord"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ def lower_to_files(program: ExportedProgram, io: ProgramIO, lower: Callable[[Exp
     (folder.path / PROGRAM_FILE).write_bytes(content)
     if hasattr(result, "write_tensor_data_to_file"):
         result.write_tensor_data_to_file(str(folder.path))
+    if is_timing_operators():
+        _save_record(result, folder.path / RECORD_FILE)
     data_files = tuple(sorted(path.name for path in folder.path.glob("*.ptd")))
 
     methods = Program(replace(folder.source(PROGRAM_FILE), name="the lowered program")).methods
@@ -71,6 +76,29 @@ def lower_to_files(program: ExportedProgram, io: ProgramIO, lower: Callable[[Exp
         inputs=tuple(method.values[position] for position in method.inputs),
         outputs=tuple(method.values[position] for position in method.outputs),
     )
+
+
+def _save_record(lowered: Any, path: Path) -> None:
+    """If the lowering made one that can be saved. It only serves to label times, so it needs no weights."""
+    try:
+        record = copy.copy(lowered.get_etrecord())
+        record.exported_program = None
+        edge = record.edge_dialect_program
+        record.edge_dialect_program = _without_weights(edge["forward"] if isinstance(edge, dict) else edge)
+        record.graph_map = {name: _without_weights(program) for name, program in (record.graph_map or {}).items()}
+        record.save(path)
+    except Exception:  # its serializer raises many kinds
+        path.unlink(missing_ok=True)
+
+
+def _without_weights(program: ExportedProgram) -> ExportedProgram:
+    def hollow(weight: Any) -> Any:
+        empty = torch.empty_like(weight, device="meta")
+        return torch.nn.Parameter(empty, weight.requires_grad) if isinstance(weight, torch.nn.Parameter) else empty
+
+    program = copy.copy(program)
+    program._state_dict = {name: hollow(weight) for name, weight in program.state_dict.items()}  # noqa: SLF001
+    return program
 
 
 def _arranged(leaf: Any, planned: Any) -> Any:

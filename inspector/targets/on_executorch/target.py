@@ -1,6 +1,7 @@
 """ExecuTorch. Its runtime can abort, so it runs in a process of its own, or wherever the user's script takes it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,18 @@ from inspector.io.extras import optional_module
 from inspector.io.source import Source
 from inspector.io.worker import Workers
 from inspector.ir.experiment import Runtime
+from inspector.runtimes.captures.operator_times import OperatorTimes
 from inspector.targets.on_executorch.elsewhere import Elsewhere, shape_witness
 from inspector.targets.on_executorch.here import Here, start_worker
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered, lower_to_files
+from inspector.targets.on_executorch.timing import Refusals, operator_times
 from inspector.targets.on_executorch.workarounds import editable_copy, off_the_delegate
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.quantizing import QuantizingTarget
-from inspector.targets.runner import Target, require_program
-from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, Workarounds
+from inspector.targets.runner import RunAgain, Target, require_program
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, Workarounds, is_timing_operators
+
+_TIMINGS = "timings/model.etdp"
 
 
 def executorch(
@@ -53,18 +58,19 @@ def executorch(
     def with_partitioners(chosen: list[Any], program: ExportedProgram) -> Any:
         if any("quantized_decomposed" in str(node.target) for node in program.graph.nodes):
             optional_module("executorch.kernels.quantized", "executorch")  # registers their out variants
-        return exir.to_edge_transform_and_lower(program, partitioner=chosen, compile_config=config).to_executorch()
+        options = {"partitioner": chosen, "compile_config": config, "generate_etrecord": is_timing_operators()}
+        return exir.to_edge_transform_and_lower(program, **options).to_executorch()
 
     def lowered_by(lowering: Callable[[ExportedProgram], Any], program: ExportedProgram) -> _Function:
         require_program(program)
-        io = ProgramIO.of(program)
+        io, refusals = ProgramIO.of(program), Refusals(partitioners)
+        witness = None if run is None else shape_witness(program)  # before the lowering, which may change the program
         if run is None:
             workers.warm_up()  # a process starts during the lowering
+        with refusals.listening() if is_timing_operators() else nullcontext():
             lowered = lower_to_files(program, io, lowering)
-            return _Function(io, lowered, Here(lowered, workers))
-        witness = shape_witness(program)  # before the lowering, which may change the program
-        lowered = lower_to_files(program, io, lowering)
-        return _Function(io, lowered, Elsewhere(lowered, io, run, witness))
+        place = Here(lowered, workers) if run is None else Elsewhere(lowered, io, run, witness)
+        return _Function(io, lowered, place, refusals)
 
     def edge_in_torch(program: ExportedProgram) -> Any:
         return exir.to_edge(program, compile_config=config).exported_program().module()
@@ -84,13 +90,14 @@ def executorch(
         lambda variables: executorch(partitioner=variables["partitioners"], run=run),
         lambda: {"partitioners": list(map(editable_copy, partitioners))},
     )
-    target = BuiltInTarget(steps[-1].target, Toolchain(steps, runtime=runtime, workarounds=workarounds))
+    toolchain = Toolchain(steps, runtime=runtime, workarounds=workarounds, times_operators=True)
+    target = BuiltInTarget(steps[-1].target, toolchain)
     return target if quantizer is None and calibration is None else QuantizingTarget(target, quantizer, calibration)
 
 
 class _Function:
-    def __init__(self, io: ProgramIO, lowered: Lowered, place: Here | Elsewhere) -> None:
-        self._io, self._lowered, self._place = io, lowered, place
+    def __init__(self, io: ProgramIO, lowered: Lowered, place: Here | Elsewhere, refusals: Refusals) -> None:
+        self._io, self._lowered, self._place, self._refusals = io, lowered, place, refusals
         self._runs = 0
         self._timings: Source | None = None
         self._has_new_timings = False
@@ -120,5 +127,13 @@ class _Function:
             if (folder.path / name).exists():
                 self._timings = folder.source(name)
         if self._timings is not None:
-            files["timings/model.etdp"] = self._timings
+            files[_TIMINGS] = self._timings
         return files
+
+    def operator_times(self, run_again: RunAgain) -> OperatorTimes | None:
+        """The runtime has timed the runs that were made, at no cost to speak of."""
+        if isinstance(self._place, Elsewhere):
+            dumps = self._place.dumps
+            return operator_times(self._lowered, dumps, self._refusals, only_last=True) if dumps else None
+        dump = self.files().get(_TIMINGS)
+        return operator_times(self._lowered, [dump], self._refusals, only_last=False) if dump else None

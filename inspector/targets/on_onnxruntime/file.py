@@ -1,5 +1,6 @@
 """Runs a model that is ONNX already."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from inspector.numerics.arrays import to_numpy, to_torch
 from inspector.onnx.graph import model_inputs
 from inspector.onnx.types import TORCH_NAMES
+from inspector.runtimes.captures.operator_times import OperatorTimes
 from inspector.targets.on_onnxruntime.handover import needs_files, write_files
-from inspector.targets.on_onnxruntime.session import OpenSession
+from inspector.targets.on_onnxruntime.session import OpenSession, Session
 from inspector.targets.on_onnxruntime.values import to_tensor, to_value
+from inspector.targets.runner import RunAgain
 from inspector.targets.scratch import ScratchFolder
 
 
@@ -31,12 +34,18 @@ class FileFunction:
         self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        return self._run_in(self._session, *arguments, **keywords)
+
+    def _run_in(self, session: Session, /, *arguments: Any, **keywords: Any) -> list[Any]:
         given = dict(zip(self._inputs, arguments, strict=False)) | keywords
         feeds = {name: to_value(self._runtime, to_torch(value)) for name, value in given.items()}
         self.nanoseconds = None
-        values, self.nanoseconds = self._session.run(feeds)
+        values, self.nanoseconds = session.run(feeds)
         results = [to_tensor(value) if _is_torch_tensor(value) else None for value in values]
         return results if any(map(torch.is_tensor, given.values())) else list(map(to_numpy, results))
+
+    def operator_times(self, run_again: RunAgain) -> OperatorTimes | None:
+        return self._session.operator_times(lambda session: run_again(partial(self._run_in, session)))
 
 
 def _is_torch_tensor(value: Any) -> bool:

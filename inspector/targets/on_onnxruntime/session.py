@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,13 @@ from typing import Any
 from inspector.backends import qualcomm
 from inspector.backends.in_process import ONNX_RUNTIME
 from inspector.exceptions import InspectorError
+from inspector.io.source import Source
 from inspector.render.text import first_line
+from inspector.runtimes.captures.operator_times import OperatorTimes
+from inspector.runtimes.onnxruntime.recording import ProfileRecording
 from inspector.targets.on_onnxruntime.providers import WEBGPU_PROVIDER, fallback_notes, open_session
+from inspector.targets.scratch import ScratchFolder
+from inspector.targets.toolchain import is_timing_operators
 
 _WAKE_SECONDS = 0.05  # a signal does not end a wait without a timeout on every system
 _STOP_SECONDS = 1
@@ -21,6 +27,7 @@ _STOP_SECONDS = 1
 class Session:
     def __init__(self, runtime: ModuleType, model: Path | bytes, options: dict[str, Any]) -> None:
         self._runtime, self._session = runtime, open_session(runtime, model, options)
+        self._origin = (model, options) if is_timing_operators() else None
         self.backend = ONNX_RUNTIME.name
         if "QNNExecutionProvider" in self._session.get_providers():
             self.backend = qualcomm.BACKEND.name
@@ -32,16 +39,26 @@ class Session:
 
     @classmethod
     def unoptimised(cls, runtime: ModuleType, model: Path | bytes, options: dict[str, Any]) -> "Session":
-        """Session options cannot be copied, so the user's own are changed for as long as it takes to open."""
-        settings = options.get("sess_options") or runtime.SessionOptions()
-        level, settings.graph_optimization_level = (
-            settings.graph_optimization_level,
-            runtime.GraphOptimizationLevel.ORT_DISABLE_ALL,
-        )
-        try:
-            return cls(runtime, model, options | {"sess_options": settings})
-        finally:
-            settings.graph_optimization_level = level
+        with _with_settings(
+            runtime, options, graph_optimization_level=runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        ) as changed:
+            return cls(runtime, model, changed)
+
+    def operator_times(self, run_again: Callable[["Session"], bool]) -> OperatorTimes | None:
+        """The profiler adds some microseconds to each node, so it gets a session of its own."""
+        if self._origin is None:
+            return None
+        model, options = self._origin
+        folder = ScratchFolder()
+        settings = {"enable_profiling": True, "profile_file_prefix": str(folder.path / "profile")}
+        with _with_settings(self._runtime, options, **settings) as changed:
+            twin = Session(self._runtime, model, changed)
+        has_finished, profile = run_again(twin), twin._session.end_profiling()
+        if not has_finished:
+            return None
+        record = Source.named("model.onnx", model) if isinstance(model, bytes) else Source.at(model, "model")
+        recording = ProfileRecording(Source.at(profile, "dump"), record, None)
+        return OperatorTimes.of(recording, recording.runs)
 
     def run(self, feeds: dict[str, Any]) -> tuple[list[Any], int]:
         """Returns the outputs and the nanoseconds.
@@ -77,6 +94,20 @@ class Session:
                 "fall back to another provider; check the device and its driver, or choose another provider"
             ) from error
         raise RuntimeError(str(error)) from error
+
+
+@contextmanager
+def _with_settings(runtime: ModuleType, options: dict[str, Any], **settings: Any) -> Iterator[dict[str, Any]]:
+    """Session options cannot be copied, so the user's own are changed for as long as it takes to open a session."""
+    session_options = options.get("sess_options") or runtime.SessionOptions()
+    before = {name: getattr(session_options, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(session_options, name, value)
+        yield options | {"sess_options": session_options}
+    finally:
+        for name, value in before.items():
+            setattr(session_options, name, value)
 
 
 OpenSession = Callable[[Path | bytes], Session]

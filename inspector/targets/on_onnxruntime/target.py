@@ -13,13 +13,14 @@ from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.ir.experiment import Runtime
 from inspector.ir.graph import Values
+from inspector.runtimes.captures.operator_times import OperatorTimes
 from inspector.targets.on_onnxruntime.export import Exporter
 from inspector.targets.on_onnxruntime.passes import exporter_passes, runtime_passes
 from inspector.targets.on_onnxruntime.providers import CPU_PROVIDER, check_installed
 from inspector.targets.on_onnxruntime.session import OpenSession, Session
 from inspector.targets.on_onnxruntime.values import to_tensor, to_value
 from inspector.targets.on_onnxruntime.workarounds import workarounds
-from inspector.targets.runner import Target
+from inspector.targets.runner import RunAgain, Target
 from inspector.targets.scratch import ScratchFolder
 from inspector.targets.stateless import Stateless
 from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep, Workarounds, is_plain_data
@@ -48,7 +49,7 @@ def _onnxruntime(options: dict[str, Any], optimize: bool) -> Target:
     def in_session(model: Any, open_session: OpenSession) -> Callable[..., list[Any]]:
         if isinstance(model, ExportedProgram):
             return _Function(
-                model, partial(exporter.save, optimize=optimize), partial(_InSession, runtime, open_session)
+                model, partial(exporter.save, optimize=optimize), lambda path: _InSession(runtime, open_session(path))
             )
         if isinstance(model, bytes):
             raise InspectorError("ONNX Runtime cannot run a .tflite file; use inspector.targets.litert()")
@@ -80,7 +81,9 @@ def _onnxruntime(options: dict[str, Any], optimize: bool) -> Target:
 
     steps = (exporting if optimize else exporting[:1]) + for_files
     recipe = Runtime("onnxruntime", options) if is_plain_data(options) else None
-    toolchain = Toolchain(steps, for_files, recipe, Workarounds(partial(workarounds, options), changed))
+    toolchain = Toolchain(
+        steps, for_files, recipe, Workarounds(partial(workarounds, options), changed), times_operators=True
+    )
     return BuiltInTarget(for_files[-1].target, toolchain, _export)
 
 
@@ -106,8 +109,19 @@ class _Function:
         self._run = load(path)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        return self._run_with(self._run, *arguments, **keywords)
+
+    def _run_with(self, run: Callable[[Values], list[Any]], /, *arguments: Any, **keywords: Any) -> list[Any]:
         given = self._stateless.inputs(arguments, keywords)
-        return self._stateless.outputs(given, self._run({name: given[at] for name, at in self._positions.items()}))
+        return self._stateless.outputs(given, run({name: given[at] for name, at in self._positions.items()}))
+
+    def operator_times(self, run_again: RunAgain) -> OperatorTimes | None:
+        def run_in(session: Session) -> bool:
+            self._stateless.reset()
+            return run_again(partial(self._run_with, _InSession(self._run.runtime, session)))
+
+        times: OperatorTimes | None = self._run.session.operator_times(run_in)
+        return times
 
     def __getattr__(self, name: str) -> Any:
         """The backend, the notes and the last run's time are the session's."""
@@ -117,15 +131,15 @@ class _Function:
 
 
 class _InSession:
-    def __init__(self, runtime: ModuleType, open_session: OpenSession, path: Path) -> None:
-        self._runtime, self._session = runtime, open_session(path)
-        self.backend, self.notes = self._session.backend, self._session.notes
+    def __init__(self, runtime: ModuleType, session: Session) -> None:
+        self.runtime, self.session = runtime, session
+        self.backend, self.notes = session.backend, session.notes
         self.nanoseconds: int | None = None  # of the last run, without converting its inputs and outputs
 
     def __call__(self, inputs: Values) -> list[torch.Tensor]:
-        feeds = {name: to_value(self._runtime, value) for name, value in inputs.items()}
+        feeds = {name: to_value(self.runtime, value) for name, value in inputs.items()}
         self.nanoseconds = None
-        values, self.nanoseconds = self._session.run(feeds)
+        values, self.nanoseconds = self.session.run(feeds)
         return [to_tensor(value) for value in values]
 
 

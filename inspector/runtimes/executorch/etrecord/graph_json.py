@@ -186,6 +186,7 @@ class _Parser:
             lineage=metadata.get("from_node", ""),
             stack_trace=metadata.get("stack_trace"),
             module_stack=metadata.get("nn_module_stack"),
+            written=metadata["torch_fn"].rpartition(".")[2] if "torch_fn" in metadata else None,
         )
         return mutation.unwrapped(parsed) if op in mutation.WRAPPERS else described(parsed)
 
