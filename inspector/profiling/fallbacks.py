@@ -44,7 +44,7 @@ def described(members: pd.DataFrame, backends: list[str]) -> dict[str, object]:
     """The `LABELS` of one fallback. Its `members` have their `self_p50`, and `backends` took the rest of the model."""
     kernels = members[members["border"].isna()].sort_values("self_p50", ascending=False, kind="stable")
     op = kernels["written"].fillna(kernels["op"]).iloc[0]
-    names = kernels["op"].map(lambda name: str(name).partition(".")[0].lstrip("_"))
+    names = kernels["op"].map(_kernel_name)
     remedies = (backend_for(name).remedies.get(op) for name in backends)
     computes = not is_copy(kernels).all()
     return {
@@ -57,6 +57,11 @@ def described(members: pd.DataFrame, backends: list[str]) -> dict[str, object]:
         "copies": int(is_copy(members).sum()),
         "remedy": next(filter(None, remedies), None) if computes else None,
     }
+
+
+def _kernel_name(op: str) -> str:
+    """Without its namespace and overload: "where" for both "aten.where.self" and "where.self_out"."""
+    return op.split(".")[-2:][0].lstrip("_")
 
 
 def _pattern(module: object) -> str | None:

@@ -28,7 +28,6 @@ from inspector.targets.on_executorch.here import telling_lines
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, Lowered
 from inspector.targets.program_io import ProgramIO
 from inspector.targets.scratch import ScratchFolder
-from inspector.io.source import Source
 from inspector.targets.toolchain import is_timing_operators
 
 _RUNS, _RESULTS, _DUMP = "runs.txt", "results.txt", "model.etdp"

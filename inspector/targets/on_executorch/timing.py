@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import accumulate
 from importlib import import_module
+from itertools import accumulate
 from typing import Any
 from unittest.mock import patch
 
