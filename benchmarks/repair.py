@@ -5,7 +5,6 @@ Whisper's speech is made by espeak-ng.
 """
 
 import logging
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +14,8 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from transformers import AutoFeatureExtractor, AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer
+from speech import spoken
+from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import inspector
 
@@ -114,18 +114,8 @@ def minilm():
 
 
 def whisper():
-    from scipy.io import wavfile
-    from scipy.signal import resample_poly
-
-    name, runs = "openai/whisper-tiny", []
-    extractor = AutoFeatureExtractor.from_pretrained(name)
-    with tempfile.TemporaryDirectory() as folder:
-        for start in range(0, 30, 5):
-            path = Path(folder) / "speech.wav"
-            subprocess.run(["espeak-ng", "-w", path, " ".join(SENTENCES[start : start + 5])], check=True)
-            rate, samples = wavfile.read(path)
-            sound = resample_poly(samples / 32768, 16_000, rate)
-            runs.append(dict(extractor(sound, sampling_rate=16_000, return_tensors="pt")))
+    name = "openai/whisper-tiny"
+    runs = [spoken(" ".join(SENTENCES[start : start + 5]), name) for start in range(0, 30, 5)]
 
     def error(outputs, reference, _):
         return relative(outputs.last_hidden_state, reference.last_hidden_state)

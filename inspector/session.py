@@ -30,7 +30,7 @@ from inspector.profiling.timeline import Slices, timeline
 from inspector.render.info import info_card
 from inspector.render.profile import profile_card
 from inspector.render.text import Card
-from inspector.tokens.generation import Generation, generation
+from inspector.tokens.generation import Generation, generation, step_in_words
 
 if TYPE_CHECKING:
     import torch
@@ -119,9 +119,11 @@ class Session:
         """`searched` is for `locate`: a fault that its search left wide gets the remedy for its cause."""
         from inspector.accuracy.diagnosis.findings import examine
 
-        return examine(self.explanations(allowed, precision), searched=searched).with_experiments(
-            self.recording.experiments
-        )
+        found = examine(self.explanations(allowed, precision), searched=searched)
+        first = found.table["run"].min() if self.recording.is_own else math.nan
+        if not pd.isna(first) and (step := step_in_words(self.recording, int(first))):
+            found = replace(found, notes=[*found.notes, f"The first run with a finding, run {first}, is {step}."])
+        return found.with_experiments(self.recording.experiments)
 
     def errors(self, run: int, reference: str | None, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
         against_float, trace = _is_float(reference, float_model), self.recording.trace(run)

@@ -139,6 +139,17 @@ def generation(
     )
 
 
+def step_in_words(recording: Recording, run: int) -> str | None:
+    """Where in its text a run is. None unless it is one of a language model with a cache."""
+    steps = [step for step in language_steps(recording) if step.model and step.model.has_cache]
+    since_start = 0
+    for step, position in zip(steps, _positions(recording, steps), strict=True):
+        since_start = since_start + 1 if position else 0
+        if step.run.number == run and position is not None:
+            return f"decode step {since_start}, at position {position}" if position else "the prefill"
+    return None
+
+
 def _steps(recording: Recording) -> list[Step]:
     runs = [run for run in recording.runs if run.method != CONSTANT]
     if not runs:

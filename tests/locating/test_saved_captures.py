@@ -142,7 +142,7 @@ class TestOpening:
     @pytest.mark.parametrize(
         ("sample", "change", "message"),
         [
-            ("capture_3", {"version": 4}, "update inspector"),
+            ("capture_3", {"version": 5}, "update inspector"),
             ("capture_3", {"runs": []}, "damaged"),
             ("capture_3", {"graphs": [{}]}, "damaged"),
             ("capture_3", {"weights": ["0", "../elsewhere"]}, "stores its weights once"),

@@ -71,7 +71,7 @@ def test_fused_and_added_nodes_are_tied_to_their_layers(tmp_path, has_optimized)
     assert table["module"].notna().all()
     fused = table.set_index("op").loc["QuickGelu"]
     assert (fused["module"], fused["metadata"]) == ("head.gate", ["/head/gate/Sigmoid", "/head/gate/Mul"])
-    assert table.set_index("op").loc["Conv", "module"] in ("stem.conv", "stem.act")
+    assert table.set_index("op").loc["Conv", "module"] == "stem.conv"
 
 
 def test_a_loops_time_is_counted_once(tmp_path):
@@ -92,9 +92,17 @@ def test_nodes_that_fell_back_are_ranked_and_gated(files, command):
     profile, model = files
     old, new = edited(profile, "old.json", placing(None)), edited(profile, "new.json", placing("Tanh"))
     lines = command("profile", new, "--record", model)[1].splitlines()
-    assert ["Tanh in layers." in line for line in lines if "falls back" in line] == [True] * 3
+    assert ["Tanh in layers.*" in line and "3 calls" in line for line in lines if "falls back" in line] == [True]
     found = inspector.diff(inspector.load(old, record=model), inspector.load(new, record=model), max_fallbacks=0)
     assert (found.verdict, int(found.operators["moved"].sum())) == ("regressed", 3)
+
+
+def test_a_capture_with_taps_has_the_times_of_a_session_without(tmp_path):
+    model, x = parsed(FUSING, w=normal(16, 16, 3, 3)), normal(1, 16, 8, 8)
+    profile = inspector.capture(model, x, tmp_path, on=inspector.targets.onnxruntime(), taps=True).profile()
+    assert "stem.conv" in set(profile["module"])
+    assert "Relu" not in set(profile["op"])  # which a tap would keep from being fused
+    assert profile["share"].sum() == pytest.approx(1)
 
 
 def test_a_slower_profile_regresses_even_without_its_model(files):

@@ -160,3 +160,15 @@ def test_kernels_that_read_only_constants_are_foldable():
     assert foldable["aten.arange.start_step"]
     assert not foldable["aten.embedding.default"]
     assert not profile.query("op == 'aten.index_put.default'")["foldable"].any()
+
+
+def test_fallbacks_are_grouped_by_what_the_model_calls():
+    dump = inspector.load(CORPUS / "gpt_xnnpack")
+    by_op, fallbacks = dump.profile(), dump.profile(by="fallback")
+    (attention,) = fallbacks[fallbacks["op"] == "scaled_dot_product_attention"].to_dict("records")
+    assert (attention["calls"], "attn_implementation" in attention["remedy"]) == (2, True)
+    assert fallbacks["reason"].isna().all()  # a dump does not have those
+    assert fallbacks["self_time"].sum() == pytest.approx(by_op["self_time"][by_op["kind"] == "kernel"].sum())
+    assert fallbacks["self_p50"].is_monotonic_decreasing
+    with pytest.raises(InspectorError, match="none is a fallback's"):
+        inspector.load(CORPUS / "gpt").profile(by="fallback")

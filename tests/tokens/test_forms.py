@@ -115,3 +115,33 @@ def test_a_crash_leads_the_answer_and_sets_the_status(crashing, words, command, 
     assert (status, as_csv) == ((2, 2) if crashing else (0, 0))
     assert out.startswith(f"{words} did not finish" if crashing else "The device chooses the same token")
     assert ("did not finish" in error) == bool(crashing)
+
+
+@pytest.mark.parametrize(
+    ("reference", "device", "dtype", "margin", "difference"),
+    [
+        ([2, 1.95, 0], [1.9, 2, 0], torch.float32, 0.05, "near tie"),
+        ([2, 1.85, 0], [1.9, 2, 0], torch.float32, 0.15, "fault"),
+        ([2, 1.95, 0], [0, 0, 2], torch.float32, 0.05, "fault"),  # the two best are tied, and it takes a third
+        ([2, 1.95, 0], [2, float("nan"), 0], torch.float32, 0.05, "fault"),
+        ([20, 19.75, 0], [19.875, 20, 0], torch.bfloat16, 0.25, "near tie"),  # two steps of that type
+        ([20, 19.5, 0], [19.875, 20, 0], torch.bfloat16, 0.5, "fault"),
+        ([2, 1.95, 0], [2, 0, 0], torch.float32, 0.05, None),
+    ],
+)
+def test_a_near_tie_and_a_fault(reference, device, dtype, margin, difference):
+    row = compare_scores(torch.tensor([device], dtype=dtype), torch.tensor([reference]).float(), (1,), -1)
+    assert (row["margin"], row.get("difference")) == (pytest.approx(margin, abs=1e-6), difference)
+
+
+@pytest.mark.parametrize(("on", "difference"), [("float16", "near tie"), ("a wrong bias", "fault")])
+def test_a_tie_that_a_faulty_layer_breaks_is_a_fault(tmp_path, on, difference):
+    def wrong_bias(program):
+        program.state_dict["head.bias"].data[0] += 0.05
+        return inspector.targets.eager()(program)
+
+    model = Model()
+    model.head.weight.data[:2], model.head.bias.data[:2] = 0, torch.tensor([9, 9.001])
+    target = inspector.targets.eager(dtype=torch.float16) if on == "float16" else wrong_bias
+    table = inspector.capture(model, PROMPT, tmp_path, on=target).tokens(reference="float" if on == "float16" else None)
+    assert table[["device_token", "reference_token", "difference"]].values.tolist() == [[0, 1, difference]]

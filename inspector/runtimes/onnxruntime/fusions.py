@@ -13,7 +13,7 @@ import pandas as pd
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.source import Source
-from inspector.ir.graph import Graph, Node
+from inspector.ir.graph import MOST_LAYERS, Graph, Node
 from inspector.onnx.files import read_model
 from inspector.onnx.graph import read_graph
 from inspector.onnx.nodes import operands
@@ -103,12 +103,19 @@ def _by_outputs(
             ties[node.name] = Tie((graph.by_name[node.name],))
         elif nodes:
             is_renamed = node.name not in graph.by_name
-            ties[node.name] = Tie(tuple(nodes if has_own_inputs else nodes[-1:]), is_inferred and is_renamed)
+            own = nodes if has_own_inputs else _last_group(nodes, node.op_type)
+            ties[node.name] = Tie(tuple(own), is_inferred and is_renamed)
         elif tie := _by_name(node.name, graph):
             ties[node.name] = tie
         elif fed := [readers[name] for name in node.output if readers.get(name) in ties]:
             ties[node.name] = Tie(ties[fed[0]].nodes, is_inferred=True)
     return {name: tie for name, tie in ties.items() if name in made}
+
+
+def _last_group(nodes: list[Node], op: str) -> list[Node]:
+    """Behind a change of layout, the nodes reach back too far. Its own begin with the last one of its type."""
+    ends = (nodes[-count:] for count in range(1, MOST_LAYERS + 1))
+    return next((group for group in ends if group[0].family == op), nodes[-1:])
 
 
 def _by_name(name: str, graph: Graph) -> Tie | None:
