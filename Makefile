@@ -106,7 +106,7 @@ fuzz: .venv/installed
 
 .venv-runtime/installed: .venv/installed
 	PYTHON=$(PYTHON) bash tests/make_venv.sh .venv-runtime
-	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest-xdist nbclient
+	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest-xdist nbclient ipykernel
 	$(RUNTIME)/python $(INSTALL) --no-deps tosa-tools==2026.5.0  # for Arm's quantizer. It pins an old NumPy
 	touch $@
 

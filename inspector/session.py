@@ -228,7 +228,7 @@ class Session:
         with ExitStack() as stack:
             analysis = cache(lambda: stack.enter_context(self.quantization(float_model))) if against_float else None
             compare = partial(self._generated_run if reference == "generate" else self._compared_run, analysis)
-            found = generation(self.recording, unit, reference, compare, self._is_faulty)
+            found = generation(self.recording, unit, reference, compare)
         if float_model is None and found.runs["top1_agrees"].notna().any():
             self._generations[reference, unit] = found
         return found
@@ -254,12 +254,6 @@ class Session:
             if has_taps(trace)
             else RunComparison(trace, outputs)
         )
-
-    def _is_faulty(self, run: int) -> bool:
-        if not (self.recording.runs[run].has_values and self.recording.runs[run].graph):
-            return False
-        checks = self.results().result(run).checks
-        return bool(self.recording.trace(run).findings) or any(check.faulty for check in checks.values())
 
     def tensor(self, node: Name, run: int, output: int, iteration: int) -> torch.Tensor:
         if not self.recording.has_graph and self.recording.run(run).times_modules:

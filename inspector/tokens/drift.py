@@ -24,6 +24,11 @@ class RunComparison:
     observations: dict[int, Row] = field(default_factory=dict)  # the accumulated errors, by position in the trace
     checks: dict[ValueKey, Check] | None = None  # the judge's, if the reference is the graph that ran
 
+    @property
+    def has_a_fault(self) -> bool:
+        """As far as is known without judging it anew, which for a whole model costs many times its capture."""
+        return bool(self.trace.findings) or any(check.faulty for check in (self.checks or {}).values())
+
 
 def has_taps(trace: Trace) -> bool:
     """Whether it has any value but those that the graph returns or writes."""

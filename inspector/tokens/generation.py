@@ -91,19 +91,12 @@ def _word(tokenizer: Any, token: int) -> str:
 
 
 def generation(
-    recording: Recording,
-    unit: str | None,
-    reference: str,
-    compare: Callable[[int], RunComparison],
-    is_faulty: Callable[[int], bool],
+    recording: Recording, unit: str | None, reference: str, compare: Callable[[int], RunComparison]
 ) -> Generation:
-    """`compare` is called for each run that logged tensors, in order, so that the cache is replayed once.
-
-    `is_faulty` judges a run, which is slow. It is asked only before a near tie is let pass.
-    """
+    """`compare` is called for each run that logged tensors, in order, so that the cache is replayed once."""
     steps, times = _steps(recording), run_table(recording, unit)
     positions, ticks_per_second = _positions(recording, steps), recording.clock.ticks_per("s") or math.nan
-    rows, layers, given = [], [], {}
+    rows, layers, given, is_faulty = [], [], {}, False
     for index, step in enumerate(progress(steps, "comparing", "run")):
         run, position = step.run, positions[index]
         row: dict[str, Any] = {
@@ -122,7 +115,8 @@ def generation(
             comparison, last = compare(run.number), _last_token(step, positions[index : index + 2])
             generated = recording.generated(run.number)
             row |= next_token(comparison, step.model, last, generated and generated.bias)
-            if row.get("difference") == NEAR_TIE and any(map(is_faulty, range(run.number + 1))):
+            is_faulty = comparison.has_a_fault or (is_faulty and position != 0)  # which the cache carries on
+            if is_faulty and row.get("difference") == NEAR_TIE:
                 row["difference"] = FAULT
             if tokens := given_tokens(comparison.trace, step.model, last):
                 given[run.number] = tokens

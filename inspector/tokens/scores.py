@@ -101,9 +101,7 @@ def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale, bias:
     if reference_token is not None and scale is not _Scale.UNKNOWN:
         logits = _log_probabilities(reference_scores, scale)
         row["margin"] = float(-logits.topk(2).values.diff()) if len(logits) > 1 else math.nan
-        if device_token != reference_token:
-            gap = math.inf if device_token is None else float(logits[reference_token] - logits[device_token])
-            row["difference"] = NEAR_TIE if gap <= _widest_tie(actual, expected, scale) else FAULT
+        row["difference"] = None if row["top1_agrees"] else FAULT
     if device_token is None or reference_token is None:
         return row | {"status": "NaN or Inf in the logits"}
     row["rel_l2"] = measure(actual, expected).rel_l2
@@ -113,7 +111,12 @@ def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale, bias:
         return row | {"status": "the device's scores are not probabilities, as the reference's are"}
     device, reference = _log_probabilities(actual, scale), _log_probabilities(expected, scale)
     terms = (reference.exp() * (reference - device)).where(reference != -math.inf, 0)
-    return row | {"status": COMPARED, "kl": float(terms.sum().clamp(min=0))}
+    row |= {"status": COMPARED, "kl": float(terms.sum().clamp(min=0))}
+    gap, tie = float(logits[reference_token] - logits[device_token]), _widest_tie(actual, expected, scale)
+    # Noise in the logits that is as wide as a tie makes a divergence of about half its square.
+    if row["difference"] and gap <= tie and row["kl"] <= tie**2:
+        row["difference"] = NEAR_TIE
+    return row
 
 
 def _choice(scores: torch.Tensor) -> int | None:
