@@ -4,15 +4,16 @@ Left to itself, pandas shows the first and last few of each, which are ids and s
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
 from inspector.numerics.names import COMPARED
 from inspector.render.errors import as_delegates, empty_outputs
 from inspector.render.html.page import frame_html, summary_html
-from inspector.render.text import WIDTH, Card, Entry, cell, counted, paragraph, readable, short_op
+from inspector.render.text import WIDTH, Card, Entry, cell, counted, fitted, paragraph, readable, short_op
 
 # The main columns of each table, in the order shown.
 _WHERE = ("instruction", "module", "op")
@@ -59,12 +60,18 @@ class _AnyFrame(type):
 
 
 class Table(pd.DataFrame, metaclass=_AnyFrame):
-    """A DataFrame in all but how it is shown. Sorting or filtering keeps that, and choosing columns ends it."""
+    """A DataFrame in all but how it is shown. Sorting or filtering keeps that, and choosing columns ends it.
 
-    _metadata = ["main_columns", "column_types", "summary"]  # noqa: RUF012  (pandas' way to keep attributes)
+    What the user asks for is always shown: the columns that it was sorted by, and the rows of `head` and its like.
+    """
+
+    # This is pandas' way to keep attributes.
+    _metadata = ["main_columns", "column_types", "summary", "sorted_by", "rows_asked"]  # noqa: RUF012
     main_columns: tuple[str, ...] = ()
     column_types: Mapping[Any, Any] = MappingProxyType({})  # as it was made
     summary: tuple[str, ...] = ()  # paragraphs that are shown above it
+    sorted_by: tuple[Any, ...] = ()
+    rows_asked = 0  # a table of at most this many shows them all
 
     @property
     def _constructor(self) -> type["Table"]:
@@ -74,19 +81,46 @@ class Table(pd.DataFrame, metaclass=_AnyFrame):
         """What users store must open without this class."""
         return pd.DataFrame, (pd.DataFrame(self),)
 
+    def sort_values(self, by: Any, **options: Any) -> Any:
+        result = super().sort_values(by, **options)
+        (self if result is None else result).sorted_by = _as_tuple(by)  # there is no result if it is sorted in place
+        return result
+
+    def nlargest(self, n: int, columns: Any, keep: Any = "first") -> Self:
+        return self._asked_for(super().nlargest(n, columns, keep), _as_tuple(columns))
+
+    def nsmallest(self, n: int, columns: Any, keep: Any = "first") -> Self:
+        return self._asked_for(super().nsmallest(n, columns, keep), _as_tuple(columns))
+
+    def head(self, n: int = 5) -> Self:  # type: ignore[misc]  # final only to type checkers
+        return self._asked_for(super().head(n), self.sorted_by)
+
+    def tail(self, n: int = 5) -> Self:  # type: ignore[misc]
+        return self._asked_for(super().tail(n), self.sorted_by)
+
+    def _asked_for(self, rows: Self, sorted_by: tuple[Any, ...]) -> Self:
+        # pandas drops these where it joins pieces, as `nlargest` does among ties.
+        rows.main_columns, rows.column_types, rows.summary = self.main_columns, self.column_types, self.summary
+        rows.sorted_by, rows.rows_asked = sorted_by, len(rows)
+        return rows
+
     def __repr__(self) -> str:
         if not _is_abridged(self):
-            return super().__repr__()
+            with _room_for_rows(self):
+                return super().__repr__()
         cells, _, which = _abridged(self)
-        while len((text := cells.to_string(max_colwidth=_WIDEST_CELL)).partition("\n")[0]) > WIDTH:
-            if cells.columns[-1] not in self.column_types or len(cells.columns) == 1:
-                break  # a column that the user added stays
-            cells = cells.iloc[:, :-1]
-        return "\n\n".join([*map(paragraph, self.summary), text, paragraph(_caption(self, cells, which))])
+        for name in cells:
+            cells[name] = [fitted(text, name, _WIDEST_CELL) for text in cells[name]]
+        spare = [name for name in cells.columns[1:] if name not in _columns_asked(self)]
+        while spare and len(cells.to_string().partition("\n")[0]) > WIDTH:
+            cells = cells.drop(columns=spare.pop())
+        caption = paragraph(_caption(self, cells, which))
+        return "\n\n".join([*map(paragraph, self.summary), cells.to_string(), caption])
 
     def _repr_html_(self) -> Any:
         if not _is_abridged(self):
-            return super()._repr_html_()  # type: ignore[misc]
+            with _room_for_rows(self):
+                return super()._repr_html_()  # type: ignore[misc]
         cells, marked, which = _abridged(self)
         numbers = list(self.select_dtypes("number"))
         above = (
@@ -105,6 +139,27 @@ def shown(frame: pd.DataFrame, main: tuple[str, ...], summary: tuple[str, ...] =
     return table
 
 
+def _as_tuple(columns: Any) -> tuple[Any, ...]:
+    return tuple(columns) if pd.api.types.is_list_like(columns) else (columns,)
+
+
+def _columns_asked(table: Table) -> list[Any]:
+    """Those that the user sorted by, or added."""
+    return [name for name in table.columns if name in table.sorted_by or name not in table.column_types]
+
+
+def _most_rows(table: Table) -> int:
+    """A longer table is not shown whole."""
+    return max(pd.get_option("display.max_rows") or len(table), table.rows_asked)
+
+
+def _room_for_rows(table: Table) -> AbstractContextManager[None]:
+    """For pandas' own display, which would cut `head(100)` to ten rows."""
+    if len(table) > table.rows_asked:
+        return nullcontext()
+    return pd.option_context("display.max_rows", None)
+
+
 def _is_abridged(table: Table) -> bool:
     """Not once the user has taken columns away or changed their types, as `isna` and `describe` do."""
     has_plain_columns = table.columns.is_unique and "" not in table
@@ -116,14 +171,14 @@ def _is_abridged(table: Table) -> bool:
 def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
     """The cells as text, which of their rows are at fault, and in words which rows they are."""
     is_empty = empty_outputs(table)
-    is_empty &= "faulty" in table and not is_empty.all()
+    is_empty &= "faulty" in table and not is_empty.all() and len(table) > table.rows_asked
     frame, labels = pd.DataFrame(table)[~is_empty].reset_index(drop=True), table.index[~is_empty]
     columns = [name for name in table.main_columns if name in frame and _says_something(frame[name])]
-    columns += [name for name in frame.columns if name not in table.column_types]  # the user's own
+    columns += [name for name in _columns_asked(table) if name not in columns]
     marked = pd.Series(False, frame.index)
     for name in _ALARMS.keys() & set(frame.columns):
         marked |= (frame[name] == _ALARMS[name]).fillna(False)
-    positions, which = _rows(frame, marked)
+    positions, which = _rows(frame, marked, _most_rows(table))
     texts = _texts(frame.iloc[positions], columns).set_axis([str(label) for label in labels[positions]])
 
     rows, flags = [], []
@@ -156,9 +211,9 @@ def _says_something(column: "pd.Series[Any]") -> bool:
     return is_verdict or not known.isin(_USUAL.get(str(column.name), ())).all()
 
 
-def _rows(frame: pd.DataFrame, marked: "pd.Series[bool]") -> tuple[list[int], str]:
+def _rows(frame: pd.DataFrame, marked: "pd.Series[bool]", most: int) -> tuple[list[int], str]:
     """The positions to show, and in words which they are."""
-    if len(frame) <= (pd.get_option("display.max_rows") or len(frame)) or len(frame) <= 2 * _ENDS:
+    if len(frame) <= max(most, 2 * _ENDS):
         return list(frame.index), ""
     notable, which = frame.index[marked][:_MOST_MARKED], ""
     if len(notable):
@@ -166,7 +221,8 @@ def _rows(frame: pd.DataFrame, marked: "pd.Series[bool]") -> tuple[list[int], st
         which = f" and the {count} at fault"
     elif size := next((name for name in _SIZES if name in frame and pd.api.types.is_numeric_dtype(frame[name])), None):
         notable, which = frame[size].dropna().nlargest(_LARGEST).index, f" and the largest by {size}"
-    return sorted({*frame.index[:_ENDS], *notable, *frame.index[-_ENDS:]}), f"; shown are both ends{which}"
+    positions = sorted({*frame.index[:_ENDS], *notable, *frame.index[-_ENDS:]})
+    return positions, f"; shown are both ends{which}, and head(n) shows n"
 
 
 def _texts(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
@@ -175,8 +231,8 @@ def _texts(rows: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
         rows = rows.assign(op=rows["op"].where(rows["kind"].isin(["kernel", "delegate"]), rows["name"]))
     for name in {"reference_text", "device_text"} & set(rows.columns):  # quoted, since most begin with a space
         rows = rows.assign(**{name: rows[name].map(repr, na_action="ignore")})
-    if "cosine" in rows:  # three digits would make nearly all of them 1
-        rows = rows.assign(cosine=rows["cosine"].map("{:.6f}".format, na_action="ignore"))
+    for name in {"cosine", "pcc"} & set(rows.columns):  # three digits would make nearly all of them 1
+        rows = rows.assign(**{name: rows[name].map("{:.6f}".format, na_action="ignore")})
     outputs = rows.get("output") if "op" in columns and "output" not in columns else None
     rows = readable(rows[columns].astype(object))
     if outputs is not None:

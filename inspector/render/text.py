@@ -16,6 +16,7 @@ WIDTH = 100
 
 _NARROWEST, _MOST_LAYERS = 8, 12
 _PATHS = ("module", "layer", "name", "caller", "node", "source")
+_LAYER_NUMBER = re.compile(r"\d+(?=\.(?!py\b))")  # as in layers.17.mlp and layer2.conv, but not in qwen2.py
 
 
 class Text(str):
@@ -111,11 +112,29 @@ def cell(value: Any) -> str:
 
 
 def shortened(text: str, width: int, keep_end: bool) -> str:
-    """Paths differ at their ends. Other names keep their last few characters, where a number tells them apart."""
+    """Unless it keeps its end, a name keeps its start and its last few characters, which may be a number."""
     if len(text) <= width:
         return text
     tail = width - 1 if keep_end else 3
     return text[: width - 1 - tail] + "…" + text[-tail:]
+
+
+def short_path(path: str, width: int) -> str:
+    """Keeps a path's end and, as far as they fit, the numbers of the layers before that: "…17…attn.q_proj"."""
+    if len(path) <= width:
+        return path
+    numbers = list(_LAYER_NUMBER.finditer(path))
+    for cut in range(len(path) - width + 1, len(path)):
+        splits_a_number = any(match.start() < cut < match.end() for match in numbers)
+        text = "…".join(["", *(match[0] for match in numbers if match.start() < cut), path[cut:].lstrip(".")])
+        if len(text) <= width and not splits_a_number:
+            return text
+    return shortened(path, width, keep_end=True)
+
+
+def fitted(text: str, column: object, width: int) -> str:
+    """A cell of that column, cut where it loses least."""
+    return short_path(text, width) if column in _PATHS else shortened(text, width, keep_end=False)
 
 
 def table(frame: pd.DataFrame, right: Collection[str] = ()) -> str:
@@ -128,7 +147,7 @@ def table(frame: pd.DataFrame, right: Collection[str] = ()) -> str:
             widths[max(cuttable, key=widths.__getitem__)] -= 1
     # The heading goes in as rows, because tabulate pads real headers.
     columns = [
-        [name, "-" * widths[name], *(shortened(text, widths[name], name in _PATHS) for text in column)]
+        [name, "-" * widths[name], *(fitted(text, name, widths[name]) for text in column)]
         for name, column in cells.items()
     ]
     alignment = ["right" if name in right else "left" for name in cells]
