@@ -5,6 +5,7 @@ Those that draw a table also take the Dump, and then ask it for that table.
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from inspector.exceptions import InspectorError, public
 from inspector.ir.names import completed
 from inspector.numerics.names import METRICS
 from inspector.profiling import memory as memory_tables
+from inspector.profiling.profile import TIMES
 from inspector.regression import Diff
 from inspector.render.diff import compared_figures
 from inspector.render.figures.bars import bars_figure
@@ -48,16 +50,31 @@ __all__ = [
     "trials",
 ]
 
+_ERROR_COLUMNS = (*METRICS, "introduced", "allowed")
+_PROFILE_COLUMNS = (*TIMES, "share", "count")
+_COLUMNS_OF = {
+    "errors": _ERROR_COLUMNS,
+    "profile": _PROFILE_COLUMNS,
+    "quantization": ("impact", "sqnr_db", "clipped"),
+    "memory": ("bytes",),
+}
+
 
 @public
 def bars(frame: pd.DataFrame | Dump, metric: str, *, ax: Axes | None = None, log: bool | None = None) -> Figure:
     """Draws a numeric column of an error table or a profile, in the table's order.
 
-    Up to 60 rows are all named. Of more, the faulty ones are named or, if there are none, the worst. Cosine and PCC are
-    drawn as their distance from 1. The axis is logarithmic where errors span decades, unless `log` says otherwise.
+    Up to 60 rows are all named, if `ax` has the room. Of more, the faulty ones are named or, if there are none, the
+    worst. Cosine and PCC are drawn as their distance from 1. The axis is logarithmic where errors span decades, unless
+    `log` says otherwise.
     """
-    question = Dump.errors if metric in (*METRICS, "introduced", "allowed") else Dump.profile
-    return bars_figure(_table(frame, question), metric, ax, log)
+    if isinstance(frame, pd.DataFrame) and metric in list(frame.columns):
+        return bars_figure(frame, metric, ax, log)
+    if isinstance(frame, Dump) and metric in (*_ERROR_COLUMNS, *_PROFILE_COLUMNS):
+        return bars_figure(frame.errors() if metric in _ERROR_COLUMNS else frame.profile(), metric, ax, log)
+    if not isinstance(frame, Dump | pd.DataFrame):
+        raise _needs("a Dump, or one of its tables", frame)
+    raise _no_column(frame, metric)
 
 
 @public
@@ -156,6 +173,22 @@ def trials(repair: Repair, *, cost: str | None = None, ax: Axes | None = None) -
     if not isinstance(repair, Repair):
         raise _needs("what repair() returns", repair)
     return trials_figure(outcome_of(repair), cost, ax)
+
+
+def _no_column(given: pd.DataFrame | Dump, metric: object) -> InspectorError:
+    if isinstance(given, Dump):
+        known = [*_ERROR_COLUMNS, *_PROFILE_COLUMNS]
+        problem = f"a dump has no metric {metric!r}"
+        choices = f"its errors have {', '.join(_ERROR_COLUMNS)}, and its times {', '.join(_PROFILE_COLUMNS)}"
+    else:
+        known = [str(name) for name in given.select_dtypes("number")]
+        problem = f"the table has no numeric column {metric!r}"
+        choices = f"choose from {', '.join(known)}"
+    for question, columns in _COLUMNS_OF.items():
+        if metric in columns:
+            return InspectorError(f"{problem}; plot the table from {question}(), which has it")
+    near = difflib.get_close_matches(str(metric).lower(), known, n=1)
+    return InspectorError(f"{problem}{f' (did you mean {near[0]}?)' if near else ''}; {choices}")
 
 
 def _table(given: object, question: Callable[[Dump], pd.DataFrame]) -> pd.DataFrame:

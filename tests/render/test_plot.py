@@ -1,4 +1,5 @@
 import io
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -87,9 +88,46 @@ def test_bars_draw_into_given_axes():
     assert ax.get_xlabel() == "self_time (ms)"
 
 
+@pytest.mark.parametrize(("grid", "size"), [((1, 2), None), ((2, 1), (8, 5))])
+def test_bars_in_neighbouring_axes_stay_apart(grid, size):
+    figure, axes = pyplot.subplots(*grid, figsize=size)
+    for ax, metric in zip(axes, ("cosine", "introduced"), strict=True):
+        inspector.plot.bars(inspector.demo(), metric, ax=ax)
+    figure.draw_without_rendering()
+    first, second = (ax.get_tightbbox() for ax in axes)
+    assert not first.overlaps(second)
+    assert all(figure.bbox.contains(*corner) for box in (first, second) for corner in box.corners())
+    names = [label.get_window_extent() for label in axes[0].get_yticklabels()]
+    assert not any(upper.overlaps(lower) for upper, lower in pairwise(names))
+    assert size is None or tuple(figure.get_size_inches()) == size
+
+
+def test_bars_refuse_axes_that_they_cannot_have_to_themselves():
+    times, axes = load("cnn").profile(by="op_type"), Figure().subplots(2)
+    with pytest.raises(inspector.InspectorError, match=r"give axes\[0\]"):
+        inspector.plot.bars(times, "p50", ax=axes)
+    inspector.plot.bars(times, "p50", ax=axes[0])
+    with pytest.raises(inspector.InspectorError, match="have bars already"):
+        inspector.plot.bars(times, "p90", ax=axes[0])
+    axes[0].clear()
+    inspector.plot.bars(times, "p90", ax=axes[0])
+    assert axes[0].get_xlabel() == "p90 (ms)"
+
+
+def test_a_loop_of_plots_closes_its_oldest_and_none_of_the_users():
+    own = pyplot.figure()
+    with pyplot.rc_context({"figure.max_open_warning": 3}):
+        figures = [inspector.plot.bars(pd.DataFrame({"mse": [1.0]}), "mse") for _ in range(4)]
+    assert list(map(pyplot.figure, pyplot.get_fignums())) == [own, *figures[2:]]
+
+
 def test_an_unknown_column_lists_the_choices():
     with pytest.raises(inspector.InspectorError, match=r"no numeric column 'snr'.*snr_db"):
         inspector.plot.bars(load("nan").errors(), "snr")
+    with pytest.raises(inspector.InspectorError, match=r"did you mean snr_db.*errors have .*cosine.*times .*self_time"):
+        inspector.plot.bars(load("nan"), "snr")
+    with pytest.raises(inspector.InspectorError, match=r"plot the table from errors\(\)"):
+        inspector.plot.bars(load("nan").profile(), "mse")
 
 
 def test_every_view_of_tokens_memory_and_advice_draws(command, tmp_path):

@@ -1,5 +1,6 @@
 """A bar for each row of a frame."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,17 @@ from inspector.render import palette
 from inspector.render.errors import as_delegates, empty_outputs, suspect
 from inspector.render.exports import numeric_column
 from inspector.render.figures import style
-from inspector.render.text import counted, module_name, number, short_op
+from inspector.render.text import counted, module_name, number, short_op, shortened
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 _MOST_NAMED = 60  # with more rows, an overview takes over and names only those that matter
 _MOST_FAULTS, _MOST_WORST = 12, 6  # named in an overview
+_SHORTEST_NAME, _LONGEST_NAME = 16, 56
+_ROW_HEIGHT, _MARGINS = 0.115, 0.9  # inches: the least that a named row needs, and the legend with the axis
+_NAME_LETTERS, _CAPTION_LETTERS = 6, 9  # for each inch of width, which leaves about half of it to the bars
+_OURS = "inspector bars"  # the id of what `_draw` adds
 _NEAR_ONE = ("cosine", "pcc")  # even where much is wrong, so what is drawn is their distance from 1
 _MEANINGS = {
     "introduced": "introduced (the relative L2 error that an operator adds)",
@@ -49,9 +54,12 @@ def bars_figure(frame: pd.DataFrame, metric: str, ax: Axes | None, log: bool | N
     if is_empty.all():
         raise InspectorError("the table has no rows to plot")
     frame = frame[~is_empty]
-    rows = _rows(frame, metric)
-    is_overview = len(frame) > _MOST_NAMED
-    figure, ax = style.axes_for(ax, *((12, 4.5) if is_overview else (10, 1.3 + 0.21 * len(frame))))
+    is_long = len(frame) > _MOST_NAMED
+    figure, ax = style.axes_for(ax, *((12, 4.5) if is_long else (10, 1.3 + 0.21 * len(frame))))
+    _require_no_bars(ax)
+    width, height = style.room_of(ax)
+    is_overview = is_long or len(frame) * _ROW_HEIGHT > height - _MARGINS
+    rows = _rows(frame, metric, min(_LONGEST_NAME, max(_SHORTEST_NAME, int(width * _NAME_LETTERS))))
     drawn = rows.values if rows.bounds is None else np.append(rows.values, rows.bounds[np.isfinite(rows.bounds)])
     if log is None:
         log = _spans_decades(drawn) and "unit" not in frame and metric != "snr_db"
@@ -59,24 +67,39 @@ def bars_figure(frame: pd.DataFrame, metric: str, ax: Axes | None, log: bool | N
     scale, caption = "log" if log else "linear", _axis_label(frame, metric)
     left_out = f"{counted(int(is_empty.sum()), 'empty tensor')} left out" if is_empty.any() else ""
     if is_overview:
-        ax.set(yscale=scale, ylim=(low, high), xlim=(-1, len(frame)), ylabel=caption.replace(" (", "\n(", 1))
+        ax.set(yscale=scale, ylim=(low, high), xlim=(-1, len(frame)))
+        ax.set_ylabel(_wrapped(caption, height))
         ax.grid(axis="y", **style.GRID)
-        _number_rows(ax, frame, left_out)
+        _number_rows(ax, frame, left_out, width)
         _name_few(ax, rows, *_notable(frame, metric, rows))
     else:
         ax.set(xscale=scale, xlim=(low, high), ylim=(len(frame) - 0.4, -0.6))
-        ax.set_xlabel("; ".join(filter(None, [caption, left_out])))
+        ax.set_xlabel(_wrapped("; ".join(filter(None, [caption, left_out])), width))
         ax.grid(axis="x", **style.GRID)
         _name_all(ax, rows)
     if not log:  # in place of a power of ten in a corner, which is easily missed
         (ax.yaxis if is_overview else ax.xaxis).set_major_formatter(lambda value, _: number(value))
     _draw(ax, rows, base=low if log else 0, upright=is_overview)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize=8, borderaxespad=0.2)
+        across = max(1, int(width / 2))
+        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=across, frameon=False, fontsize=8, borderaxespad=0.2)
     return figure
 
 
-def _rows(frame: pd.DataFrame, metric: str) -> _Rows:
+def _require_no_bars(ax: Axes) -> None:
+    """The names and the scale belong to one table, so a second's bars would be misread."""
+    if any(artist.get_gid() == _OURS for artist in (*ax.collections, *ax.lines)):
+        raise InspectorError(
+            "these axes have bars already, which more would hide; give each plot its own from plt.subplots(1, 2), "
+            "or call ax.clear() first"
+        )
+
+
+def _wrapped(caption: str, inches: float) -> str:
+    return textwrap.fill(caption, max(_SHORTEST_NAME, int(inches * _CAPTION_LETTERS)))
+
+
+def _rows(frame: pd.DataFrame, metric: str, name_width: int) -> _Rows:
     values = numeric_column(frame, metric)
     if metric in _NEAR_ONE:
         values = np.maximum(1 - values, 0)
@@ -86,26 +109,28 @@ def _rows(frame: pd.DataFrame, metric: str) -> _Rows:
     elif {"nonfinite", "mismatches"} <= set(frame):
         flagged, flag = suspect(frame), "NaN or Inf with mismatches"
     several = {key for key in ("method", "phase", "run", "iteration") if key in frame and frame[key].nunique() > 1}
-    names = [_name(row, several) for row in as_delegates(frame).to_dict("records")]
+    names = [_name(row, several, name_width) for row in as_delegates(frame).to_dict("records")]
     bounds = numeric_column(frame, "allowed") if metric == "introduced" and "allowed" in frame else None
     return _Rows(values, names, flagged.to_numpy(bool), flag, bounds)
 
 
-def _name(row: dict[Any, Any], several: set[str]) -> str:
+def _name(row: dict[Any, Any], several: set[str], width: int) -> str:
     text = {key: value for key, value in row.items() if isinstance(value, str)}
     op = text.get("name") if row.get("kind") in ("backend", "framework") else short_op(text.get("op"))
     if op and row.get("output"):
         op = f"{op}[{row['output']}]"
     other = next((text[key] for key in ("layer", "node", "name", "backend") if key in text), None)
-    parts = [module_name(text.get("module")), op] if op or "module" in text else [other]
-    name = "  ".join(part for part in parts if part)
+    path = module_name(text.get("module")) if op or "module" in text else other
     place = next((f"{row[key]}" for key in ("instruction", "output") if not pd.isna(row.get(key))), "")
     which = [
         f"{word}{row[key]}"
         for key, word in (("method", ""), ("phase", ""), ("run", "run "), ("iteration", "pass "))
         if key in several
     ]
-    return style.label("  ".join(filter(None, [name, place and f"#{place}", *which])), 56)
+    op_width = width // 2 if path else width
+    details = "  ".join(filter(None, [op and shortened(op, op_width, keep_end=False), place and f"#{place}", *which]))
+    path_width = max(width - len(details) - 2, width // 2) if details else width
+    return "  ".join(filter(None, [path and style.label(path, path_width), style.label(details, _LONGEST_NAME)]))
 
 
 def _axis_label(frame: pd.DataFrame, metric: str) -> str:
@@ -151,7 +176,8 @@ def _draw(ax: Axes, rows: _Rows, base: float, upright: bool) -> None:
             first, last, end = places[chosen] - half, places[chosen] + half, ends[chosen]
             start = np.full(len(end), base)
             corners = np.stack([[start, first], [end, first], [end, last], [start, last]]).transpose(2, 0, 1)
-            ax.add_collection(PolyCollection(list(corners[..., ::turn]), **look), autolim=False)  # type: ignore[arg-type]
+            bars = PolyCollection(list(corners[..., ::turn]), gid=_OURS, **look)  # type: ignore[arg-type]
+            ax.add_collection(bars, autolim=False)
 
     size = 5 if not upright else 3 if len(values) < 300 else 1.5
     at_base = np.full(len(values), base)
@@ -162,7 +188,7 @@ def _draw(ax: Axes, rows: _Rows, base: float, upright: bool) -> None:
         if chosen.any():
             points = (where[chosen], places[chosen])[::turn]
             length = 1.8 * size if legend == "allowed" else size
-            ax.plot(*points, marker, color=palette.GREY, markersize=length, clip_on=False, label=legend)
+            ax.plot(*points, marker, color=palette.GREY, markersize=length, clip_on=False, label=legend, gid=_OURS)
 
 
 def _name_all(ax: Axes, rows: _Rows) -> None:
@@ -178,13 +204,13 @@ def _name_all(ax: Axes, rows: _Rows) -> None:
             side.get_yticklabels()[row].set(color=palette.VERMILION, fontweight="bold")
 
 
-def _number_rows(ax: Axes, frame: pd.DataFrame, left_out: str) -> None:
+def _number_rows(ax: Axes, frame: pd.DataFrame, left_out: str, width: float) -> None:
     is_run = "instruction" in frame and frame["instruction"].dropna().is_monotonic_increasing
     ticks = {row: str(at) for row, at in enumerate(frame["instruction"] if is_run else range(len(frame)))}
-    ax.xaxis.set_major_locator(MaxNLocator(12, integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator(max(2, int(width)), integer=True))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda row, _: ticks.get(row, "").replace("<NA>", "")))
     caption = f"{'instruction' if is_run else 'row'}, with a bar for each of {len(frame):,} rows"
-    ax.set_xlabel("; ".join(filter(None, [caption, left_out])))
+    ax.set_xlabel(_wrapped("; ".join(filter(None, [caption, left_out])), width))
 
 
 def _notable(frame: pd.DataFrame, metric: str, rows: _Rows) -> tuple[str, list[int]]:
