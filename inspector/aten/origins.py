@@ -1,6 +1,7 @@
 """Finds the module and the line of the model that a node comes from."""
 
 import re
+import sys
 from dataclasses import replace
 
 from inspector.ir.graph import Graph, Node, Origin
@@ -18,6 +19,9 @@ _NOT_THE_MODEL = re.compile(
     r"|/inspector/prompting/modules\.py$"
 )
 
+# IPython names a cell as a temporary file, which it never writes.
+_CELL = re.compile(r"[/\\]ipykernel_\d+[/\\](?P<hash>\d+)\.py$")
+
 # "key,path,class", where the key may hold commas inside brackets.
 _STACK_ENTRY = re.compile(
     r"(?P<key>(?:[^,(\[]|\([^()]*(?:\([^()]*\)[^()]*)*\)|\[[^\[\]]*\])*),(?P<path>.*),(?P<type>[^,]*)"
@@ -29,11 +33,25 @@ def read_origin(metadata: dict[str, str]) -> Origin:
 
 
 def source_line(stack_trace: str) -> tuple[str | None, str | None]:
-    """Returns the innermost "file:line" that is the model's own, and the text of that line."""
+    """Returns the name of the innermost line that is the model's own, and the text of that line."""
     for frame in reversed(list(_FRAME.finditer(stack_trace))):
         if is_the_model(frame["file"]):
-            return f"{frame['file']}:{frame['line']}", (frame["code"] or "").strip() or None
+            return line_name(frame["file"], frame["line"]), (frame["code"] or "").strip() or None
     return None, None
+
+
+def line_name(file: str, line: int | str) -> str:
+    """As "file:line" or, in a notebook, as its tracebacks have it: "Cell In[1], line 10".
+
+    Only the kernel that ran a cell knows its number. Elsewhere, the hash in the file's name tells cells apart.
+    """
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label_of = getattr(shell.compile, "format_code_name", None) if shell else None  # new in IPython 8
+    if label := label_of and label_of(file):
+        return f"{' '.join(label)}, line {line}"
+    if cell := _CELL.search(file):
+        return f"notebook cell {cell['hash']}, line {line}"
+    return f"{file}:{line}"
 
 
 def is_the_model(file: str) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from inspector.aten.origins import line_name
 from inspector.comparing.trees import named_leaves, to_tensor
 from inspector.runtimes.executorch.etdump.runs import EXECUTE, MODULE_CALL
 from inspector.runtimes.executorch.etdump.writer import DumpWriter, Loggable
@@ -104,5 +105,5 @@ def _caller() -> str | None:
         if frame.f_code is Recorder.run.__code__:
             break
         if (file := frame.f_code.co_filename) != __file__ and not file.startswith(_TORCH):
-            return f"{file}:{line}"
+            return line_name(file, line)
     return None

@@ -16,6 +16,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves
 
+from inspector.aten.origins import line_name
 from inspector.comparing import transfers
 from inspector.comparing.comparison import Comparison, compare, outcomes_of
 from inspector.comparing.failure_files import Failure
@@ -283,4 +284,4 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 def _caller() -> str:
     frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
-    return next((f"{file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_CALLER)), "(unknown)")
+    return next((line_name(file, line) for file, line in frames if not file.startswith(_NOT_THE_CALLER)), "(unknown)")

@@ -28,5 +28,4 @@ if __name__ == "__main__":
         notebook = executed(nbformat.read(path, as_version=4))
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
             cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
-        local_paths = rf"{re.escape(str(ROOT))}/|[\w/]*/ipykernel_\d+/"
-        path.write_text(re.sub(local_paths, "", nbformat.writes(notebook)) + "\n")
+        path.write_text(nbformat.writes(notebook).replace(f"{ROOT}/", "") + "\n")

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from inspector.accuracy.judging.masks import are_masks, with_masks_of
 from inspector.accuracy.judging.rounding import operator_error
-from inspector.aten.origins import is_the_model
+from inspector.aten.origins import is_the_model, line_name
 from inspector.comparing.transfers import tensors_in
 from inspector.ir.graph import Origin
 from inspector.models.running import on_host
@@ -120,7 +120,7 @@ class Recomputation:
 
 
 def _origin(path: str, line: tuple[str, int] | None) -> Origin:
-    return Origin(path, f"{line[0]}:{line[1]}", linecache.getline(*line).strip() or None) if line else Origin(path)
+    return Origin(path, line_name(*line), linecache.getline(*line).strip() or None) if line else Origin(path)
 
 
 def _calling_line() -> tuple[str, int] | None:
