@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.exceptions import InspectorError, public, warn
+from inspector.exceptions import InspectorError, described, public, warn
 from inspector.io.source import Location
 from inspector.ir.recording import run_table
 from inspector.profiling.memory import memory
@@ -126,6 +127,10 @@ class Dump:
             depth: by module, counts each module's time for its ancestor at this depth.
             module: keeps only this module, with all that it holds. Shares stay those of the whole run.
         """
+        if runs is not None:
+            if isinstance(runs, str) or not isinstance(runs, Iterable):
+                raise InspectorError(f"runs= was given {described(runs)}; give a list of numbers, such as runs=[0, 2]")
+            runs = [self._recording.checked_number(run) for run in runs]
         table = profile(self._recording, Query(by, unit, depth, module, runs, warmup))
         return frames.shown(table, frames.FALLBACKS if by == FALLBACK else frames.PROFILE)
 
@@ -205,6 +210,8 @@ class Dump:
 
         For a finding of `locate` on a built-in target, it is a script that fails on the real runtime, and has been run.
         """
+        if not isinstance(folder, str | os.PathLike):
+            raise InspectorError(f"the folder to write to is {described(folder)}; give a path, and a run as run=")
         return self._session.repro(name, folder, run, output, iteration, allowed=allowed, precision=precision)
 
     @public
@@ -314,6 +321,11 @@ class Dump:
     @public
     def values(self, instruction: int, run: int = 0, *, iteration: int = 0) -> list[Any]:
         """What an instruction logged: a kernel's results, or a delegate's arguments and then its results."""
+        if not isinstance(instruction, Integral):
+            raise InspectorError(
+                f"an instruction goes by its number, and this is {described(instruction)}; "
+                "for the output of a node or a module, use tensor(name)"
+            )
         return self._recording.values(instruction, run, iteration)
 
     @public

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
+from numbers import Integral
 from typing import ParamSpec, TypeVar
 
 _listeners: ContextVar[tuple[list[str], ...]] = ContextVar("listeners", default=())
@@ -53,17 +54,38 @@ def heard_warnings() -> Iterator[list[str]]:
 
 
 def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For what users call. An InspectorError's traceback then ends at their line, while a bug's stays whole."""
+    """For what users call. An InspectorError's traceback then ends at their line, while a bug's stays whole.
+
+    Its keyword-only arguments that are declared as whole numbers are checked here, before any work is done.
+    """
+    declared = {name: function.__annotations__.get(name) for name in function.__kwdefaults__ or ()}
+    counts = {name for name, kind in declared.items() if kind in (int, "int")}
+    optional_counts = {name for name, kind in declared.items() if kind in (int | None, "int | None")}
 
     @wraps(function)
     def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         try:
+            for name, value in keywords.items():
+                if name in counts or (name in optional_counts and value is not None):
+                    _require_whole_number(name, value)
             return function(*arguments, **keywords)
         except InspectorError as error:
             error.__traceback__, error.__suppress_context__ = None, True
             raise
 
     return call
+
+
+def _require_whole_number(name: str, value: object) -> None:
+    if not isinstance(value, Integral):
+        raise InspectorError(f"{name}= was given {described(value)}; give a whole number, such as {name}=1")
+
+
+def described(value: object) -> str:
+    """A wrong argument, for a message. Only a string or a number is short enough to quote."""
+    if isinstance(value, str):
+        return f"the string {value!r}"
+    return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"
 
 
 @contextmanager

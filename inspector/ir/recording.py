@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pandas as pd
 from numpy.typing import NDArray
 
-from inspector.exceptions import InspectorError, warn
+from inspector.exceptions import InspectorError, described, warn
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Graph, Node, Values
@@ -172,6 +172,13 @@ class Recording:
     def checked_number(self, number: int) -> int:
         """A negative one counts from the end."""
         count = self.run_count
+        if not hasattr(number, "__index__"):
+            remedy = "give one such as 0, from those that runs() lists with their methods"
+            if isinstance(number, str) and not number.isdecimal():
+                remedy += ". For one layer, use show(name), or filter a table by its module column"
+            raise InspectorError(f"a run goes by its number, and this is {described(number)}; {remedy}")
+        if count == 0:
+            raise InspectorError(f"{self.name}: has no runs; if a method failed to load, diagnose says why")
         if not -count <= number < count:
             raise InspectorError(f"{self.name}: has {count} runs, and none numbered {number}; they count from 0")
         return range(count)[number]

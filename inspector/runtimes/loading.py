@@ -1,6 +1,7 @@
 """Finds which runtime wrote a set of files, and opens them."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from inspector.exceptions import InspectorError, option, warn
+from inspector.exceptions import InspectorError, option, warn, worded
 from inspector.io.source import Location, Source
 from inspector.ir.recording import Recording
 from inspector.ir.units import Clock, unit_named
@@ -55,6 +56,8 @@ def open_recording(
     if log is not None and (logged := b"".join(data for _, data in log.captures)):
         files.setdefault("buffer", Source.named(given.name, logged))
     companions, graph_file, doubts = _companions(files, folder)
+    if folder is None and isinstance(path, str | os.PathLike):
+        companions = replace(companions, advice=partial(_advice, Path(path).expanduser().parent))
     is_ours = graph_file is not None or is_of_modules(events)
     ticks = tick_unit or (log.tick_unit if log else "cycles" if clock_rate else "ns" if is_ours else None)
     clock = Clock(unit_named(ticks or "ns"), clock_rate, assumed=ticks is None)
@@ -102,6 +105,18 @@ def _companions(files: dict[str, Any], folder: Folder | None) -> tuple[Companion
     buffer = None if buffer is None else _buffer(buffer)
     companions = Companions(record, program, buffer, _inputs(inputs), problems.get("record"), data)
     return companions, graph_file, [f"{problem}. The dump is read without it" for problem in problems.values()]
+
+
+def _advice(directory: Path, role: str) -> str | None:
+    """A file that is named is loaded alone, since those beside it may be of another capture."""
+    folder = Folder.at(directory, depth=1)
+    if not (files := folder.all(role)):
+        return None
+    if len(files) > 1 or len(folder.all("dump")) > 1:
+        names = " or ".join(Path(file.name).name for file in files[:5])
+        return f"if {names} in the dump's folder is of the same capture, give that with {option(role)}"
+    remedy = worded(f"load its folder: load({str(directory)!r})", f"give its folder: {shlex.quote(str(directory))}")
+    return f"the dump was loaded without the {Path(files[0].name).name} beside it, so {remedy}"
 
 
 def _inputs(inputs: Any) -> Any:

@@ -3,7 +3,9 @@
 import html
 import pickle
 import re
+import shutil
 import traceback
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -11,6 +13,8 @@ import torch
 from cases import CORPUS, LANGUAGE, load
 
 import inspector
+from inspector.aten.origins import line_name
+from inspector.render.text import short_path
 
 
 def shown(frame):
@@ -50,6 +54,41 @@ def test_chosen_and_added_columns_are_shown(errors):
         assert "debug_handle</th>" in errors._repr_html_()
 
 
+def test_the_column_that_a_table_is_sorted_by_is_shown(errors):
+    by_mse = errors.sort_values(["faulty", "mse"]).tail(3), errors.nlargest(3, "mse"), errors.nsmallest(3, ["mse"])
+    for table in (errors.sort_values("mse"), *by_mse):
+        assert "mse" in shown(table)
+        assert repr(table).partition("\n")[0].endswith(" mse")
+    assert "mse" not in shown(errors)
+
+
+def test_the_rows_that_are_asked_for_are_shown(errors):
+    for table in (errors.head(100), errors.tail(100), errors.nlargest(100, "mse"), errors.head(100).sort_values("op")):
+        assert len(shown(table)) == 100
+    assert len(repr(errors[["op", "mse"]].head(100)).splitlines()) == 101
+    assert len(shown(errors)) < 20
+
+
+def test_a_long_module_keeps_its_layers_number(errors):
+    deep = errors.head(1).replace({"module": {"embed": "model.encoder.layers.17.self_attn.output.dense"}})
+    assert " …17…ttn.output.dense " in repr(deep)
+    assert "rel_l2" in repr(deep).partition("\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "width", "short"),
+    [
+        ("model.layers.17.mlp", 19, "model.layers.17.mlp"),
+        ("model.layers.17.mlp", 12, "…yers.17.mlp"),
+        ("model.layers.117.mlp.up", 10, "…117…lp.up"),
+        ("layer3.12.downsample.conv", 12, "…3…12…e.conv"),
+        ("modeling_qwen2.py:1234", 8, "…py:1234"),
+    ],
+)
+def test_a_path_is_cut_between_its_numbers(path, width, short):
+    assert short_path(path, width) == short
+
+
 def test_a_table_is_stored_and_compared_as_a_plain_frame(errors):
     stored = pickle.dumps(errors[["module", "rel_l2"]])
     assert b"render.frames" not in stored
@@ -74,12 +113,50 @@ def test_a_linear_layers_tensor_is_found_by_its_module():
         torch.testing.assert_close(dump.tensor(module), dump.reference(module))
 
 
-def test_a_message_names_an_argument_in_python_and_a_flag_in_the_command(command):
-    dump = CORPUS / "cnn" / "model.etdp"
+def test_a_message_names_an_argument_in_python_and_a_flag_in_the_command(command, tmp_path):
+    dump = shutil.copy(CORPUS / "cnn" / "model.etdp", tmp_path)
     with pytest.raises(inspector.InspectorError, match=r"with record=$") as caught:
         inspector.load(dump).errors()
     assert [frame.filename for frame in traceback.extract_tb(caught.tb)] == [__file__]
     assert command("errors", dump)[2].endswith("with --record\n")
+
+
+def test_a_dump_that_was_loaded_alone_points_to_the_files_beside_it(command, copy_of):
+    folder = copy_of("cnn")
+    dump, remedy = folder / "model.etdp", re.escape(f" beside it, so load its folder: load({str(folder)!r})")
+    with pytest.raises(inspector.InspectorError, match=f"without the model.etrecord{remedy}"):
+        inspector.load(dump).errors()
+    with pytest.raises(inspector.InspectorError, match=f"without the debug.bin{remedy}"):
+        inspector.load(dump).outputs()
+    assert command("diagnose", dump)[2].endswith(f"give its folder: {folder}\n")
+    shutil.copy(dump, folder / "other.etdp")  # the folder no longer loads
+    assert command("diagnose", dump)[2].endswith("is of the same capture, give that with --record\n")
+
+
+def test_a_name_in_place_of_a_number_gets_the_cause_and_the_remedy():
+    dump, name = inspector.demo(), "blocks.0.conv2"
+    for_a_run = [dump.errors, dump.output_errors, dump.outputs, partial(inspector.plot.timeline, dump)]
+    for_a_run += [partial(call, name) for call in (dump.show, dump.tensor, dump.reference)]
+    for_a_run += [partial(dump.values, 5), partial(dump.repro, name, "repro"), lambda run: dump.profile(runs=[run])]
+    mistakes = [
+        (partial(call, name), rf"its number, and this is the string '{name}'.*show\(name") for call in for_a_run
+    ]
+    mistakes += [
+        (partial(dump.values, name), r"use tensor\(name\)"),
+        (partial(dump.repro, name, 0), "give a path, and a run as run="),
+        (partial(dump.profile, runs=0), "give a list of numbers"),
+        (partial(dump.profile, depth="2"), "depth= was given the string '2'; give a whole number"),
+        (partial(dump.show, name, output=None), "output= was given None"),
+        (partial(inspector.report, dump, run="forward"), "run= was given the string 'forward'"),
+    ]
+    for call, message in mistakes:
+        with pytest.raises(inspector.InspectorError, match=message):
+            call()
+
+
+def test_a_cell_of_another_kernel_is_not_called_a_file():
+    assert line_name("/tmp/ipykernel_41/1259685158.py", 9) == "notebook cell 1259685158, line 9"
+    assert line_name("/home/me/1259685158.py", 9) == "/home/me/1259685158.py:9"
 
 
 def test_a_warning_shows_the_users_line():

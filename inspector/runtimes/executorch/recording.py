@@ -61,6 +61,8 @@ class Companions:
     inputs: Any = None  # a file, or the inputs themselves
     record_problem: str | None = None  # why a record that was given cannot be used
     data: Callable[[], list[Source]] = list  # finds the .ptd files, which hold weights that the program lacks
+    # For a role whose file lies beside a dump that was loaded alone, how to load that too.
+    advice: Callable[[str], str | None] = lambda _: None
 
 
 class ETDumpRecording(Recording):
@@ -176,10 +178,10 @@ class ETDumpRecording(Recording):
 
     def memory_plans(self) -> list[MemoryPlan]:
         if self._files.program is None:
-            raise InspectorError(
-                f"{self.name}: this needs the program; put its .pte file in the folder, "
-                f"or give it with {option('program')}"
+            remedy = self._files.advice("program") or (
+                f"put its .pte file in the dump's folder and load that, or give it with {option('program')}"
             )
+            raise InspectorError(f"{self.name}: this needs the program; {remedy}")
         self.check_unchanged()
         usage: dict[str, Usage] = {}
         # Without tensors, runs of other sizes look alike.
@@ -198,9 +200,8 @@ class ETDumpRecording(Recording):
         if self.record is None and is_of_modules(self.dump):
             raise InspectorError(f"{self.name}: a dump of modules has no graph; compare it with another by diff")
         if self.record is None:
-            raise InspectorError(
-                f"{self.name}: this needs the model's graph; give its ETRecord with {option('record')}"
-            )
+            remedy = self._files.advice("record") or f"give its ETRecord with {option('record')}"
+            raise InspectorError(f"{self.name}: this needs the model's graph; {remedy}")
         self._matcher.check_record()
 
     @cached_property
@@ -302,7 +303,8 @@ class ETDumpRecording(Recording):
     def _buffer(self) -> DebugBuffer:
         from inspector.runtimes.executorch.etdump.buffer import DebugBuffer
 
-        return DebugBuffer(self._files.buffer, self.name)
+        buffer = self._files.buffer
+        return DebugBuffer(buffer, self.name, None if buffer else self._files.advice("buffer"))
 
     @cached_property
     def _builder(self) -> TraceBuilder:

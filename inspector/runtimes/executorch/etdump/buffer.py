@@ -15,9 +15,11 @@ _STORED_AS = {"qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2":
 class DebugBuffer:
     """Each read returns a fresh copy, so memory holds only the tensors in use and the file is never touched."""
 
-    def __init__(self, source: Source | None, dump_name: str) -> None:
+    def __init__(self, source: Source | None, dump_name: str, remedy: str | None = None) -> None:
+        """`remedy` says where to get a buffer, if there is no `source`."""
         self._source = source
         self._dump_name = dump_name
+        self._remedy = remedy or "give the buffer (debug.bin) that the same capture wrote"
 
     def check(self, refs: list[TensorRef]) -> None:
         """Raises unless the bytes of every tensor of a known type are there."""
@@ -26,8 +28,7 @@ class DebugBuffer:
             return
         if self._source is None:
             raise InspectorError(
-                f"{self._dump_name}: its tensors are in a debug buffer, and none was found; "
-                "give the buffer (debug.bin) that the same capture wrote"
+                f"{self._dump_name}: its tensors are in a debug buffer, and none was found; {self._remedy}"
             )
         if max(ends) > self._source.size:
             raise InspectorError(
