@@ -138,7 +138,7 @@ def add_output_choice(parser: ArgumentParser) -> None:
         help="a node or module, whole or in part, or an instruction's number; module:1 is the module named 1",
     )
     add_run(parser)
-    parser.add_argument("--output", metavar="N", type=count, default=0, help="which of its outputs (default: 0)")
+    parser.add_argument("--output-index", metavar="N", type=count, default=0, help="which of its outputs (default: 0)")
     parser.add_argument("--iteration", metavar="N", type=count, default=0, help="which pass of a loop (default: 0)")
 
 

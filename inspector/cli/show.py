@@ -18,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from inspector.render.closeup import closeup_text
 
-    dump, chosen = options.open_dump(arguments), (arguments.run, arguments.output, arguments.iteration)
+    dump, chosen = options.open_dump(arguments), (arguments.run, arguments.output_index, arguments.iteration)
     name = options.chosen_name(arguments, dump)
     closeup = session_of(dump).output_detail(name, *chosen, arguments.accumulated, **options.policy(arguments))
     if arguments.format == "table":

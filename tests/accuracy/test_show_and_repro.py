@@ -29,7 +29,7 @@ def test_show_lists_the_worst_elements_with_their_inputs(command):
 def test_show_fits_the_terminal_for_every_kind_of_output(name, command):
     for row in load(name).errors().drop_duplicates(["op", "output"]).itertuples():
         for extra in ([], ["--accumulated"]):
-            status, out, _ = command("show", CORPUS / name, row.node, "--output", row.output, *extra)
+            status, out, _ = command("show", CORPUS / name, row.node, "--output-index", row.output, *extra)
             assert status == 0
             assert max(map(len, out.splitlines())) <= 100
 
@@ -100,7 +100,7 @@ def test_repros_of_sound_outputs_pass(name, command, tmp_path):
     errors = load(name).errors()
     chosen = errors[errors["kind"] == "delegate"] if "xnnpack" in set(errors["backend"].str[:7].str.lower()) else errors
     for index, row in enumerate(chosen.drop_duplicates(["op", "output"]).itertuples()):
-        case = written(command, CORPUS / name, row.node, tmp_path / str(index), "--output", row.output)
+        case = written(command, CORPUS / name, row.node, tmp_path / str(index), "--output-index", row.output)
         assert case["CASE"]["device"].shape == row.shape
         case["test_reference"]()
         case["test_kernel"]()
@@ -113,7 +113,7 @@ def test_repros_of_sound_outputs_pass(name, command, tmp_path):
 )
 def test_repros_pass_for_what_lowering_makes(name, command, tmp_path):
     for index, row in enumerate(inspector.load(FLOWS / name).errors().drop_duplicates("op").itertuples()):
-        case = written(command, FLOWS / name, row.node, tmp_path / str(index), "--output", row.output)
+        case = written(command, FLOWS / name, row.node, tmp_path / str(index), "--output-index", row.output)
         case["test_reference"]()
         case["test_kernel"]()
 

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 from cases import CORPUS, edit_nodes, load
 
 from inspector import progress
+from inspector.cli.main import main
 
 
 @pytest.mark.parametrize("verb", ["info", "profile", "profile --by module", "errors", "errors --outputs"])
@@ -105,3 +107,25 @@ def test_a_terminal_without_unicode_still_gets_the_table():
 def test_options_that_do_not_go_together_are_refused(command, arguments, message):
     status, _, error = command(*arguments, CORPUS / "cnn")
     assert (status, message in error) == (2, True)
+
+
+def said_on_exit(capsys, *words):
+    with pytest.raises(SystemExit):
+        main(list(words))
+    return "".join(capsys.readouterr())
+
+
+def test_the_help_leads_with_the_three_ways_in_and_lists_every_verb(capsys):
+    text = said_on_exit(capsys, "--help")
+    assert re.findall("^From an? (dump|PyTorch model|.onnx)", text, re.MULTILINE) == ["dump", "PyTorch model", ".onnx"]
+    listed = re.findall(r"^  (\w+)  ", text, re.MULTILINE)
+    assert listed[:5] == ["diagnose", "profile", "report", "locate", "repair"]
+    assert listed == re.findall(r"\w+", said_on_exit(capsys, "nothing").partition("choose from")[2])
+    assert said_on_exit(capsys) == text
+    for verb in listed:
+        assert set(re.findall(r"--output (\w+)", said_on_exit(capsys, verb, "--help"))) <= {"FILE", "FOLDER"}
+
+
+@pytest.mark.parametrize("verb", ["show", "repro"])
+def test_an_outputs_index_is_not_taken_for_a_path(verb, capsys):
+    assert "--output-index" in said_on_exit(capsys, verb, "folder", "node", "--output", "1").splitlines()[-1]
