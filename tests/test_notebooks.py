@@ -36,14 +36,20 @@ def test_a_notebook_gives_the_outputs_that_it_was_committed_with(path):
     committed, fresh = nbformat.read(path, as_version=4), executed(nbformat.read(path, as_version=4))
     assert kinds(fresh) == kinds(committed) != []
     assert all(output.get("name") != "stderr" for output in outputs_of(fresh))
+    assert "ipykernel_" not in str(outputs_of(fresh))
     assert verdicts(fresh) == verdicts(committed) != []
 
 
-@pytest.mark.parametrize("case", ["gpt_xnnpack", "fault_masked_xnnpack"])
-def test_the_first_look_takes_a_readers_own_folder(case, tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks" / "first_look.ipynb", as_version=4)
-    notebook.cells[1].source = notebook.cells[1].source.replace("folder = None", f"folder = {str(CORPUS / case)!r}")
-    assert ("FAULTY" in str(outputs_of(executed(notebook, tmp_path)))) == case.startswith("fault")
+def test_the_first_look_takes_a_readers_own_folder(tmp_path):
+    cells = nbformat.read(ROOT / "notebooks" / "first_look.ipynb", as_version=4).cells
+    code = [cell.source for cell in cells if cell.cell_type == "code"]
+    cases = ["profile_only", "gpt_xnnpack", "fault_masked_xnnpack"]
+    sources = [source.replace("folder = None", f"folder = {str(CORPUS / case)!r}") for case in cases for source in code]
+    outputs = [cell.outputs for cell in executed(notebook_of(*sources), tmp_path).cells]
+    timed, sound, faulty = (str(outputs[start : start + len(code)]) for start in range(0, len(outputs), len(code)))
+    assert "has timings but no tensors" in timed
+    assert "image/png" in timed
+    assert ["FAULTY" in text for text in (timed, sound, faulty)] == [False, False, True]
 
 
 def test_plots_appear_once_and_progress_and_errors_leave_no_litter(tmp_path):
@@ -54,13 +60,19 @@ def test_plots_appear_once_and_progress_and_errors_leave_no_litter(tmp_path):
         "inspector.plot.bars(errors, 'mse'); plt.show()",
         "inspector.plot.bars(errors, 'mse', ax=plt.subplots()[1])",
         "inspector.plot.bars(errors, 'mse')",
+        "with plt.rc_context({'figure.max_open_warning': 2}):\n"
+        "    for rows in (1, 2, 3): inspector.plot.bars(errors.head(rows), 'mse')",
         "for _ in progress(range(3), 'waiting', 'step'): time.sleep(0.6)",
         "inspector.demo().tensor('nothing')",
+        "import torch\n"
+        "with inspector.Validations() as calls: inspector.validate(torch.sin)(torch.sin)(torch.ones(1))\n"
+        "print(calls.report()['caller'][0])",
     )
-    _, *plots, waiting, mistake = executed(notebook, tmp_path, allow_errors=True).cells
-    assert [sum("image/png" in output.data for output in cell.outputs) for cell in plots] == [2, 1, 1, 1]
+    _, *plots, waiting, mistake, own_line = executed(notebook, tmp_path, allow_errors=True).cells
+    assert [sum("image/png" in output.data for output in cell.outputs) for cell in plots] == [2, 1, 1, 1, 3]
     assert [output["data"] for output in waiting.outputs] == [{}]
     assert "\n".join(mistake.outputs[0].traceback).count("\n") < 8
+    assert own_line.outputs[0].text == f"Cell In[{own_line.execution_count}], line 2\n"
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +98,7 @@ def lab(tmp_path_factory):
             time.sleep(0.2)
         address = json.loads(files[0].with_name(f"jpserver-{server.pid}.json").read_text())["url"]
         with chromium() as browser:
-            context = browser.new_context(viewport={"width": 1280, "height": 4000})
+            context = browser.new_context(viewport={"width": 1280, "height": 4000}, color_scheme="null")
             context.set_default_timeout(120_000)
             context.route(
                 lambda url: url.startswith("http") and not url.startswith(address), lambda route: route.abort()
@@ -126,7 +138,11 @@ def test_the_first_notebook_reads_well_untrusted_and_then_runs(lab):
 
 def test_a_report_falls_back_to_a_summary_untrusted_and_in_the_default_export(lab):
     visit, folder = lab
-    notebook = notebook_of("import inspector; inspector.report(inspector.demo())", "inspector.demo().errors()")
+    notebook = notebook_of(
+        "import inspector; inspector.report(inspector.demo())",
+        "errors = inspector.demo().errors()\n"
+        "errors.assign(module='model.vision_tower.vision_model.encoder.layers.17.self_attn.' + errors['module'])",
+    )
     nbformat.write(executed(notebook, folder), folder / "shared.ipynb")
 
     exported = visit(
@@ -142,3 +158,11 @@ def test_a_report_falls_back_to_a_summary_untrusted_and_in_the_default_export(la
     run_all(page)
     expect(page.frame_locator(".jp-OutputArea iframe").locator("#closeup h3")).to_contain_text("blocks.0.conv2")
     expect(page.get_by_text("This is a summary")).to_be_hidden()
+    faulty = page.locator(".jp-OutputArea tr", has_text="True")
+    expect(faulty).to_contain_text("layers.17.self_attn.blocks.0.conv2")
+    assert faulty.evaluate("row => row.offsetWidth <= row.closest('div').clientWidth")
+
+    report = page.frame_locator(".jp-OutputArea iframe").locator("body")
+    expect(report).to_have_css("background-color", "rgb(255, 255, 255)")
+    page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
+    expect(report).to_have_css("background-color", "rgb(20, 24, 29)")
