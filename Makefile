@@ -15,8 +15,8 @@ demo: .venv/installed
 notebook: .venv/installed-notebook
 	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/first_look.ipynb $(JUPYTER_FLAGS)
 
-notebook-outputs: .venv/installed-dev
-	$(BIN)/python tests/support/documents.py
+notebook-outputs: .venv-runtime/installed-kernel
+	PATH="$(RUNTIME):$$PATH" python tests/support/documents.py
 
 test: .venv/installed-dev
 	$(BIN)/ruff check
@@ -29,7 +29,7 @@ test: .venv/installed-dev
 test-runtime: .venv-runtime/installed build/arm64/unpacked test-gpu
 	PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 pytest -q -n auto --dist worksteal tests/live
 
-test-slow: .venv-runtime/installed
+test-slow: .venv-runtime/installed-kernel
 	PATH="$(RUNTIME):$$PATH" OMP_NUM_THREADS=1 pytest -q -n auto --dist worksteal -m slow tests/live
 
 test-gpu: .venv-litert/installed build/mesa/installed
@@ -46,8 +46,10 @@ bindings: .venv-runtime/installed
 	$(RUNTIME)/flatc --python --gen-onefile --gen-all --gen-object-api -o tests/support/bindings schema/etdump.fbs
 	$(RUNTIME)/python schema/generate.py
 
+# prompts.py needs espeak-ng, which speaks to Whisper.
 bench: .venv-runtime/installed
-	for name in speed cost own_work compare advice tokens steps; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
+	$(RUNTIME)/python $(INSTALL) scipy
+	for name in speed cost own_work compare advice tokens prompts steps; do PATH="$(RUNTIME):$$PATH" python benchmarks/$$name.py || exit; done
 
 # Its captures take 20 GB of disk, and the largest needs over 8 GB of memory to make.
 bench-scale: .venv-runtime/installed
@@ -106,8 +108,12 @@ fuzz: .venv/installed
 
 .venv-runtime/installed: .venv/installed
 	PYTHON=$(PYTHON) bash tests/make_venv.sh .venv-runtime
-	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest-xdist nbclient ipykernel
+	$(RUNTIME)/python $(INSTALL) --editable '.[onnxruntime]' executorch==1.5.1 transformers pytest-xdist nbclient
 	$(RUNTIME)/python $(INSTALL) --no-deps tosa-tools==2026.5.0  # for Arm's quantizer. It pins an old NumPy
+	touch $@
+
+.venv-runtime/installed-kernel: .venv-runtime/installed
+	$(RUNTIME)/python $(INSTALL) ipykernel
 	touch $@
 
 # litert-torch pins older releases of pydantic and typing-extensions, so it has an environment of its own.

@@ -1,8 +1,10 @@
 """`Prompt`, on small models of Transformers. Their own generate() is the witness."""
 
+import nbformat
 import pytest
 import torch
 import transformers
+from documents import NEEDS_TRANSFORMERS, executed, outputs_of
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 
@@ -120,7 +122,10 @@ def with_a_cache_of_6(module):
 
 @pytest.mark.parametrize(
     ("spoil", "layer"),
-    [(rotating_by_half_from_position_6, "model.rotary_emb"), (with_a_cache_of_6, "model.layers.0.self_attn")],
+    [
+        (rotating_by_half_from_position_6, "model.rotary_emb"),
+        pytest.param(with_a_cache_of_6, "model.layers.0.self_attn", marks=pytest.mark.slow),
+    ],
 )
 def test_a_late_fault_is_pinned_to_its_layer_and_step(spoil, layer):
     def target(program):
@@ -146,6 +151,15 @@ def test_a_repair_restores_the_tokens(tmp_path):
     expected = generated(model, TOKENS, 3)
     exec(repaired.code, {"model": model})  # it is pasted on the user's own model
     assert generated(model, TOKENS, 3) == expected
+
+
+@pytest.mark.slow
+def test_the_notebook_starts_with_a_fault_and_ends_without():
+    notebook = executed(nbformat.read(NEEDS_TRANSFORMERS, as_version=4))
+    first, repair, last = (output.data["text/plain"] for output in outputs_of(notebook) if "data" in output)
+    assert "The first token that differs" in first
+    assert repair.startswith("REPAIRED")
+    assert "fault" not in last
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Finds the examples in the README and the docs, and runs the notebooks. As a script, it renews their outputs."""
 
 import re
+import sys
 from pathlib import Path
 
 import nbclient
@@ -8,6 +9,7 @@ import nbformat
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+NEEDS_TRANSFORMERS = ROOT / "notebooks" / "language_model.ipynb"  # make test-slow runs it
 
 
 def blocks(page, language):
@@ -24,7 +26,7 @@ def outputs_of(notebook):
 
 
 if __name__ == "__main__":
-    for path in NOTEBOOKS:
+    for path in list(map(Path, sys.argv[1:])) or NOTEBOOKS:
         notebook = executed(nbformat.read(path, as_version=4))
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
             cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
