@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from inspector.exceptions import InspectorError
-from inspector.profiling.profile import FRAMEWORK, costliest_first, module_labels
+from inspector.profiling.profile import FRAMEWORK, module_labels
 from inspector.profiling.timeline import HOST, NO_TIME, Slices
 from inspector.render.text import counted, module_name, short_op
 
@@ -41,6 +41,18 @@ def _lane_name(track: int, depth: int) -> str:
     return "inside" if depth else "operators" if track == HOST else "overlapping" if track > 0 else "backend's clock"
 
 
+def drawn_time(profile: pd.DataFrame) -> tuple[str, str]:
+    """The column that orders and sizes the bars, and the label of their axis.
+
+    It is the median, by which the tables are ranked too. A table of totals has none, and a coarse clock makes all zero.
+    """
+    unit = profile.loc[profile["self_time"].notna(), "unit"].iloc[0]
+    if "self_p50" in profile and profile["self_p50"].sum():
+        return "self_p50", f"median self time, {unit}"
+    is_total = "self_p50" in profile and profile["self_p50"].isna().all()
+    return "self_time", f"{'total' if is_total else 'mean'} self time, {unit}"
+
+
 def module_times(profile: pd.DataFrame, depth: int | None, top: int) -> pd.DataFrame:
     """A row for each of the `top` modules and one for the rest, and a column for each kind of item."""
     if not {"kind", "module", "self_time"} <= set(profile):
@@ -65,13 +77,13 @@ def run_kinds(profile: pd.DataFrame) -> "pd.Series[str]":
 
 
 def _times(profile: pd.DataFrame, names: "pd.Series[str]", top: int) -> pd.DataFrame:
-    profile = profile.assign(phase=profile.get("phase"), self_p50=profile.get("self_p50", profile["self_time"]))
+    profile = profile.assign(phase=profile.get("phase"))
     names = names.mask(profile["kind"] == "framework", FRAMEWORK)
     if (groups := run_kinds(profile)).nunique() > 1:
         names = groups + ": " + names
     rows = profile.assign(name=names)[profile["self_time"].notna()]
-    times = rows.pivot_table("self_time", "name", "kind", "sum", fill_value=0)
-    times = times.loc[costliest_first(rows.groupby("name")[["self_p50", "self_time"]].sum()).index]
+    times = rows.pivot_table(drawn_time(profile)[0], "name", "kind", "sum", fill_value=0)
+    times = times.loc[times.sum(axis=1).sort_values(ascending=False, kind="stable").index]
     if len(times) > top:
         times = pd.concat([times[:top], times[top:].sum().to_frame(f"({counted(len(times) - top, 'other')})").T])
     return times

@@ -85,5 +85,6 @@ def test_time_plots():
     breakdown, timeline = inspector.plot.breakdown(dump.profile(), depth=1), inspector.plot.timeline(dump, 1)
     for figure in (breakdown, timeline):
         figure.savefig(io.BytesIO())
-    assert sum(bar.get_width() for bar in breakdown.axes[0].patches) == pytest.approx(dump.runs()["duration"].mean())
+    assert sum(bar.get_width() for bar in breakdown.axes[0].patches) == pytest.approx(dump.profile()["self_p50"].sum())
+    assert breakdown.axes[0].get_xlabel() == "median self time, ms"
     assert timeline.axes[0].get_xlim()[1] == pytest.approx(dump.runs()["duration"][1])

@@ -10,7 +10,7 @@ from inspector.profiling.timeline import Slices
 from inspector.render.figures import style
 from inspector.render.palette import KINDS
 from inspector.render.text import module_name
-from inspector.render.time_rows import module_times, timeline_rows
+from inspector.render.time_rows import drawn_time, module_times, timeline_rows
 
 
 def timeline_figure(run: Slices, unit: str, ticks_per_unit: float, ax: Axes | None) -> Figure:
@@ -44,8 +44,7 @@ def breakdown_figure(profile: pd.DataFrame, depth: int | None, top: int, ax: Axe
         ax.barh(range(len(times)), times[kind], 0.75, left, color=KINDS[kind][1])
         left = left + times[kind].to_numpy()
     ax.set_yticks(range(len(times)), [style.label(name) for name in times.index], fontsize=8)
-    unit = profile["unit"][profile["self_time"].notna()].iloc[0]
-    ax.set(ylim=(len(times) - 0.4, -0.6), xlim=(0, left.max() * 1.03 or 1), xlabel=f"{unit} a run")
+    ax.set(ylim=(len(times) - 0.4, -0.6), xlim=(0, left.max() * 1.03 or 1), xlabel=drawn_time(profile)[1])
     ax.grid(axis="x", **style.GRID)
     _legend(ax, set(times.columns))
     return figure

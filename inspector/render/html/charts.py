@@ -11,28 +11,28 @@ from inspector.render import palette
 from inspector.render.html.tables import plotted
 from inspector.render.memory import arena_rectangles
 from inspector.render.text import byte_size, cell, module_name
-from inspector.render.time_rows import module_times, operator_times, timeline_rows
+from inspector.render.time_rows import drawn_time, module_times, operator_times, timeline_rows
 from inspector.render.tokens import colour_range, error_grid
 from inspector.tokens.generation import Generation
 
-_MOST_BARS, _DEEPEST = 15, 8
+MOST_BARS, _DEEPEST = 15, 8
 
 
 def time_bars(profile: pd.DataFrame) -> dict[str, Any]:
     """Several groupings, for the reader to choose from. The `first` is the finest whose bars name most of the time."""
     modules = profile["within"].dropna().unique() if "within" in profile else []
     deepest = max((len(module.split(".")) for module in modules if module), default=0)
-    views = {"module": module_times(profile, None, _MOST_BARS)} if deepest else {}
+    views = {"module": module_times(profile, None, MOST_BARS)} if deepest else {}
     views |= {
-        f"module, to depth {depth}": module_times(profile, depth, _MOST_BARS)
+        f"module, to depth {depth}": module_times(profile, depth, MOST_BARS)
         for depth in range(min(deepest - 1, _DEEPEST), 0, -1)
     }
-    views["operator type"] = operator_times(profile, _MOST_BARS)
+    views["operator type"] = operator_times(profile, MOST_BARS)
     return {
-        "axis": f"self time, {profile.loc[profile['self_time'].notna(), 'unit'].iloc[0]}",
+        "axis": drawn_time(profile)[1],
         "stacked": True,
         "first": int(
-            np.argmax([times.to_numpy()[_MOST_BARS:].sum() < times.to_numpy().sum() / 4 for times in views.values()])
+            np.argmax([times.to_numpy()[MOST_BARS:].sum() < times.to_numpy().sum() / 4 for times in views.values()])
         ),
         "views": [{"title": title, **_bars(times, palette.KINDS)} for title, times in views.items()],
     }
@@ -40,7 +40,7 @@ def time_bars(profile: pd.DataFrame) -> dict[str, Any]:
 
 def impact_bars(parts: pd.DataFrame) -> dict[str, Any]:
     """`parts` has a row for each layer, and a column for its weights and one for its activations."""
-    view = {"title": "layer", **_bars(parts.head(_MOST_BARS), palette.QUANTIZED)}
+    view = {"title": "layer", **_bars(parts.head(MOST_BARS), palette.QUANTIZED)}
     return {
         "axis": "relative L2 error in the outputs, with all else in float",
         "stacked": False,
