@@ -10,10 +10,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from inspector.accuracy.diagnosis.causes import likely_cause
-from inspector.accuracy.diagnosis.explanation import Explanations
+from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
 from inspector.accuracy.diagnosis.patterns import Cause
-from inspector.accuracy.diagnosis.stale import OlderTensors
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.output import JudgedOutput
 from inspector.accuracy.reference import ReferenceValue
@@ -21,8 +19,10 @@ from inspector.accuracy.run_results import RunResults
 from inspector.accuracy.tables import as_table, check_of, error_row
 from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import Unknown, outside_inputs
-from inspector.ir.trace import Trace, ValueKey, loaded
+from inspector.ir.finding import Finding
+from inspector.ir.graph import Unknown, enclosing, outside_inputs
+from inspector.ir.names import Name, command_line_names, covering_output, module_named, observation_at
+from inspector.ir.trace import Observation, Trace, ValueKey, loaded
 from inspector.ir.words import Words, words_of
 from inspector.numerics.blocks import numeric
 from inspector.numerics.closeness import Closeness
@@ -43,6 +43,52 @@ class OutputDetail:
     cause: Cause | None
     words: Words
     is_channels_last: bool
+    findings: list[Finding]  # of the other stages, at this output
+    faulty_beside: list[tuple[str, str]]  # the node and the command line's name of the instruction's other faults
+    doubt: str | None  # about the run's files
+    run_count: int
+
+
+def findings_by_output(trace: Trace, explanation: Explanation) -> dict[Observation, list[Finding]]:
+    """The findings of every stage but the kernels', each at its own place and then at the outputs that it spoils."""
+    found: dict[Observation, list[Finding]] = {}
+    if not explanation.findings:  # a suspicion may have voided those of the checks
+        return found
+    named = [(observation_at(trace, finding.place), finding) for finding in explanation.findings]
+    spoiled = [(trace.observed.get(key), check.finding) for key, check in explanation.checks.items() if check.finding]
+    for observation, finding in [*named, *spoiled]:
+        if observation and finding not in found.setdefault(observation, []):
+            found[observation].append(finding)
+    return found
+
+
+def output_to_explain(explanations: Explanations, trace: Trace, name: Name, output: int, iteration: int) -> ValueKey:
+    """As `covering_output`, but a module with a fault stands for that fault, and not for its result.
+
+    A fault of its own comes before one of a module that it holds. Then a finding comes before the largest culprit.
+    """
+    module = module_named(trace.graph, name)
+    if module is None or output or iteration:
+        return covering_output(trace, name, output, iteration)
+    explanation = explanations.of(trace.run)
+    faults = [
+        (finding.place.origin.module, observation.key)
+        for observation, findings in findings_by_output(trace, explanation).items()
+        for finding in findings
+    ]
+    for key in _largest_first(explanations, trace.run):
+        faults.append((explanation.suspects[key].place.origin.module, key))
+        faults += [(layer, key) for layer in explanation.suspects[key].modules]
+    faults = [(place, key) for place, key in faults if key in trace.observed]
+    own = [key for place, key in faults if place == module]
+    held = [key for place, key in faults if module in enclosing(place or "")]
+    return next(iter(own or held), None) or covering_output(trace, name, output, iteration)
+
+
+def _largest_first(explanations: Explanations, run: int) -> list[ValueKey]:
+    """The run's culprits, by their share of the error in the model's outputs."""
+    shares = {value: impact.share for value, impact in explanations.impacts(run).items() if impact.share > 0}
+    return sorted(explanations.of(run).suspects, key=lambda key: -shares.get(key[0], 0))
 
 
 def judged_output(results: RunResults, trace: Trace, key: ValueKey) -> JudgedOutput:
@@ -55,10 +101,14 @@ def judged_output(results: RunResults, trace: Trace, key: ValueKey) -> JudgedOut
 
     results.judge(trace.run, keep)
     if not found:
-        check = check_of(trace, trace.observed[key], results.result(trace.run).checks)
-        reason = check.finding.evidence if check.is_misshapen and check.finding else check.reason
-        raise _no_reference(trace.graph.producers[key[0]].name, trace.run, reason)
+        raise _not_judged(results, trace, key)
     return found[0]
+
+
+def _not_judged(results: RunResults, trace: Trace, key: ValueKey) -> InspectorError:
+    check = check_of(trace, trace.observed[key], results.result(trace.run).checks)
+    reason = check.finding.evidence if check.finding else check.reason
+    return _no_reference(trace.graph.producers[key[0]].name, trace.run, reason)
 
 
 def reference_values(results: RunResults, run: int, keys: Container[ValueKey]) -> dict[ValueKey, Any]:
@@ -85,14 +135,19 @@ def _no_reference(name: str, run: int, reason: str | None) -> InspectorError:
 
 
 def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated: bool) -> OutputDetail:
-    observation, cause = trace.observed[key], None
+    observation, judged = trace.observed[key], list[JudgedOutput]()
+
+    def keep(check: Check, output: JudgedOutput) -> None:
+        if output.subgraph.observation.key == key:
+            judged.append(output)
+
+    explanation = Explanations(results).explain(trace.run, keep)
     if accumulated:
         expected = reference_tensor(results, trace.run, key)
+    elif judged:
+        expected, contrast = judged[0].subgraph.expected, Contrast.judged(judged[0])
     else:
-        output = judged_output(results, trace, key)
-        expected, contrast = output.subgraph.expected, Contrast.judged(output)
-        older = OlderTensors(trace, results.previous_trace(trace.run))
-        cause = likely_cause(output, older) if output.verdict.faulty else None
+        raise _not_judged(results, trace, key)
     actual = shaped_like(loaded(observation.tensor), expected)
     comparison = results.accumulated(trace.run).observations.get(trace.observations.index(observation))
     row = as_table([error_row(trace, observation, results.result(trace.run).checks, comparison)]).iloc[0]
@@ -101,8 +156,28 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
             raise _no_reference(row["node"], trace.run, row["status"])
         wrong = Closeness.default(actual.dtype).mismatches(numeric(actual), numeric(expected))
         contrast = Contrast(actual, expected, wrong, {})
-    metrics, is_channels_last = measure(actual, expected), trace.graph.producers[key[0]].info.is_channels_last
-    return OutputDetail(row, accumulated, contrast, metrics, cause, words_of(trace.graph), is_channels_last)
+    return OutputDetail(
+        row=row,
+        accumulated=accumulated,
+        contrast=contrast,
+        metrics=measure(actual, expected),
+        cause=None if accumulated else explanation.causes.get(key),
+        words=words_of(trace.graph),
+        is_channels_last=trace.graph.producers[key[0]].info.is_channels_last,
+        findings=findings_by_output(trace, explanation).get(observation, []),
+        faulty_beside=_faulty_beside(trace, explanation, observation),
+        doubt=explanation.suspicion.text if explanation.suspicion else None,
+        run_count=results.recording.run_count,
+    )
+
+
+def _faulty_beside(trace: Trace, explanation: Explanation, shown: Observation) -> list[tuple[str, str]]:
+    names = command_line_names(trace)
+    return [
+        (trace.graph.producers[key[0]].name, names[key])
+        for key, other in trace.observed.items()
+        if key in explanation.causes and other.instruction == shown.instruction and other is not shown
+    ]
 
 
 def _sources(trace: Trace) -> dict[ValueKey, list[ValueKey | str]]:
@@ -180,6 +255,11 @@ def _needed(candidates: list[_Candidate]) -> list[_Candidate]:
     return needed
 
 
+def _fault_size(check: Check) -> float:
+    """An error that is NaN or Inf is the largest, but for the gravity of a run that was asked for."""
+    return check.introduced if check.introduced < math.inf else sys.float_info.max
+
+
 class _Shortlist:
     """The faulty outputs, then the first with a NaN or Inf, then those that come nearest to what is allowed."""
 
@@ -195,8 +275,7 @@ class _Shortlist:
 
     def add(self, check: Check, output: JudgedOutput) -> None:
         if check.faulty:
-            error = check.introduced if check.introduced < math.inf else sys.float_info.max
-            self.gravity = max(self.gravity, error)
+            self.gravity = max(self.gravity, _fault_size(check))
             self.faulty_nodes.add(output.subgraph.node.name)
         if not output.subgraph.actual.numel():
             return
@@ -204,9 +283,8 @@ class _Shortlist:
         self._seen_nonfinite |= check.has_nonfinite
         self._count += 1
         nearness = check.introduced / check.allowed if check.allowed and check.introduced > 0 else 0.0
-        heapq.heappush(
-            self._ranks, (bool(check.faulty or check.finding), starts_nonfinite, nearness, -self._count, key)
-        )
+        size = _fault_size(check) if check.faulty else nearness
+        heapq.heappush(self._ranks, (bool(check.faulty or check.finding), starts_nonfinite, size, -self._count, key))
         self._waiting[key] = output
         if len(self._ranks) > MOST_SUMMARIES:
             last = heapq.heappop(self._ranks)[-1]

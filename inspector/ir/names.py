@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 from typing import NoReturn
 
 from inspector.exceptions import InspectorError, warn
+from inspector.ir.finding import Place
 from inspector.ir.graph import Graph, Node
-from inspector.ir.trace import StoredTensor, Trace, ValueKey
+from inspector.ir.trace import Observation, StoredTensor, Trace, ValueKey
 from inspector.ir.words import words_of
 
 Name = str | int  # of a node or a module, or an instruction's number
@@ -61,20 +62,62 @@ def covering_output(trace: Trace, name: Name, output: int, iteration: int) -> Va
 
 def output_named(trace: Trace, name: Name, output: int, iteration: int) -> ValueKey:
     """`output` counts the outputs of the node or of the instruction."""
-    text = str(name)
-    is_module = isinstance(name, str) and name in trace.graph.modules
-    if (number := text.removeprefix(INSTRUCTION)).isdecimal() and not is_module:
-        keys = [key for key, one in trace.observed.items() if (one.instruction, key[1]) == (int(number), iteration)]
+    number = _instruction_named(trace.graph, name)
+    if number is not None:
+        keys = _outputs_by_instruction(trace).get((number, iteration), [])
         if not 0 <= output < len(keys):
             maker = words_of(trace.graph).numbered(number)
             raise InspectorError(f"run {trace.run} has no output {output} of {maker}; errors lists those it has")
         return keys[output]
-    node = _node_named(trace.graph, text)
+    node = _node_named(trace.graph, str(name))
     if not 0 <= output < len(node.outputs):
         raise InspectorError(
             f"{node.name} has {len(node.outputs)} outputs, and none numbered {output}; they count from 0"
         )
     return node.outputs[output], iteration
+
+
+def module_named(graph: Graph, name: Name) -> str | None:
+    """The module's whole path, or None if the name is a node's or an instruction's."""
+    if _instruction_named(graph, name) is not None:
+        return None
+    whole, is_node = _whole_name(graph, str(name))
+    return None if is_node else whole
+
+
+def command_line_names(trace: Trace) -> dict[ValueKey, str]:
+    """For each logged output, the arguments with which a verb chooses that one and no other."""
+    names = {}
+    for (number, iteration), keys in _outputs_by_instruction(trace).items():
+        name = f"{INSTRUCTION}{number}" if str(number) in trace.graph.modules else str(number)
+        for output, key in enumerate(keys):
+            flags = {"run": trace.run, "output": output, "iteration": iteration}
+            names[key] = " ".join([name, *(f"--{flag} {value}" for flag, value in flags.items() if value)])
+    return names
+
+
+def observation_at(trace: Trace, place: Place) -> Observation | None:
+    """The output that stands for a place: its node's own, or the one that the node feeds, or its instruction's."""
+    node = next((node for node in trace.graph.walk() if node.name == place.node), None)
+    if node is not None and node.outputs:
+        for value in node.outputs:
+            if key := _viewed(trace, (value, 0)) or _fed_by(trace, (value, 0)):
+                return trace.observed[key]
+    return next((one for one in trace.observations if one.instruction == place.instruction), None)
+
+
+def _instruction_named(graph: Graph, name: Name) -> int | None:
+    is_module = isinstance(name, str) and name in graph.modules
+    number = str(name).removeprefix(INSTRUCTION)
+    return int(number) if number.isdecimal() and not is_module else None
+
+
+def _outputs_by_instruction(trace: Trace) -> dict[tuple[int, int], list[ValueKey]]:
+    """By the instruction's number and its pass."""
+    outputs: dict[tuple[int, int], list[ValueKey]] = {}
+    for key, one in trace.observed.items():
+        outputs.setdefault((one.instruction, one.iteration), []).append(key)
+    return outputs
 
 
 def _viewed(trace: Trace, key: ValueKey) -> ValueKey | None:
@@ -96,6 +139,7 @@ def _fed_by(trace: Trace, key: ValueKey) -> ValueKey | None:
 
 
 def _refuse_unlogged(trace: Trace, name: Name, key: ValueKey) -> NoReturn:
+    name = "(model)" if name == "" else name
     if backend := trace.backends.get(trace.graph.producers[key[0]]):
         raise InspectorError(
             f"{name} ran inside a {words_of(trace.graph).delegate} of {backend}, which logs only its results; "
@@ -115,13 +159,20 @@ def module_output(trace: Trace, module: Name, output: int, iteration: int) -> St
     raise InspectorError(f"call {iteration} of {module!r} has no tensor {output}; both count from 0")
 
 
+def _whole_name(graph: Graph, text: str) -> tuple[str, bool]:
+    """With whether it is a node's, and not a module's. The frames call the whole model "", and the text "(model)"."""
+    name = text.removeprefix(MODULE)
+    nodes = {} if text.startswith(MODULE) else graph.by_name
+    known, missing = [*nodes, *filter(None, graph.modules)], "the graph of this run's method has no node or module"
+    name = "" if name in ("", "(model)") else completed(name, known, missing)
+    return name, name in nodes
+
+
 def _node_named(graph: Graph, text: str) -> Node:
     """A module stands for the node that makes its result."""
-    name = text.removeprefix(MODULE)
-    nodes, modules = {} if text.startswith(MODULE) else graph.by_name, graph.modules
-    known, missing = [*nodes, *filter(None, modules)], "the graph of this run's method has no node or module"
-    name = "" if name == "(model)" else completed(name, known, missing)
-    if name in nodes:
+    name, is_node = _whole_name(graph, text)
+    nodes, modules = graph.by_name, graph.modules
+    if is_node:
         if name in modules and nodes[name] not in modules[name]:
             warn(f"{name} is taken for the node; for the module of that name, write {MODULE}{name}")
         return nodes[name]

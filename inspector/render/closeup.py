@@ -19,12 +19,7 @@ def closeup_text(closeup: OutputDetail, top: int) -> str:
     lines.append(
         paragraph(f"{row['dtype']} {cell(row['shape'])}" + (f", from {source}" if isinstance(source, str) else ""))
     )
-    if not pd.isna(row["faulty"]):
-        judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
-        judged = "has no finite element to measure" if pd.isna(row["introduced"]) else judged
-        lines.append(f"{'FAULTY' if row['faulty'] else 'Sound'}: it {judged}.")
-    if closeup.cause:
-        lines.append(paragraph(f"Cause: {closeup.cause.name}: {closeup.cause.evidence}."))
+    lines += map(paragraph, _verdict(closeup))
     if not closeup.accumulated and not pd.isna(row["rel_l2"]):
         remedy = worded("accumulated=True", "--accumulated")
         lines.append(f"With the errors before it, it is off by {number(row['rel_l2'])}; {remedy} shows those.")
@@ -40,6 +35,36 @@ def closeup_text(closeup: OutputDetail, top: int) -> str:
         mapped = [tensor.movedim(-1, 1) for tensor in mapped]
     sections.append(error_map(*mapped).lstrip("\n"))
     return "\n\n".join(sections)
+
+
+def _verdict(closeup: OutputDetail) -> list[str]:
+    """It calls an output sound only if the diagnosis of its run has nothing against it."""
+    row = closeup.row
+    sentences = [f"Note: {closeup.doubt}"] if closeup.doubt else []
+    for finding in closeup.findings:
+        sentences.append(f"{finding.stage.upper()} FINDING: {finding.cause}: {finding.evidence}.")
+        sentences.append(f"Remedy: {finding.remedy}.")
+    if not pd.isna(row["faulty"]):
+        judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
+        if pd.isna(row["introduced"]):
+            judged = "has no finite element to measure"
+        if row["faulty"]:
+            sentences.append(f"FAULTY: it {judged}.")
+        elif closeup.findings:
+            sentences.append(f"The kernel is not to blame: on what it was given, it {judged}.")
+        elif closeup.run_count > 1:
+            sentences.append(f"Sound in this run: it {judged}. There are {closeup.run_count:,}; diagnose checks all.")
+        else:
+            sentences.append(f"Sound: it {judged}.")
+    if closeup.cause:
+        sentences.append(f"Cause: {closeup.cause.name}: {closeup.cause.evidence}.")
+    if closeup.faulty_beside:
+        node, arguments = closeup.faulty_beside[0]
+        sentences.append(
+            f"Another output or pass of this {closeup.words.instruction} is FAULTY, that of {node}: "
+            f"inspector show PATH {arguments}"
+        )
+    return sentences
 
 
 def worst_cells(worst: pd.DataFrame) -> tuple[pd.DataFrame, str]:

@@ -1,15 +1,18 @@
 import json
 import math
+import re
 import runpy
 import subprocess
 import sys
 
 import pytest
 import torch
-from cases import CORPUS, FLOWS, edit_nodes, load
+from cases import CORPUS, FIELD, FLOWS, edit_nodes, load
 from planting import plant
 
 import inspector
+from inspector.accuracy.closeup import output_to_explain
+from inspector.dump import session_of
 from inspector.render.error_map import error_map
 
 GELU = "aten_gelu_default"
@@ -38,6 +41,40 @@ def test_show_takes_an_instruction_and_maps_the_wrong_channel(command):
     out = command("show", CORPUS / "fault_channel", 5)[1]
     assert "Channel 5 of 8, actual - expected, in units of 1e-2" in out
     assert "No element is wrong" in command("show", CORPUS / "fault_channel", 6)[1]
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "node"),
+    [
+        (CORPUS / "fault_masked", "blocks.0.qkv", "aten_permute_copy_default"),
+        (CORPUS / "fault_masked", "blocks", "aten_permute_copy_default"),  # the larger of the two that it holds
+        (CORPUS / "fault_masked", "blocks.0.act", GELU),  # it has no fault
+        (FLOWS / "linears_from_mm_faulty", "last", "aten_mm_default_1"),
+        (FIELD / "overwritten_before_read", "", "submodule_0.aten_sin_default"),
+    ],
+)
+def test_a_module_stands_for_its_fault(folder, name, node):
+    session = session_of(folder)
+    trace = session.recording.trace(0)
+    assert trace.observed[output_to_explain(session.explanations(), trace, name, 0, 0)].node.name == node
+
+
+@pytest.mark.parametrize("name", ["input_layout", "overwritten_before_read", "pass_in_two_steps"])
+def test_show_repeats_a_finding_of_another_stage(name):
+    dump = inspector.load(FIELD / name)
+    finding = dump.diagnose().findings.iloc[0]
+    text = " ".join(repr(dump.show(finding["node"])).split())
+    assert f"{finding['stage'].upper()} FINDING: {finding['cause']}: {finding['evidence']}" in text
+    assert "Sound" not in text
+
+
+def test_show_of_a_sound_output_points_to_a_faulty_one_beside_it(command, copy_of):
+    folder = copy_of("four_outputs_xnnpack")
+    last = inspector.load(folder).errors().iloc[-1]
+    plant(folder, last["node"], lambda tensor: tensor * 2)
+    text = " ".join(command("show", folder, last["instruction"])[1].split())
+    arguments = re.search(r"is FAULTY, that of \S+ inspector show PATH (\d+ --output \d)", text)[1]
+    assert "FAULTY: it adds" in command("show", folder, *arguments.split())[1]
 
 
 def mapped(actual, expected):
