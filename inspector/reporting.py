@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,7 +17,9 @@ from inspector.exceptions import InspectorError, heard_warnings, option, public
 from inspector.io.source import Location
 from inspector.io.writing import write_whole
 from inspector.ir.language import language_model
+from inspector.ir.memory import ARENA
 from inspector.ir.recording import Recording
+from inspector.numerics.names import COMPARED
 from inspector.profiling.memory import memory
 from inspector.profiling.profile import Query, costliest_first, profile
 from inspector.render.diff import diff_card, diff_checks
@@ -24,15 +27,16 @@ from inspector.render.errors import output_columns, outputs_title
 from inspector.render.html import charts
 from inspector.render.html.page import MemoryPart, Page, Quantization, ShownRun, Times, Tokens, inline_html, page_html
 from inspector.render.html.tables import without_lone_values
-from inspector.render.memory import memory_cards
+from inspector.render.memory import MOST_RECTANGLES, memory_cards
 from inspector.render.profile import OVER_ALL, profile_columns, statistics_columns
-from inspector.render.text import Card
+from inspector.render.text import Card, counted
 from inspector.render.time_rows import run_kinds
 from inspector.render.tokens import tokens_card
 from inspector.session import Session
 
 if TYPE_CHECKING:
     from inspector.accuracy.closeup import RunCloseups
+    from inspector.accuracy.diagnosis.findings import Findings
     from inspector.accuracy.judging.policy import Allowed, Precision
     from inspector.quantization.analysis import FloatSource
 
@@ -40,6 +44,15 @@ Part = TypeVar("Part")
 
 _MOST_FINDINGS = 250  # that are described; the tables have the rest
 _MOST_TIMELINES = 12
+_MOST_NAMED = 12
+
+
+@dataclass(frozen=True)
+class _LeftOut:
+    """Whoever leaves a thing out of the page says so here."""
+
+    unchecked: list[str] = field(default_factory=list)
+    unshown: list[str] = field(default_factory=list)
 
 
 @public
@@ -68,7 +81,8 @@ def report(
     The other options are those of `Dump.diagnose`, `Dump.quantization` and `diff`.
     """
     session, earlier = session_of(dump), None if baseline is None else session_of(baseline)
-    recording, parts, unchecked = session.recording, dict[str, Any](), list[str]()
+    recording, parts, left_out = session.recording, dict[str, Any](), _LeftOut()
+    unchecked = left_out.unchecked
     with heard_warnings() as warnings:
         if earlier is not None:
             limits = Limits.stated(max_slowdown, max_error, max_fallbacks, warmup, max_memory_growth)
@@ -82,22 +96,23 @@ def report(
             unchecked.append("Values: a table of operator times has none.")
         else:
             if _has_values(recording, unchecked):
-                parts |= _values(session, run, {"allowed": allowed, "precision": precision}, unchecked)
+                parts |= _values(session, run, {"allowed": allowed, "precision": precision}, left_out)
             elif recording.has_graph and recording.has_failure:
-                parts["diagnosis"] = _attempt("The failure", lambda: _failure(session), unchecked)
-            parts["times"] = _attempt("Time", lambda: _times(session, run, warmup), unchecked)
-            parts["quantization"] = _quantization(session, float_model, quantization, unchecked)
-            if any(
-                (model := language_model(graph)) and model.has_cache for graph in {run.graph for run in recording.runs}
-            ):
-                parts["tokens"] = _attempt("Tokens", lambda: _tokens(session, float_model), unchecked)
-            if recording.has_program:
-                parts["memory"] = _attempt("Memory", lambda: _memory(recording), unchecked)
+                parts["diagnosis"] = _attempt("The failure", lambda: _failure(session, unchecked), unchecked)
+            parts["times"] = _attempt("Time", lambda: _times(session, run, warmup, left_out), unchecked)
+            parts["quantization"] = _quantization(session, float_model, quantization, left_out)
+            if any(language_model(graph) for graph in {run.graph for run in recording.runs}):
+                parts["tokens"] = _attempt("Tokens", lambda: _tokens(session, float_model, unchecked), unchecked)
+            parts["memory"] = _attempt("Memory", lambda: _memory(recording, left_out.unshown), unchecked)
             if session.is_plain_float16 and any(shown.operators for shown in parts.get("runs", ())):
-                parts["headroom"] = _attempt("Headroom in float16", lambda: _headroom(session), unchecked)
+                parts["headroom"] = _attempt("Headroom in float16", lambda: _headroom(session, unchecked), unchecked)
+            elif session.is_plain_float16:
+                unchecked.append("Headroom in float16: no operator's output could be checked.")
     sides = [recording] if earlier is None else [recording, earlier.recording]
     doubts = dict.fromkeys([*(doubt for side in sides for doubt in side.doubts), *warnings])
-    page = Page(_title(recording), session.card(), **parts, warnings=list(doubts), unchecked=unchecked)
+    page = Page(
+        _title(recording), session.card(), **parts, warnings=list(doubts), unchecked=unchecked, unshown=left_out.unshown
+    )
     cards = [card for card in (page.diagnosis, page.diff, page.times and page.times.card) if card] or [page.info]
     return Report(page_html(page), cards, [name for side in sides for name in side.files.values()])
 
@@ -139,7 +154,7 @@ def _has_values(recording: Recording, unchecked: list[str]) -> bool:
     return False
 
 
-def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked: list[str]) -> dict[str, Any]:
+def _values(session: Session, run: int | None, policy: dict[str, Any], left_out: _LeftOut) -> dict[str, Any]:
     from inspector.accuracy.closeup import closeups_to_show
     from inspector.render.diagnosis import diagnosis_card
     from inspector.render.html.withholding import withheld
@@ -147,56 +162,96 @@ def _values(session: Session, run: int | None, policy: dict[str, Any], unchecked
     recording, explanations = session.recording, session.explanations(**policy)
     closeups = closeups_to_show(explanations, run)  # first, as it needs tensors, and the rest only what it leaves
     closeups = withheld(closeups, explanations.results)
-    card = diagnosis_card(session.findings(**policy), top=_MOST_FINDINGS)
+    findings, unchecked = session.findings(**policy), left_out.unchecked
+    card = diagnosis_card(findings, top=_MOST_FINDINGS)
     unchecked += card.unchecked
+    left_out.unshown.extend(_unshown_errors(recording, findings, {one.run for one in closeups}))
     if run is not None and all(one.run != run for one in closeups):
         _attempt("Errors by operator", lambda: session.errors(run, "replay", None, **policy), unchecked)
     notes = [note for note in card.notes if note.removesuffix(".") not in recording.doubts]
     return {
         "diagnosis": replace(card, notes=notes),
-        "runs": [_shown_run(session, one, policy, unchecked) for one in closeups],
+        "runs": [_shown_run(session, one, findings, policy, unchecked) for one in closeups],
     }
 
 
-def _shown_run(session: Session, closeups: RunCloseups, policy: dict[str, Any], unchecked: list[str]) -> ShownRun:
+def _unshown_errors(recording: Recording, findings: Findings, shown: set[int]) -> list[str]:
+    texts = []
+    others = [run.number for run in recording.runs if run.graph and run.has_values and run.number not in shown]
+    if others:
+        texts.append(f"The errors by operator of {_runs(others)}; {option('run')} shows one.")
+    by_fault = [rows["run"].dropna().tolist() for rows in findings.grouped]
+    unseen = [runs[0] for runs in by_fault if runs and runs[0] in others and shown.isdisjoint(runs)]
+    if unseen:
+        texts.append(f"The close-ups of {counted(len(unseen), 'finding')}, in {_runs(sorted(set(unseen)))}.")
+    if len(by_fault) > _MOST_FINDINGS:
+        texts.append(f"The causes of {counted(len(by_fault) - _MOST_FINDINGS, 'finding')}; diagnose has them all.")
+    return texts
+
+
+def _runs(numbers: list[int]) -> str:
+    return f"run {numbers[0]}" if len(numbers) == 1 else f"runs {_some([str(number) for number in numbers])}"
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _shown_run(
+    session: Session, closeups: RunCloseups, findings: Findings, policy: dict[str, Any], unchecked: list[str]
+) -> ShownRun:
     from inspector.accuracy.output_errors import output_errors
-    from inspector.render.html.operators import operators
+    from inspector.render.html.operators import marks, operators
 
     results, run = session.results(**policy), closeups.run
     errors = _attempt("Errors by operator", lambda: session.errors(run, "replay", None, **policy), unchecked)
     outputs = _attempt("The model's outputs", lambda: output_errors(results, run, None), unchecked)
+    trace = results.trace(run)
+    marked = marks(findings, _MOST_FINDINGS, trace, session.explanations(**policy).of(run))
     return ShownRun(
-        None if errors is None else operators(errors, results.trace(run), closeups),
+        None if errors is None else operators(errors, trace, closeups, marked),
         None
         if outputs is None or outputs.empty
         else (outputs_title(outputs), without_lone_values(output_columns(outputs))),
     )
 
 
-def _failure(session: Session) -> Card:
+def _failure(session: Session, unchecked: list[str]) -> Card:
     from inspector.render.diagnosis import diagnosis_card
 
-    return diagnosis_card(session.findings())
+    card = diagnosis_card(session.findings())
+    unchecked += card.unchecked
+    return card
 
 
-def _times(session: Session, run: int | None, warmup: int) -> Times:
+def _times(session: Session, run: int | None, warmup: int, left_out: _LeftOut) -> Times:
     runs = session.timed_runs(warmup=warmup)
     times = profile(session.recording, Query(warmup=warmup))
     table = profile_columns(costliest_first(times), session.recording.words)
     if (kinds := run_kinds(times)).nunique() > 1:
         table.insert(0, "method", kinds)
     card = session.profile_card(times, Query(warmup=warmup))
-    if not times["self_time"].sum():
+    has_operators = (times["kind"] != "framework").any()
+    if not has_operators:
+        left_out.unchecked.append("Time by operator: only whole runs were timed.")
+    if not (has_operators and times["self_time"].sum()):
         return Times(card, None, table, runs["unit"].iloc[0])
-    return Times(card, charts.time_bars(times), table, runs["unit"].iloc[0], _timelines(session, run, runs))
+    return Times(
+        card, charts.time_bars(times), table, runs["unit"].iloc[0], _timelines(session, run, runs, left_out.unshown)
+    )
 
 
-def _timelines(session: Session, wanted: int | None, runs: pd.DataFrame) -> list[tuple[str, dict[str, Any]]]:
+def _timelines(
+    session: Session, wanted: int | None, runs: pd.DataFrame, unshown: list[str]
+) -> list[tuple[str, dict[str, Any]]]:
     """One for each method and phase: of the `wanted` run, or else of the median among `runs`."""
-    timelines = []
-    for _, own in list(session.timed_runs().groupby(["method", "phase"], dropna=False, sort=False))[:_MOST_TIMELINES]:
+    timelines: list[tuple[str, dict[str, Any]]] = []
+    dropped = []
+    for _, own in session.timed_runs().groupby(["method", "phase"], dropna=False, sort=False):
         profiled = own[own["run"].isin(runs["run"])].sort_values("duration")
-        if wanted is not None and wanted in own["run"].tolist():
+        is_wanted = wanted in own["run"].tolist()
+        if wanted is not None and is_wanted:
             number, remark = wanted, ""
         elif len(profiled):
             number = profiled["run"].iloc[max(profiled["duration"].count() - 1, 0) // 2]
@@ -205,8 +260,12 @@ def _timelines(session: Session, wanted: int | None, runs: pd.DataFrame) -> list
             continue
         kind = ", ".join(dict.fromkeys(own.iloc[0][["method", "phase"]].dropna()))
         title = f"Timeline of run {number}{f' ({kind})' if kind else ''}{remark}"
-        if (slices := next(session.timeline([number]), None)) is not None:
+        if len(timelines) >= _MOST_TIMELINES and not is_wanted:
+            dropped.append(kind or f"run {number}")
+        elif (slices := next(session.timeline([number]), None)) is not None:
             timelines.append((title, charts.timeline(slices, *session.recording.clock.conversion(None))))
+    if dropped:
+        unshown.append(f"The timelines of {_some(dropped)}; {option('run')} shows one.")
     return timelines
 
 
@@ -215,26 +274,35 @@ def _totals(times: pd.DataFrame) -> Times:
     return Times(Card(None, f"Times are {OVER_ALL}."), bars, statistics_columns(times), times["unit"].iloc[0])
 
 
-def _tokens(session: Session, float_model: FloatSource) -> Tokens:
+def _tokens(session: Session, float_model: FloatSource, unchecked: list[str]) -> Tokens:
     found = session.generation(float_model=float_model)
+    for status, rows in found.runs[found.runs["status"] != COMPARED].groupby("status", sort=False):
+        unchecked.append(f"Tokens of {_runs(rows['run'].tolist())}: {status}.")
     return Tokens(tokens_card(found, with_tokens=False), charts.token_grid(found))
 
 
-def _memory(recording: Recording) -> MemoryPart:
-    found = memory(recording)
+def _memory(recording: Recording, unshown: list[str]) -> MemoryPart:
+    try:
+        found = memory(recording)
+    except InspectorError as error:  # the page has the dump's name at its top
+        raise InspectorError(str(error).removeprefix(f"{recording.name}: ")) from None
+    for method, count in found.tensors["method"][found.tensors["location"] == ARENA].value_counts().items():
+        if count > MOST_RECTANGLES:
+            unshown.append(f"In the arena of {method}, the smallest {counted(count - MOST_RECTANGLES, 'tensor')}.")
     return MemoryPart(memory_cards(found), [charts.arena(found, method) for method in found.arenas])
 
 
-def _headroom(session: Session) -> Card:
+def _headroom(session: Session, unchecked: list[str]) -> Card:
     from inspector.render.quantization import headroom_card
 
     with session.quantization() as analysis:
-        return headroom_card(analysis.headroom())
+        card = headroom_card(analysis.headroom())
+    unchecked += [f"Headroom in float16: {note}" for note in card.notes]
+    return card
 
 
-def _quantization(
-    session: Session, float_model: FloatSource, wanted: bool, unchecked: list[str]
-) -> Quantization | None:
+def _quantization(session: Session, float_model: FloatSource, wanted: bool, left_out: _LeftOut) -> Quantization | None:
+    unchecked = left_out.unchecked
     if not session.has_layers_to_rank(float_model):
         return None
     if not wanted:
@@ -247,9 +315,32 @@ def _quantization(
         with session.quantization(float_model) as analysis:
             frame, changes = analysis.table("quantizer"), analysis.changes()
         cards = [*quantization_cards(frame, None, []), changes_card(changes)]
-        return Quantization(cards, charts.impact_bars(layer_impacts(frame)))
+        layers = layer_impacts(frame)
+        unchecked.extend(_unmeasured(frame))
+        if len(layers) > charts.MOST_BARS:
+            rest = f"{len(layers) - charts.MOST_BARS:,} of {len(layers):,} layers"
+            left_out.unshown.append(f"The bars of quantization's cost for {rest}; the table has them all.")
+        return Quantization(cards, charts.impact_bars(layers))
 
     return measured() if float_model is not None else _attempt("Quantization", measured, unchecked)
+
+
+def _unmeasured(quantizers: pd.DataFrame) -> list[str]:
+    """Those whose cost is not known, by their kind and the reason."""
+    from inspector.quantization.table import MEASURED
+
+    texts, totals = [], Counter(quantizers["kind"])
+    remedy = f"give the float model with {option('float_model')}"
+    unknown = quantizers[quantizers["status"] != MEASURED]
+    for (kind, status), rows in unknown.groupby(["kind", "status"], sort=False):
+        texts.append(
+            f"Quantization: the cost of {len(rows):,} of {counted(totals[kind], f'{kind} quantizer')}: {status}."
+        )
+    if quantizers["rebuilt_error"].notna().any():
+        texts.append(f"Quantization: each quantizer's cost, as the rebuilt float model is not the real one; {remedy}.")
+    elif ((quantizers["float_model"] == "rebuilt") & quantizers["device_error"].isna()).any():
+        texts.append(f"Quantization: the error against the real float model; {remedy}.")
+    return texts
 
 
 class Report:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from itertools import starmap
+from itertools import compress, starmap
 from typing import Any, Literal
 
 import pandas as pd
@@ -46,7 +46,7 @@ _REMEDIES = {
 
 def diagnosis_card(findings: Findings, top: int = _MOST_FINDINGS) -> Card:
     """`top` 0 describes every finding."""
-    groups = findings.grouped
+    groups = in_order_shown(findings)
     entries = [_entry(index, rows, findings) for index, rows in enumerate(groups[: top or None], 1)]
     if top and len(groups) > top:
         remedy = worded("the table `findings` has all", "diagnose --top 0 describes all")
@@ -58,6 +58,18 @@ def diagnosis_card(findings: Findings, top: int = _MOST_FINDINGS) -> Card:
     by_reason = findings.unchecked.groupby("reason", sort=False)
     unchecked = [_unchecked(str(reason), findings, rows) for reason, rows in by_reason]
     return Card(verdict_label(findings), _headline(findings), entries, notes=findings.notes, unchecked=unchecked)
+
+
+def in_order_shown(findings: Findings) -> list[pd.DataFrame]:
+    """Each fault's rows. The culprits change places, so that the one that makes most of the error comes first."""
+
+    def impact(rows: pd.DataFrame) -> float:
+        """In whole percent, so that culprits that are as bad as each other stay in the order that they ran."""
+        return round(float(findings.culprits["impact"].iloc[rows["culprit"].tolist()].fillna(0).max()), 2)
+
+    is_culprit = [rows["stage"].iloc[0] == KERNEL for rows in findings.grouped]
+    culprits = iter(sorted(compress(findings.grouped, is_culprit), key=impact, reverse=True))
+    return [next(culprits) if moves else rows for rows, moves in zip(findings.grouped, is_culprit, strict=True)]
 
 
 def verdict_label(findings: Findings) -> str:
@@ -192,7 +204,7 @@ def _entry(index: int, rows: pd.DataFrame, findings: Findings) -> Entry:
     facts.append(("remedy", row["remedy"]))
     if isinstance(row["node"], str):
         facts.append(("node", row["node"]))
-    return Entry(f"{index}. {_title(row, findings)}", facts, rows["run"].dropna().unique().tolist())
+    return Entry(f"{index}. {_title(row, findings)}", facts)
 
 
 def _culprit_facts(rows: pd.DataFrame, run_count: int) -> list[tuple[str, str]]:
@@ -229,7 +241,7 @@ def _nonfinite(row: "pd.Series[Any]", words: Words) -> Entry:
         False: "the reference does not have it",
         None: "whether the reference has it too is not known",
     }
-    return Entry(title, [*facts, ("blame", blame[row["in_reference"]]), ("node", row["node"])], [int(row["run"])])
+    return Entry(title, [*facts, ("blame", blame[row["in_reference"]]), ("node", row["node"])])
 
 
 def _unstable(rows: pd.DataFrame, words: Words) -> Entry:

@@ -25,7 +25,7 @@ _PLACES = {
     INITIAL_STATE: "for the initial values of state",
 }
 _STATE_PLACES = {ARENA: "of the arena", UNPLANNED: "outside the arena"}
-_MOST_RECTANGLES = 2000
+MOST_RECTANGLES = 2000
 SIZES = ("weights", "state", "at the peak", "bytes", "used")  # the columns of sizes in words
 
 
@@ -108,7 +108,7 @@ def arena_rectangles(found: Memory, method: str) -> tuple[pd.DataFrame, int]:
     which lie one above the other."""
     arenas = pd.Series(found.arenas[method], dtype=float)
     rows = found.tensors[(found.tensors["method"] == method) & (found.tensors["location"] == ARENA)]
-    rows = rows.sort_values("bytes", ascending=False, kind="stable").head(_MOST_RECTANGLES)
+    rows = rows.sort_values("bytes", ascending=False, kind="stable").head(MOST_RECTANGLES)
     names = rows["module"].mask(rows["module"] == "").fillna(rows["node"]).fillna("")
     return rows.assign(
         bottom=rows["offset"].astype(float) + rows["arena"].map(arenas.cumsum() - arenas).fillna(0).astype(float),

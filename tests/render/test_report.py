@@ -1,5 +1,6 @@
 """The report, in headless Chromium, and the summaries that notebooks show."""
 
+import html
 import json
 import re
 import tempfile
@@ -10,13 +11,18 @@ import pandas as pd
 import pytest
 import torch
 from browsing import chromium
-from cases import CASES, CORPUS, LANGUAGE, edit_nodes, load
+from cases import CASES, CORPUS, FIELD, FLOWS, LANGUAGE, edit_nodes, load
 from planting import at, plant
 from playwright.sync_api import expect
 
 import inspector
+from inspector import reporting
+from inspector.accuracy import closeup
 from inspector.accuracy.tensor_summary import Contrast, summarise
+from inspector.profiling.profile import module_labels
+from inspector.render.html.charts import MOST_BARS
 from inspector.render.html.tables import plotted, table_columns
+from inspector.targets.toolchain import BuiltInTarget, Toolchain, ToolchainStep
 
 HOSTILE = "</script><b>"
 
@@ -75,6 +81,8 @@ def test_choosing_sorting_and_searching(visit):
     assert page.locator("#verdict dd[data-label=source]").all_inner_texts() == ["make_corpus.py:40"]
     expect(page.locator("#closeup h3")).to_have_text("linear in blocks.0.qkv, instruction 20")
     assert page.locator("#closeup .js-plotly-plot").count() == 3
+    heights = page.locator("#closeup .js-plotly-plot").last.evaluate("chart => chart.layout.yaxis")
+    assert (heights["type"], heights["range"][0]) == ("linear", 0)
 
     page.get_by_label("Search:").first.fill("blocks.1.ln2")
     expect(page.locator("#rows tbody tr")).to_have_count(3)
@@ -146,8 +154,12 @@ def test_every_capture_has_a_report_that_agrees_with_its_frames(name):
     dump = load(name)
     report = inspector.report(dump, quantization=False)
     (bars,) = parts(report, "bars")
+    for view in bars["views"]:
+        lengths = np.sum([one["values"] for one in view["series"]], 0)[:MOST_BARS]
+        assert all(lengths[1:] <= lengths[:-1] * 1.001)  # they are rounded to four digits
     if CASES[name].has_record and dump.runs()["method"].nunique() == 1:
-        by_module = dump.profile(by="module").groupby("module")["self_time"].sum().rename({"": "(model)"})
+        by_op = pd.DataFrame(dump.profile())
+        by_module = by_op.groupby(module_labels(by_op, None))["self_p50"].sum().rename({"": "(model)"})
         view = bars["views"][0]
         drawn = dict(zip(view["labels"], np.sum([one["values"] for one in view["series"]], 0), strict=True))
         if view["title"] == "module" and dump.profile()["phase"].nunique() < 2:
@@ -190,6 +202,18 @@ def test_cells_sort_by_their_numbers_and_doubt_is_no_number():
     frame = pd.DataFrame({"error": [1.0001, np.nan, 1.0], "change": ["+1,200.0%", "-3.0%", "-"], "op": ["b", "a", "1"]})
     assert [column["ranks"] for column in table_columns(frame)] == [[2, None, 1], [2, 1, None], None]
     assert plotted(pd.Series([np.nan, np.inf, -np.inf, 0])) == [None, "Infinity", "-Infinity", 0]
+
+
+@pytest.mark.parametrize(
+    ("title", "texts", "ranks"),
+    [
+        ("bytes", ["12.3 kB", "132 B", "unknown", "1,000 kB", "2 MB"], [2, 1, None, 3, 4]),
+        ("clipped", ["0.1%", "<0.1%", "0.0%", "12.0%"], [3, 2, 1, 4]),
+        ("module", ["1.2", "1.10"], None),
+    ],
+)
+def test_sizes_and_small_shares_sort_as_numbers_and_names_do_not(title, texts, ranks):
+    assert table_columns(pd.DataFrame({title: texts}))[0]["ranks"] == ranks
 
 
 def test_warnings_of_loading_are_on_the_page():
@@ -280,6 +304,55 @@ def test_what_a_diff_could_not_check_is_listed():
     assert "s values: both logged tensors, but a debug buffer is missing" in page
 
 
+def left_out(report):
+    section = re.search('<section id="unchecked">.*?</section>', page_of(report), re.DOTALL)[0]
+    return html.unescape(" ".join(re.findall("<li>(.*?)</li>", section)))
+
+
+def test_a_part_is_on_the_page_or_is_listed():
+    report = inspector.report(CORPUS / "gpt")
+    assert parts(report, "tokens")
+    assert left_out(report).startswith("Memory: this needs the program")
+    with pytest.warns(inspector.InspectorWarning, match="no float original"):
+        report = inspector.report(FLOWS / "llama_4bit_xnnpack")
+    assert "9 of 9 weight quantizers: no float weight" in left_out(report)
+
+
+def test_what_has_no_room_is_listed(copy_of, monkeypatch):
+    monkeypatch.setattr(closeup, "MOST_RUNS", 1)
+    monkeypatch.setattr(reporting, "_MOST_FINDINGS", 1)
+    monkeypatch.setattr(reporting, "_MOST_TIMELINES", 0)
+    plant(folder := copy_of("cnn"), "aten_convolution_default", lambda tensor: tensor * 2, run=0)
+    listed = left_out(inspector.report(plant(folder, "aten_addmm_default", lambda tensor: tensor * 1.01, run=2)))
+    assert "The errors by operator of runs 1, 2" in listed
+    assert re.search(r"The close-ups of \d findings?, in run 2", listed)
+    assert re.search(r"The causes of \d findings", listed)
+    assert "The timelines of forward" in listed
+
+
+def test_the_largest_culprit_comes_first_and_is_open(copy_of):
+    dump = plant(copy_of("fault_channel"), "aten__softmax_default", lambda tensor: tensor * 2)
+    assert dump.diagnose().findings["module"][0] == "blocks.0.conv2"  # which ran first
+    assert "1. softmax in" in repr(dump.diagnose())
+    (shown,) = parts(inspector.report(dump), "operators")
+    nodes = next(one["texts"] for one in shown["table"] if one["title"] == "node")
+    assert (nodes[shown["first"]], shown["marks"][0]) == ("aten__softmax_default", {"row": shown["first"], "entry": 0})
+
+
+@pytest.mark.filterwarnings("ignore:.* did not finish")
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("input_layout", "input finding"),
+        ("pass_in_two_steps", "export finding"),
+        ("token_out_of_range", "failure finding"),
+    ],
+)
+def test_a_finding_of_any_stage_marks_its_row(name, label):
+    (shown,) = parts(inspector.report(FIELD / name), "operators")
+    assert shown["table"][1]["texts"][shown["first"]] == label
+
+
 def test_a_close_up_comes_into_view_and_an_old_search_is_cleared(visit):
     page = visit(inspector.report(CORPUS / "fault_masked"))
     page.get_by_label("Search:").first.fill("head")
@@ -318,13 +391,95 @@ OVERHANG = """() => [...document.querySelectorAll("main table, main .main-svg")]
   .map((element) => element.getBoundingClientRect().right).reduce((a, b) => Math.max(a, b)) - innerWidth"""
 
 
-def test_print_cuts_nothing_off(visit):
-    page = visit(inspector.report(CORPUS / "fault_masked_xnnpack"))
+INK = """() => getComputedStyle(document.querySelector("#along .scatterlayer .js-line")).stroke"""
+
+
+def test_print_has_everything_legibly_and_in_the_light_theme(visit, copy_of):
+    folder = copy_of("fault_masked_xnnpack")
+    errors = load("fault_masked_xnnpack").errors()
+    for node in errors["node"][errors["op"].str.contains("layer_norm|mul|expand")].unique()[:8]:
+        plant(folder, node, lambda tensor: tensor * 1.01)
+    page = visit(inspector.report(folder), "dark")
+    last = page.locator("#verdict .finding").nth(9)
+    assert (last.is_visible(), page.evaluate(INK)) == (False, "rgb(227, 231, 236)")
+
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
     page.emulate_media(media="print")
     page.set_viewport_size({"width": 703, "height": 1000})  # A4 within its margins
-    page.wait_for_selector("body.printing")
+    assert (last.is_visible(), page.evaluate(INK)) == (True, "rgb(28, 33, 40)")
     assert page.evaluate(OVERHANG) <= 0
-    assert page.pdf().startswith(b"%PDF")
+    rows = page.locator("#rows .on-paper tbody")
+    assert rows.count() == len(errors)
+    assert rows.locator("td").first.evaluate("cell => parseFloat(getComputedStyle(cell).fontSize)") > 10
+
+    page.emulate_media(media="screen")
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    assert not last.is_visible()
+    assert (rows.count(), page.evaluate(INK)) == (0, "rgb(227, 231, 236)")
+
+
+def test_a_finding_is_marked_everywhere_and_the_chart_answers_to_mouse_keys_and_finger(visit):
+    page = visit(inspector.report(FIELD / "overwritten_before_read"))
+    expect(page.locator("#along .legend")).to_contain_text("a finding, not the kernel's")
+    assert page.locator("#rows tr.faulty td:nth-child(2)").all_inner_texts() == ["memory finding"] * 2
+    expect(page.locator("#closeup button.chip:disabled")).to_have_text("submodule_0.aten_sin_default: memory finding")
+    expect(page.locator("#closeup .finding")).to_contain_text("overwritten: the program puts")
+
+    heading, plot = page.locator("#closeup h3"), page.locator("#along .nsewdrag")
+    span, opened = """document.getElementById("along").layout.xaxis.range""", heading.inner_text()
+    whole, box = page.evaluate(span), plot.bounding_box()
+    x, y = box["x"] + box["width"] * 0.02, box["y"] + box["height"] / 2  # over the first bar
+
+    page.mouse.move(x + 300, y)
+    page.mouse.down()
+    page.mouse.move(x + 600, y, steps=3)
+    page.mouse.up()
+    page.wait_for_timeout(400)  # or the next press would be the second of a double click
+    assert page.evaluate(span)[0] > 0
+    page.mouse.dblclick(x, y)
+    page.evaluate("new Promise((done) => setTimeout(done, 400))")  # it comes after the timer of a single click
+    assert (page.evaluate(span), heading.inner_text()) == (whole, opened)
+
+    page.mouse.click(x, y)
+    expect(heading).to_have_text("sum in (model), instruction 0")
+    expect(page.locator("#closeup")).to_be_focused()
+    for _ in range(3):
+        page.keyboard.press("ArrowRight")
+    expect(heading).to_have_text("exp in (model), instruction 9")
+
+    page.evaluate("scrollTo(0, 0)")
+    touch = page.context.new_cdp_session(page)
+    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    for kind, rise in [("touchStart", 0), ("touchMove", 40), ("touchMove", 80), ("touchMove", 120)]:
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x + 300, "y": y - rise}]})
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert page.evaluate("scrollY") > 50
+
+
+@pytest.mark.parametrize("name", ["four_outputs_xnnpack", "loop"])
+def test_the_command_of_a_close_up_shows_that_very_tensor(name, command):
+    (shown,) = parts(inspector.report(CORPUS / name), "operators")
+    columns = {one["title"]: one["texts"] for one in shown["table"]}
+    assert len(set(shown["arguments"])) == len(shown["arguments"])
+    row = max(row for row, arguments in enumerate(shown["arguments"]) if re.search("--output|--iteration", arguments))
+    out = command("show", CORPUS / name, *shown["arguments"][row].split())[1]
+    assert out.startswith(f"{columns['node'][row]}: ")
+    assert f" {columns['shape'][row]}" in out.splitlines()[1]
+
+
+def test_a_search_s_report_has_the_step_and_no_empty_pictures_of_time():
+    def rewritten(program):
+        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+            node.target = torch.ops.aten.sigmoid.default
+        return program.module()
+
+    steps = [ToolchainStep("export", lambda program: program.module()), ToolchainStep("rewriting", rewritten)]
+    model, target = torch.nn.Sequential(torch.nn.Tanh()).eval(), BuiltInTarget(rewritten, Toolchain(steps))
+    report = inspector.report(inspector.locate(model, torch.linspace(-1, 1, 8), on=target).dump)
+    assert '<dd data-label="step">rewriting</dd>' in page_of(report)
+    assert parts(report, "timeline") == parts(report, "bars") == []
+    assert "Time by operator: only whole runs were timed" in left_out(report)
 
 
 def test_on_a_phone_the_bars_keep_most_of_the_width(visit):

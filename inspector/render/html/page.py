@@ -68,6 +68,7 @@ class Page:
     memory: MemoryPart | None = None
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    unshown: list[str] = field(default_factory=list)  # what was checked, and has no room on the page
 
 
 def summary_html(card: Card) -> str:

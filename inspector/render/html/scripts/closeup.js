@@ -18,7 +18,7 @@ export function closeup(holder, run, choose) {
     for (const row of neighbours.slice(0, MOST_NEIGHBOURS)) {
       if (!Number.isInteger(row)) add(stack, "span", "chip", tail(row, 36)).title = row;
       else {
-        const chip = add(stack, "button", run.faulty[row] ? "chip faulty" : "chip", `${run.text("node", row)}: ${run.text("verdict", row)}`);
+        const chip = add(stack, "button", run.isMarked(row) ? "chip faulty" : "chip", `${run.text("node", row)}: ${run.text("verdict", row)}`);
         Object.assign(chip, { disabled: row === own, title: run.text("module", row), onclick: () => choose(row) });
       }
     }
@@ -30,18 +30,29 @@ export function closeup(holder, run, choose) {
     holder.querySelectorAll(".js-plotly-plot").forEach((chart) => Plotly.purge(chart));
     holder.replaceChildren();
     const which = ["output", "pass"].filter((title) => Number(text(title))).map((title) => `, ${title} ${text(title)}`);
-    add(holder, "h3", "", `${text("op")} in ${text("module")}, ${run.words.before_number}${text(run.words.heading)}`, ...which);
+    const module = text("module").replace(/^\d+$/, "module:$&"); // as the verdict names a child of an nn.Sequential
+    add(holder, "h3", "", `${text("op")} in ${module}, ${run.words.before_number}${text(run.words.heading)}`, ...which);
+    for (const { entry } of run.marks.filter((mark) => mark.row === row && mark.entry !== null)) recall(holder, entry);
     const neighbours = add(holder, "div", "neighbours");
     [run.sources[row] ?? [], [row], readers[row] ?? []].filter((side) => side.length).forEach((side, index) => {
       if (index) neighbours.append("→");
       chips(neighbours, side, row);
     });
     const summary = run.summaries[row];
-    const command = `inspector show PATH ${text(run.words.heading)} --run ${run.run}`;
+    const command = `inspector show PATH ${run.arguments[row]}`;
+    if (run.isMarked(row) && !run.faulty[row] && summary) add(holder, "p", "", "The kernel is not to blame. What follows shows only what it made of its inputs.");
     if (summary) return pictures(holder, summary, text("shape"), run.faulty[row], command);
     const hint = `Pictures are kept of the gravest outputs only. To see this one: ${command}`;
-    add(holder, "p", "quiet", ["sound", "faulty"].includes(text("verdict")) ? hint : "It could not be judged, so there are no pictures.");
+    add(holder, "p", "quiet", run.arguments[row] && run.allowed[row] !== null ? hint : "It could not be judged, so there are no pictures.");
   };
+}
+
+// Repeats what the verdict says of this output, so that the two cannot differ.
+function recall(holder, index) {
+  const entry = document.querySelectorAll("#verdict .entry")[index];
+  const copy = add(holder, "div", "finding", entry.querySelector(".title").cloneNode(true));
+  const facts = entry.querySelectorAll('[data-label="cause"], [data-label="step"], [data-label="impact"], [data-label="blame"]');
+  add(copy, "dl", "", ...[...facts].map((fact) => fact.cloneNode(true)));
 }
 
 function pictures(holder, { count, differing, wrong, nonfinite, maps, errors, values, worst, broken, key }, shape, faulty, command) {
@@ -62,9 +73,8 @@ function pictures(holder, { count, differing, wrong, nonfinite, maps, errors, va
     plainTable(holder, columns);
   }
   if (key && tables.length) add(holder, "p", "quiet", key);
-  if (!values || ((differing || nonfinite) && !tables.length)) {
-    add(holder, "p", "quiet", `This page leaves out what could give a tensor away. To see more: ${command}`);
-  }
+  const isWithheld = !values || ((differing || nonfinite) && !tables.length);
+  add(holder, "p", "quiet", `${isWithheld ? "This page leaves out what could give a tensor away. " : ""}To see more: ${command}`);
   return Promise.all(jobs.map((job, index) => job(charts[index])));
 }
 
@@ -90,17 +100,18 @@ function heatMap(holder, { cells, peak, block: [dy, dx], down, across }, hue) {
   });
 }
 
-// The first side is filled, and a second is drawn over it as a line.
+// The first side is filled, and a second is drawn over it as a line. An outline keeps a bar of one element in sight.
 function histogram(holder, { low, width, counts }, title, colours) {
   const traces = Object.entries(counts).map(([name, y], index) => ({
     ...{ name, y, x0: low + width / 2, dx: width || 1, hovertemplate: "%{y:,} near %{x:.3g}<extra></extra>" },
-    ...(index ? { mode: "lines", line: { shape: "hvh", width: 1, color: colours[index] } } : { type: "bar", marker: { color: colours[index] } }),
+    ...(index ? { mode: "lines", line: { shape: "hvh", width: 1, color: colours[index] } } : { type: "bar", marker: { color: colours[index], line: { color: colours[index], width: y.map((count) => (count ? 2 : 0)) } } }),
   }));
+  const most = Math.max(...Object.values(counts).flat());
   return draw(holder, traces, {
     ...titled(title),
     bargap: 0,
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     xaxis: { title: { text: traces.length > 1 ? "value" : traces[0].name }, showgrid: false, fixedrange: true, nticks: 5 },
-    yaxis: { title: { text: "elements" }, type: "log", dtick: 1, range: [-0.3, null], fixedrange: true },
+    yaxis: { title: { text: "elements" }, range: [0, 1.05 * most], dtick: most < 6 ? 1 : undefined, fixedrange: true },
   });
 }

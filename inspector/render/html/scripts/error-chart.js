@@ -1,5 +1,5 @@
 // Introduced against accumulated error, in the order that the operators ran.
-import { colour, draw, escaped, zoomable } from "look";
+import { DOUBLE_CLICK_MS, colour, draw, escaped, overlay, zoomable } from "look";
 
 const MOST_BARS = 400;
 
@@ -12,7 +12,7 @@ export async function errorChart(holder, run, choose) {
   const low = Math.floor(decades.reduce((a, b) => Math.min(a, b), decades[0] ?? -8)) - 0.5;
   const high = Math.ceil(decades.reduce((a, b) => Math.max(a, b), low)) + 0.5;
   const offScale = (row) => introduced[row] === Infinity || accumulated[row] === Infinity || (run.faulty[row] && !fits(introduced[row]));
-  const graver = (a, b) => ((run.faulty[b] - run.faulty[a] || (introduced[b] || 0) - (introduced[a] || 0)) > 0 ? b : a);
+  const graver = (a, b) => ((run.isMarked(b) - run.isMarked(a) || (introduced[b] || 0) - (introduced[a] || 0)) > 0 ? b : a);
   let shapes = [];
 
   function describe(row) {
@@ -41,6 +41,7 @@ export async function errorChart(holder, run, choose) {
       { name: "accumulated", mode: "lines+markers", y: largest, line: { color: colour("ink"), width: 1.2 }, marker: { size: rows.length > 100 ? 2 : 5 } },
       flags("introduces none", low + 0.2, (_, row) => introduced[row] === 0, { color: colour("sky"), size: rows.length > 100 ? 3 : 6 }),
       flags("has NaN or Inf", high - 0.2, (group) => group.some((row) => run.nonfinite[row]), { color: colour("grey"), symbol: "x-thin-open", size: 6 }),
+      flags("a finding, not the kernel's", high - 0.2, (group) => group.some((row) => run.isMarked(row) && !run.faulty[row]), { color: colour("vermilion"), symbol: "diamond", size: 11 }),
       flags("off the scale", high - 0.2, (group) => group.some(offScale), { color: colour("vermilion"), symbol: "triangle-up", size: 8 }),
     ].filter((trace) => trace.y.some((value) => value !== null));
     const tickvals = groups.filter((_, index) => index % Math.ceil(groups.length / 16) === 0).map(([row]) => row);
@@ -57,11 +58,20 @@ export async function errorChart(holder, run, choose) {
       yaxis: { title: { text: "relative L2 error" }, type: "log", range: [low, high], tickformat: ".0e", dtick: Math.ceil((high - low) / 9), fixedrange: true },
     });
   });
-  holder.on("plotly_click", ({ points }) => choose(points[0].customdata));
+  // Choosing scrolls the page, so a click waits to see whether it is the first half of a double click.
+  let waiting, isFirstPress;
+  const onPress = ({ detail }) => {
+    clearTimeout(waiting);
+    isFirstPress = detail < 2;
+  };
+  holder.addEventListener("mousedown", onPress, { capture: true });
+  holder.on("plotly_click", ({ points }) => {
+    if (isFirstPress) waiting = setTimeout(choose, DOUBLE_CLICK_MS, points[0].customdata);
+  });
 
   return (row) => {
     const line = { color: colour("ink"), width: 1, dash: "dot" };
     shapes = [{ type: "line", x0: row, x1: row, yref: "paper", y0: 0, y1: 1, line, layer: "below" }];
-    return Plotly.relayout(holder, { shapes });
+    return overlay(holder, shapes);
   };
 }

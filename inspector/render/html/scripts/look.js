@@ -1,9 +1,20 @@
 // What all parts share: elements, colours, and one look for charts.
 
-export const dark = matchMedia("(prefers-color-scheme: dark)");
+export const DOUBLE_CLICK_MS = 350;
 
-const style = getComputedStyle(document.documentElement);
-export const colour = (name) => style.getPropertyValue(`--${name}`).trim();
+const root = document.documentElement;
+const style = getComputedStyle(root);
+const charts = new WeakMap(); // what each was last drawn from
+
+// For `draw`, which looks the colour up each time that it paints, since the theme may have changed.
+export const colour = (name) => () => style.getPropertyValue(`--${name}`).trim();
+
+function inTheme(value) {
+  if (typeof value === "function") return value();
+  if (Array.isArray(value)) return value.map(inTheme);
+  if (value === null || typeof value !== "object") return value;
+  return Object.fromEntries(Object.entries(value).map(([key, part]) => [key, inTheme(part)]));
+}
 
 // Strings among the children stay text.
 export function add(parent, tag, className = "", ...children) {
@@ -34,8 +45,27 @@ export async function draw(holder, traces, { xaxis, yaxis, ...layout }) {
     yaxis: { ...axis, ...yaxis },
   };
   holder.style.height = `${layout.height}px`;
+  // Plotly would take a swipe for a drag. Kept from it, a swipe scrolls the page, and a tap arrives as a click.
+  if (!charts.has(holder)) holder.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
+  charts.set(holder, { traces, layout: { ...look, ...layout } });
   await window.plotlyLoaded;
-  return Plotly.react(holder, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true, doubleClick: "autosize" });
+  return paint(holder);
+}
+
+function paint(holder) {
+  const { traces, layout } = inTheme(charts.get(holder));
+  const size = root.classList.contains("printing") ? { width: holder.clientWidth } : { autosize: true };
+  const config = { displayModeBar: false, responsive: true, doubleClick: "autosize", doubleClickDelay: DOUBLE_CLICK_MS, showTips: false };
+  return Plotly.react(holder, traces, { ...layout, ...size }, config);
+}
+
+// For a new theme, or for paper. It waits for nothing, since a browser prints as soon as its handlers return.
+export const repaint = () => document.querySelectorAll(".js-plotly-plot").forEach(paint);
+
+// Changes the shapes that lie over a chart.
+export function overlay(holder, shapes) {
+  charts.get(holder).layout.shapes = shapes;
+  return Plotly.relayout(holder, { shapes: inTheme(shapes) });
 }
 
 // Calls `redraw(from, to)` at once, and whenever the reader zooms in or out.

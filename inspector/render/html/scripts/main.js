@@ -1,33 +1,39 @@
 // Draws each part of the page from the JSON that it holds.
 import { arena } from "arena";
 import { bars } from "bars";
-import { dark, pause } from "look";
+import { pause, repaint } from "look";
 import { linkFindings, operators } from "operators";
-import { table } from "table";
+import { addPaperTables, table } from "table";
 import { timeline } from "timeline";
 import { tokens } from "tokens";
 
 const PARTS = { arena, bars, operators, table, timeline, tokens };
-const paper = matchMedia("print");
+const dark = matchMedia("(prefers-color-scheme: dark)");
 
-document.documentElement.classList.toggle("dark", dark.matches); // for DataTables
-dark.addEventListener("change", () => dark.matches !== document.documentElement.classList.contains("dark") && !paper.matches && location.reload());
+let isPrinting = false;
+let folded = [];
 
-// A chart keeps the width that it was drawn at, so each is drawn again for the paper, and afterwards for the screen.
-// Paper cannot scroll, so a wide table is made smaller.
-function fit(isPrinting) {
-  document.body.classList.toggle("printing", isPrinting);
-  for (const chart of document.querySelectorAll(".js-plotly-plot")) {
-    Plotly.relayout(chart, isPrinting ? { width: chart.clientWidth } : { width: null });
-  }
-  for (const element of document.querySelectorAll("main table")) {
-    element.style.zoom = "";
-    if (isPrinting && element.offsetWidth > element.parentNode.clientWidth) element.style.zoom = (0.97 * element.parentNode.clientWidth) / element.offsetWidth;
-  }
+function applyTheme() {
+  document.documentElement.classList.toggle("dark", dark.matches && !isPrinting); // for DataTables
+  repaint();
+}
+applyTheme();
+dark.addEventListener("change", applyTheme);
+
+// Paper is white, and nothing on it unfolds, scrolls or turns a page.
+// The print media query is no guide: Chromium turns it off and on again after it has counted the pages.
+function fit(forPaper) {
+  if (forPaper === isPrinting) return;
+  isPrinting = forPaper;
+  document.documentElement.classList.toggle("printing", forPaper);
+  if (forPaper) folded = [...document.querySelectorAll("details:not([open])")];
+  for (const details of folded) details.open = forPaper;
+  if (forPaper) addPaperTables();
+  else document.querySelectorAll(".on-paper").forEach((copy) => copy.remove());
+  applyTheme();
 }
 addEventListener("beforeprint", () => fit(true));
 addEventListener("afterprint", () => fit(false));
-paper.addEventListener("change", () => fit(paper.matches));
 
 // Not links: inside a notebook's frame, one would load the notebook.
 for (const button of document.querySelectorAll("#sections button")) {

@@ -8,7 +8,9 @@ const shownRuns = [];
 
 export async function operators(holder, data) {
   const columns = Object.fromEntries(data.table.map(({ title, texts }) => [title, texts]));
-  const run = { ...data, text: (title, row) => columns[title]?.[row] };
+  const marked = new Set(data.marks.map(({ row }) => row));
+  const isMarked = (row) => marked.has(row) || Boolean(data.faulty[row]);
+  const run = { ...data, isMarked, text: (title, row) => columns[title]?.[row] };
   const suffix = shownRuns.length ? `-${data.run}` : "";
   const [chart, rows, panel] = ["along", "rows", "closeup"].map((name) => Object.assign(add(holder, "div", name), { id: name + suffix }));
   let chosen = null;
@@ -16,8 +18,9 @@ export async function operators(holder, data) {
   const marker = errorChart(chart, run, open);
   const show = closeup(panel, run, (row) => choose(row).then(() => panel.focus({ preventScroll: true })));
   const grid = table(rows, data.table, {
+    isMarked,
     rowCallback(element, [row]) {
-      element.classList.toggle("faulty", Boolean(data.faulty[row]));
+      element.classList.toggle("faulty", isMarked(row));
       element.classList.toggle("chosen", row === chosen);
       element.ariaSelected = row === chosen;
       element.tabIndex = 0;
@@ -49,7 +52,7 @@ export async function operators(holder, data) {
   function onKey(event, row, order, [back, forward]) {
     const place = order.indexOf(row);
     const next = { [back]: order[place - 1] ?? row, [forward]: order[place + 1] ?? row, Home: order[0], End: order.at(-1), " ": row, Enter: row }[event.key];
-    if (next === undefined) return undefined;
+    if (next === undefined || event.altKey || event.metaKey) return undefined;
     event.preventDefault();
     (event.key === "Enter" ? open : choose)(next);
     return next;
@@ -68,23 +71,33 @@ export async function operators(holder, data) {
   });
   Object.assign(chart, { tabIndex: 0, role: "group", ariaLabel: "Errors by operator. The left and right arrows choose a bar, and Enter opens it." });
   chart.onkeydown = (event) => onKey(event, chosen, [...data.faulty.keys()], ["ArrowLeft", "ArrowRight"]);
+  // A click takes the focus to the close-up or to a row, and the left and right arrows go on working there.
+  for (const part of [panel, rows.querySelector("tbody")]) {
+    part.addEventListener("keydown", (event) => {
+      if (!["ArrowLeft", "ArrowRight"].includes(event.key)) return;
+      const next = onKey(event, chosen, [...data.faulty.keys()], ["ArrowLeft", "ArrowRight"]);
+      if (next !== undefined) (part === panel ? panel : grid.row(next).node()).focus({ preventScroll: true });
+    });
+  }
   panel.tabIndex = -1;
 
-  shownRuns.push({ number: data.run, nodes: columns.node, faulty: data.faulty, open });
+  shownRuns.push({ marks: data.marks, nodes: columns.node, open });
   turnTo(data.first);
   await marker;
   await pause();
   await choose(chosen);
 }
 
-// A finding's node opens its close-up. Methods share their nodes' names, so only a run that has the finding will do.
+// A finding's node opens its close-up, in the first run that has one.
 export function linkFindings() {
-  for (const fact of document.querySelectorAll('#verdict dd[data-label="node"]')) {
-    const [node, numbers] = [fact.textContent, JSON.parse(fact.closest(".entry").dataset.runs)];
-    const run = shownRuns.find(({ number, nodes }) => numbers.includes(number) && nodes.includes(node));
-    if (!run) continue;
-    const own = [...run.nodes.keys()].filter((row) => run.nodes[row] === node);
+  document.querySelectorAll("#verdict .entry").forEach((entry, index) => {
+    const isOwn = (mark) => mark.entry === index;
+    const run = shownRuns.find(({ marks }) => marks.some(isOwn));
+    if (!run) return;
+    const { row } = run.marks.find(isOwn);
+    const fact = entry.querySelector('dd[data-label="node"]') ?? add(entry.querySelector("dl"), "dd", "whole", run.nodes[row]);
+    const node = fact.textContent;
     fact.replaceChildren();
-    add(fact, "button", "link", node).onclick = () => run.open(own.find((row) => run.faulty[row]) ?? own[0]);
-  }
+    add(fact, "button", "link", node).onclick = () => run.open(row);
+  });
 }

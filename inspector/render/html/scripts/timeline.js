@@ -33,7 +33,7 @@ export function timeline(holder, { unit, lanes, series }) {
       };
     });
     caption.textContent = hidden ? `The ${hidden.toLocaleString("en")} shortest are hidden. ` : "";
-    add(caption, "span", "on-screen", "Drag to zoom; double-click to see all.");
+    add(caption, "span", "on-screen with-mouse", "Drag to zoom; double-click to see all.");
     return draw(chart, traces, {
       height: 85 + 38 * lanes.length,
       barmode: "overlay",
