@@ -111,7 +111,12 @@ def report(
     sides = [recording] if earlier is None else [recording, earlier.recording]
     doubts = dict.fromkeys([*(doubt for side in sides for doubt in side.doubts), *warnings])
     page = Page(
-        _title(recording), session.card(), **parts, warnings=list(doubts), unchecked=unchecked, unshown=left_out.unshown
+        _title(recording),
+        session.card(),
+        **parts,
+        warnings=list(doubts),
+        unchecked=list(dict.fromkeys(unchecked)),
+        unshown=left_out.unshown,
     )
     cards = [card for card in (page.diagnosis, page.diff, page.times and page.times.card) if card] or [page.info]
     return Report(page_html(page), cards, [name for side in sides for name in side.files.values()])
@@ -208,6 +213,9 @@ def _shown_run(
     errors = _attempt("Errors by operator", lambda: session.errors(run, "replay", None, **policy), unchecked)
     outputs = _attempt("The model's outputs", lambda: output_errors(results, run, None), unchecked)
     trace = results.trace(run)
+    has_no_taps = trace.graph.returned.issuperset(value for value, _ in trace.observed)
+    if trace.is_own and has_no_taps and len(trace.graph.nodes) > len(trace.observed):
+        unchecked.append("Each layer by itself: only the model's outputs were captured; taps= or locate looks inside.")
     marked = marks(findings, _MOST_FINDINGS, trace, session.explanations(**policy).of(run))
     return ShownRun(
         None if errors is None else operators(errors, trace, closeups, marked),

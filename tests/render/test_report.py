@@ -411,9 +411,11 @@ def test_print_has_everything_legibly_and_in_the_light_theme(visit, copy_of):
     rows = page.locator("#rows .on-paper tbody")
     assert rows.count() == len(errors)
     assert rows.locator("td").first.evaluate("cell => parseFloat(getComputedStyle(cell).fontSize)") > 10
+    height = page.evaluate("document.body.scrollHeight")
 
-    page.emulate_media(media="screen")
+    page.emulate_media(media="null")
     page.evaluate("dispatchEvent(new Event('afterprint'))")
+    assert len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) >= height / 1032  # none is cut off the end
     assert not last.is_visible()
     assert (rows.count(), page.evaluate(INK)) == (0, "rgb(227, 231, 236)")
 
@@ -466,6 +468,12 @@ def test_the_command_of_a_close_up_shows_that_very_tensor(name, command):
     out = command("show", CORPUS / name, *shown["arguments"][row].split())[1]
     assert out.startswith(f"{columns['node'][row]}: ")
     assert f" {columns['shape'][row]}" in out.splitlines()[1]
+
+
+def test_a_capture_without_taps_says_that_its_layers_were_not_seen(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU()).eval()
+    dump = inspector.capture(model, torch.ones(4), tmp_path, on=inspector.targets.eager())
+    assert "Each layer by itself: only the model's outputs were captured" in left_out(inspector.report(dump))
 
 
 def test_a_search_s_report_has_the_step_and_no_empty_pictures_of_time():
