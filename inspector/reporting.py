@@ -101,7 +101,7 @@ def report(
                 parts["diagnosis"] = _attempt("The failure", lambda: _failure(session, unchecked), unchecked)
             parts["times"] = _attempt("Time", lambda: _times(session, run, warmup, left_out), unchecked)
             parts["quantization"] = _quantization(session, float_model, quantization, left_out)
-            if any(language_model(graph) for graph in {run.graph for run in recording.runs}):
+            if recording.is_from_a_prompt or any(map(language_model, {run.graph for run in recording.runs})):
                 parts["tokens"] = _attempt("Tokens", lambda: _tokens(session, float_model, unchecked), unchecked)
             parts["memory"] = _attempt("Memory", lambda: _memory(recording, left_out.unshown), unchecked)
             if session.is_plain_float16 and any(shown.operators for shown in parts.get("runs", ())):

@@ -22,7 +22,7 @@ from inspector.io.writing import write_new
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import KERNEL
 from inspector.ir.graph import ATEN, ONNX
-from inspector.ir.names import MODULE, Name, covering_output, logged_output, module_output, output_named
+from inspector.ir.names import MODULE, Name, logged_output, module_output, output_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
 from inspector.profiling.profile import Query, fallbacks_of, profile, select_runs
@@ -276,16 +276,16 @@ class Session:
     def output_detail(
         self, name: Name, run: int, output: int, iteration: int, accumulated: bool, **policy: Any
     ) -> OutputDetail:
-        from inspector.accuracy.closeup import output_detail
+        from inspector.accuracy.closeup import output_detail, output_to_explain
 
         trace = self.recording.trace(run)
-        key = covering_output(trace, name, output, iteration)
+        key = output_to_explain(self.explanations(**policy), trace, name, output, iteration)
         return output_detail(self.results(**policy), trace, key, accumulated)
 
     def repro(
         self, name: Name, folder: str | os.PathLike[str], run: int, output: int, iteration: int, **policy: Any
     ) -> list[Path]:
-        from inspector.accuracy.closeup import judged_output
+        from inspector.accuracy.closeup import judged_output, output_to_explain
         from inspector.reproducing import NoScriptError, failing_script
 
         if experiment := self._experiment_on(name, run):
@@ -299,7 +299,8 @@ class Session:
         trace = self.recording.trace(run)
         if not trace.graph.has_dataflow:
             raise InspectorError("a capture by modules has no operators to write a test of; show() has the tensors")
-        judged = judged_output(self.results(**policy), trace, covering_output(trace, name, output, iteration))
+        key = output_to_explain(self.explanations(**policy), trace, name, output, iteration)
+        judged = judged_output(self.results(**policy), trace, key)
         if not judged.verdict.faulty:
             warn(f"{judged.subgraph.node.name} is not faulty in run {trace.run}, so its test passes")
         if trace.graph.operators == ATEN:

@@ -91,7 +91,7 @@ def command_line_names(trace: Trace) -> dict[ValueKey, str]:
     for (number, iteration), keys in _outputs_by_instruction(trace).items():
         name = f"{INSTRUCTION}{number}" if str(number) in trace.graph.modules else str(number)
         for output, key in enumerate(keys):
-            flags = {"run": trace.run, "output": output, "iteration": iteration}
+            flags = {"run": trace.run, "output-index": output, "iteration": iteration}
             names[key] = " ".join([name, *(f"--{flag} {value}" for flag, value in flags.items() if value)])
     return names
 

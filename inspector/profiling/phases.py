@@ -22,7 +22,16 @@ class Step:
 
 def language_steps(recording: Recording) -> list[Step]:
     models = {graph: language_model(graph) for graph in {run.graph for run in recording.runs}}
-    return [_step(recording, run, model) for run in recording.runs if (model := models[run.graph])]
+    found = ((run, models[run.graph] or _by_modules(recording, run)) for run in recording.runs)
+    return [_step(recording, run, model) for run, model in found if model]
+
+
+def _by_modules(recording: Recording, run: Run) -> LanguageModel | None:
+    """A model that has no export shows no operators to know it by. But a prompt's runs all have one form."""
+    if run.graph is None or run.graph.has_dataflow or not recording.generated(run.number):
+        return None
+    tokens, position, *_ = run.graph.inputs
+    return LanguageModel(tokens, run.graph.specs[tokens].shape[1], position, output=0, has_cache=True)
 
 
 def phases(recording: Recording) -> dict[int, str]:

@@ -171,7 +171,7 @@ def _cautions(runs: pd.DataFrame, assumed: bool) -> list[str]:
 
 
 def profile_columns(rows: pd.DataFrame, words: Words) -> pd.DataFrame:
-    times = rows[["share", "self_time", "p50", "p90"]].rename(columns={"self_time": "self"})
+    times = rows[["share", "self_p50", "p50", "p90"]].rename(columns={"self_p50": "self"})
     if "remedy" in rows:
         return pd.concat([rows[["op", "module", "source", "calls", "copies"]], times], axis=1)
     if "name" not in rows:

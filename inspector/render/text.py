@@ -174,11 +174,10 @@ SNIPPET = "snippet"  # and of one that is lines to paste
 
 @dataclass(frozen=True)
 class Entry:
-    """Each fact is a label, which may be empty, and a text. A finding also has the `runs` in which it shows."""
+    """Each fact is a label, which may be empty, and a text."""
 
     title: str
     facts: list[tuple[str, str]] = field(default_factory=list)
-    runs: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

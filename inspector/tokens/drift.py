@@ -33,7 +33,7 @@ class RunComparison:
 def has_taps(trace: Trace) -> bool:
     """Whether it has any value but those that the graph returns or writes."""
     plain = {*references(list(trace.graph.results)), *trace.graph.writes.values()}
-    return any(name not in plain for name, _ in trace.observed)
+    return trace.graph.has_dataflow and any(name not in plain for name, _ in trace.observed)
 
 
 def next_token(comparison: RunComparison, model: LanguageModel, last: int, bias: Any = None) -> Row:

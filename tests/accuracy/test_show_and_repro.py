@@ -11,8 +11,6 @@ from cases import CORPUS, FIELD, FLOWS, edit_nodes, load
 from planting import plant
 
 import inspector
-from inspector.accuracy.closeup import output_to_explain
-from inspector.dump import session_of
 from inspector.render.error_map import error_map
 
 GELU = "aten_gelu_default"
@@ -54,9 +52,7 @@ def test_show_takes_an_instruction_and_maps_the_wrong_channel(command):
     ],
 )
 def test_a_module_stands_for_its_fault(folder, name, node):
-    session = session_of(folder)
-    trace = session.recording.trace(0)
-    assert trace.observed[output_to_explain(session.explanations(), trace, name, 0, 0)].node.name == node
+    assert repr(inspector.load(folder).show(name)).startswith(f"{node}: ")
 
 
 @pytest.mark.parametrize("name", ["input_layout", "overwritten_before_read", "pass_in_two_steps"])

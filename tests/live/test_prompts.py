@@ -93,6 +93,13 @@ def test_an_encoder_decoder_quantized_for_xnnpack(tmp_path):
     assert set(dump.profile()["method"]) == {"encoder", "decoder"}
 
 
+def test_a_model_that_cannot_be_exported(tmp_path):
+    model = llama()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits if logits.sum() > 0 else logits * 2)
+    table = inspector.capture(model, Prompt(TOKENS, steps=1), tmp_path, on=targets.eager()).tokens()
+    assert table[["position", "device_token"]].values.T.tolist() == [[0, 4], generated(model, TOKENS, 2)]
+
+
 def test_a_fault_in_the_encoder_shows_in_the_tokens_and_is_named(tmp_path):
     on = with_negated("model.encoder.layers.0.fc1.weight")
     diagnosis = inspector.locate(bart(), Prompt(TOKENS, steps=2), on=on, folder=tmp_path)

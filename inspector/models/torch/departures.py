@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -29,7 +30,7 @@ from inspector.ir.graph import (
 from inspector.ir.op_info import DEQUANTIZE
 from inspector.models.running import on_host, own_random_state
 from inspector.models.torch.copying import copy_module
-from inspector.models.torch.eager import EagerModel, results_of
+from inspector.models.torch.eager import EagerModel, ModelError, in_type, results_of, run_eagerly
 from inspector.models.torch.exported import ExportedModel
 from inspector.models.torch.exporting import Exporter, export
 from inspector.models.torch.passages import Passage, Passages, watch, watchable
@@ -47,10 +48,10 @@ FindingsByRun = dict[int, tuple[Finding, ...]]
 def export_findings(model: ExportedModel, eager: EagerModel, exporter: Exporter) -> FindingsByRun:
     """Holds each run of the graph against the eager model's. The place is that of the first run that differs."""
     findings: FindingsByRun = {}
-    place = None
+    place, own_rounding = None, cache(partial(_own_rounding, model.graph, eager))
     for run, results in enumerate(_exported_outputs(model)):
         error = _largest_error(results, eager.outputs[run])
-        if error > _tolerance(model.graph):
+        if error > _tolerance(model.graph) and error > 2 * own_rounding():
             place = place or _module_that_departs(model, eager, exporter, run)
             evidence = (
                 f"the exported graph first departs from the model here, and an output differs {_by(error)}. "
@@ -109,6 +110,18 @@ def _all_values(graph: Graph, start: Values, oracle: Evaluate = evaluate) -> Val
 
 def _tolerance(graph: Graph) -> float:
     return _SAME_IN_FLOAT32 if graph.dtypes.isdisjoint(HALF_TYPES) else most_rounding(graph.dtypes)
+
+
+def _own_rounding(graph: Graph, eager: EagerModel) -> float:
+    """How far a half type takes the model from float32, up to where it is spoilt. Another order of sums does as much."""
+    if graph.dtypes.isdisjoint(HALF_TYPES):
+        return 0.0
+    try:
+        exact = run_eagerly(*in_type(eager, torch.float32)).outputs
+    except ModelError:
+        return 0.0
+    errors = map(_largest_error, eager.outputs, exact)
+    return min(max((error for error in errors if math.isfinite(error)), default=0.0), SPOILT)
 
 
 def _largest_error(actual: list[Any], expected: list[Any]) -> float:
