@@ -113,7 +113,7 @@ def _tolerance(graph: Graph) -> float:
 
 
 def _own_rounding(graph: Graph, eager: EagerModel) -> float:
-    """How far a half type takes the model from float32, up to where it is spoilt. Another order of sums does as much."""
+    """How far a half type takes the model from float32, short of spoiling it. Another order of sums does as much."""
     if graph.dtypes.isdisjoint(HALF_TYPES):
         return 0.0
     try:
