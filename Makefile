@@ -89,9 +89,9 @@ constants: .venv/installed-dev
 margins: .venv/installed
 	$(BIN)/python benchmarks/margins.py
 
-fuzz: .venv/installed
+fuzz: .venv/installed-dev
 	$(BIN)/python $(INSTALL) atheris
-	for reader in dump record program log; do $(BIN)/python tests/support/fuzzing/fuzz.py $$reader 600 || exit; done
+	for reader in dump record program log onnx tflite pt2 capture profile; do $(BIN)/python tests/support/fuzzing/fuzz.py $$reader 600 || exit; done
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from inspector.exceptions import InspectorError
+from inspector.io.silence import silence
 from inspector.ir.language import Generated
 from inspector.models.running import own_random_state
 from inspector.models.torch.copying import copy_module
-from inspector.models.torch.exporting import silence
 from inspector.prompting.prompt import Prompt, rows_of
 from inspector.render.text import reason
 

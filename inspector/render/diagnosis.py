@@ -212,7 +212,7 @@ def _culprit_facts(rows: pd.DataFrame, run_count: int) -> list[tuple[str, str]]:
     facts = [("layers", layer_list(row["layers"]))] if len(row["layers"]) > 1 else []
     error = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
     if not row["introduced"] > row["allowed"]:
-        error = "some elements are wrong, though the relative error of its finite ones is within what is allowed"
+        error = "some elements are wrong, though its finite ones are within the bound as a whole"
         error = error if row["introduced"] > 0 else "some elements are wrong"
     facts.append(("error", error + (f", in {_runs(rows['run'])}" if run_count > 1 else "")))
     facts.append(("cause", f"{row['cause']}: {row['evidence']}"))

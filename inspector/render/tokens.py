@@ -79,7 +79,7 @@ def _headline(found: Generation, with_tokens: bool) -> str:
     first = found.differing.iloc[0]
     place = first["position"] + first["tokens"]
     where = f"that of run {first['run']}" + ("" if pd.isna(place) else f", for position {place}")
-    chosen = "has NaN or Inf" if pd.isna(first["device_token"]) else f"chooses {first['device_token']}"
+    chosen = "has NaN or Inf" if pd.isna(first["device_token"]) else f"chooses token {first['device_token']}"
     choices = f": the device {chosen}, and {reference} {first['reference_token']}" if with_tokens else ""
     layer = (
         f" The layer that adds most error there is {module_name(first['worst_layer'])}."
@@ -92,7 +92,7 @@ def _headline(found: Generation, with_tokens: bool) -> str:
     )
     return (
         f"The first token that differs is {where}{choices}.{_kind(first)}"
-        f"{layer} In all, {(~agrees).sum():,} of {counted(len(agrees), 'token')} differ{kinds}.{largest}"
+        f"{layer} In all, the tokens differ in {(~agrees).sum():,} of {counted(len(agrees), 'run')}{kinds}.{largest}"
     )
 
 

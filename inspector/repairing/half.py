@@ -68,7 +68,7 @@ class HalfSearch(Search):
         place = f"the module {trouble.module}" if trouble.module else "the model's own forward method"
         if math.isinf(trouble.largest):
             return f"{place} overflows"
-        return f"{place} reaches {number(trouble.largest)}, with less than {HEADROOM}x headroom"
+        return f"under {HEADROOM}x headroom: {number(trouble.largest)} in {place}"
 
     def _try(self, plan: _Plan) -> bool:
         if not plan.wide:

@@ -115,7 +115,7 @@ bridges = [  # where values pass between the two models
 
 def _objection(trial: Trial, cramped: list[str]) -> str | None:
     narrow = [layer for layer in cramped if layer not in trial.fix.layers]
-    return f"{narrow[0]} has less than {HEADROOM}x headroom" if narrow else None
+    return f"under {HEADROOM}x headroom in {narrow[0]}" if narrow else None
 
 
 def _bridges(twins: Twins, swaps: list[Swap]) -> Iterator[str]:

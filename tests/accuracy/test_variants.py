@@ -89,7 +89,7 @@ def test_another_argument(right, wrong, evidence, tmp_path):
 def test_a_dropped_operator(right, wrong, dropped, tmp_path):
     assert cause(right, wrong, tmp_path) == [
         "dropped operator",
-        f"it is right without {dropped}, if that hands its input on unchanged",
+        f"it equals the result with {dropped} skipped, and its input passed on",
     ]
 
 

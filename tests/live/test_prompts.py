@@ -164,9 +164,9 @@ def test_a_repair_restores_the_tokens(tmp_path):
 def test_the_notebook_starts_with_a_fault_and_ends_without():
     notebook = executed(nbformat.read(NEEDS_TRANSFORMERS, as_version=4))
     first, repair, last = (output.data["text/plain"] for output in outputs_of(notebook) if "data" in output)
-    assert "The first token that differs" in first
+    assert "That is a fault" in " ".join(first.split())
     assert repair.startswith("REPAIRED")
-    assert "fault" not in last
+    assert last.startswith("The device chooses the same token as generate() in each")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ EVIDENCE = {
     "compile_softmax_axis": "it equals softmax with dim=3, not dim=-2",
     "xnnpack_softmax_after_conv": "it equals softmax with dim=1, not dim=-1",
     "xnnpack_addmm_beta": "it equals addmm with beta=1, not beta=0.25",
-    "onnx_dropped_epsilon": "it is right without add",
+    "onnx_dropped_epsilon": "it equals the result with add skipped",
     "int8_shared_conv_load": "Failed to create convolution node",
 }
 # A script takes as long as a search, so there is one for each runtime and each form of script.
@@ -43,6 +43,7 @@ def test_a_real_bug_is_explained(name, tmp_path):
     assert finding["step"].startswith(PASSES.get(name) or STEPS.get(name, ""))
     assert finding["cause"] in CAUSES.get(name, finding["cause"]).split("|")
     assert EVIDENCE.get(name, "") in finding["evidence"]
+    assert not (finding["step"] and finding["remedy"].startswith("check that the target reads"))
     if name in WITH_SCRIPTS:
         script, _ = diagnosis.dump.repro(finding["node"], tmp_path)
         assert not re.search("inspector|real_bugs", script.read_text())

@@ -28,6 +28,9 @@ def outputs_of(notebook):
 if __name__ == "__main__":
     for path in list(map(Path, sys.argv[1:])) or NOTEBOOKS:
         notebook = executed(nbformat.read(path, as_version=4))
-        for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        for cell in cells:
             cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
+        # What other packages say as they are imported depends on the environment.
+        cells[0].outputs = [output for output in cells[0].outputs if output.get("name") != "stderr"]
         path.write_text(nbformat.writes(notebook).replace(f"{ROOT}/", "") + "\n")

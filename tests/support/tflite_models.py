@@ -6,6 +6,10 @@ from ai_edge_litert import interpreter
 from ai_edge_litert import schema_py_generated as schema
 
 OPERATORS = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+IMAGE = np.random.default_rng(0).random((1, 12, 12, 3), dtype=np.float32)
+NAMES = [f"net/{name}" for name in ("stem/Conv2D", "block/depthwise", "block/mix/Conv2D", "sum/add", "pool/Mean")]
+HEAD = "net/head/MatMul"
+STEP = 0.02  # of each quantized tensor
 
 
 def packed(model):
@@ -112,3 +116,53 @@ class Builder:
             )
             self.model.signatureDefs.append(schema.SignatureDefT(*names, signature, len(self.model.subgraphs) - 1))
         return packed(self.model)
+
+
+def network(form="float", signature="serving_default", builder=None, loud_row=0):
+    """With `loud_row`, one weight of the 1x1 convolution is so large that 8 bits lose the others."""
+    b = builder or Builder()
+    is_static = form.startswith("int8")
+    kind = {"dtype": "int8", "scale": (STEP, -3)} if is_static else {}
+
+    def weights(array):
+        step = float(np.abs(array).max() / 127)
+        if form in ("float", "float16") or (
+            form == "dynamic" and len(array) == 1
+        ):  # which has no such depthwise kernel
+            stored = b.constant(array.astype(np.float16 if form == "float16" else np.float32))
+        else:
+            stored = b.constant(np.int8((array / step).round()), (step, 0))
+        if form in ("float16", "weights"):
+            stored = b.op("DEQUANTIZE", [stored], f"tfl.dequantize{stored}", array.shape, version=3)
+        bias = b.weights(array.shape[-1] if array.shape[0] == 1 else len(array)) / 10
+        if is_static:
+            return stored, b.constant(np.int32((bias / step / STEP).round()), (step * STEP, 0))
+        return stored, b.constant(bias)
+
+    x = b.input("image", IMAGE.shape, **(kind if form == "int8 borders" else {}))
+    if form == "int8":
+        x = b.op("QUANTIZE", [x], "tfl.quantize", IMAGE.shape, **kind)
+    maps, relu = [1, 12, 12, 16], schema.ActivationFunctionType.RELU
+    stem = b.op("CONV_2D", [x, *weights(b.weights(16, 3, 3, 3))], NAMES[0], maps, **kind, options=conv(relu))
+    depthwise = schema.DepthwiseConv2DOptionsT(0, 1, 1, 1)
+    y = b.op(
+        "DEPTHWISE_CONV_2D", [stem, *weights(3 * b.weights(1, 3, 3, 16))], NAMES[1], maps, **kind, options=depthwise
+    )
+    mix = b.weights(16, 1, 1, 16)
+    mix[0, 0, 0, 0] += loud_row
+    y = b.op("CONV_2D", [y, *weights(mix)], NAMES[2], maps, **kind, options=conv(relu))
+    y = b.op("ADD", [y, stem], NAMES[3], maps, **kind, options=schema.AddOptionsT())
+    y = b.op("MEAN", [y, b.constant([1])], NAMES[4], [1, 12, 16], **kind, options=schema.ReducerOptionsT())
+    head = schema.FullyConnectedOptionsT()
+    y = b.op("FULLY_CONNECTED", [y, *weights(b.weights(32, 16))], HEAD, [12, 32], **kind, options=head)
+    if form == "int8":
+        y = b.op("DEQUANTIZE", [y], "Identity", [12, 32], version=2)
+    return b.returns(y, signature=signature)
+
+
+def conv(activation):
+    return schema.Conv2DOptionsT(0, 1, 1, activation)
+
+
+def image_for(form):
+    return np.int8((IMAGE / STEP).round() - 3) if form == "int8 borders" else IMAGE

@@ -49,7 +49,7 @@ def test_a_sound_device_follows_the_replay_from_its_prompt_on(case):
 def test_the_command_names_the_first_token_that_differs(command):
     status, out, _ = command("tokens", LANGUAGE / "one_method", "--reference", "float")
     assert status == 0
-    assert "run 1, for position 5: the device chooses 17, and the float model 20" in " ".join(out.split())
+    assert "run 1, for position 5: the device chooses token 17, and the float model 20" in " ".join(out.split())
 
 
 def test_each_module_has_an_error_in_each_run():

@@ -15,7 +15,7 @@ from inspector.accuracy.diagnosis.float_loss import FloatLoss, float_loss
 from inspector.accuracy.diagnosis.impact import Impact
 from inspector.accuracy.diagnosis.nonfinite import NAN, NonfiniteStart
 from inspector.accuracy.diagnosis.patterns import Cause
-from inspector.accuracy.diagnosis.remedies import BY_MODULES, narrowing_remedy, remedy_for
+from inspector.accuracy.diagnosis.remedies import BY_MODULES, narrowing_remedy, remedy_for, with_step_known
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.judge import judge_run
 from inspector.accuracy.judging.policy import Policy
@@ -95,6 +95,8 @@ class Findings:
             )
             own = is_there & (rows["stage"] == experiment.stage)
             rows.loc[own, "step"] = experiment.step
+            if experiment.step:
+                rows.loc[own, "remedy"] = rows.loc[own, "remedy"].map(with_step_known)
             if experiment.cause and experiment.stage == KERNEL:
                 own &= rows["cause"] == UNKNOWN
                 rows.loc[own, ["cause", "evidence"]] = experiment.cause

@@ -45,6 +45,13 @@ def remedy_for(cause: str, is_own: bool) -> Remedy:
     return _REMEDIES.get(cause) or Remedy(f"{first_check}; if it does, {_REPORT}", points_to_repro=True)
 
 
+def with_step_known(remedy: str) -> str:
+    """Once a step of the toolchain is shown to be at fault, there is no need to ask what the target read."""
+    if remedy.startswith(_CHECK_THE_TARGET):
+        return _then_report("repair looks for a way round it").text
+    return remedy
+
+
 def narrowing_remedy(backend: str | None) -> Remedy:
     """For a fault that may lie in any of a delegate's many layers."""
     return Remedy(f"narrow it down with inspector.locate(model, inputs, on={target_for(backend)})")

@@ -109,7 +109,7 @@ def _dropped(subgraph: Subgraph, node: Node, values: Values) -> Iterator[_Varian
         is_alike = torch.is_tensor(operand) and (operand.shape, operand.dtype) == (result.shape, result.dtype)
         if is_alike and name not in subgraph.trace.graph.foldable:
             kept = f"operand {called.get(name, position)}" if position else "input"
-            evidence = f"it is right without {_called(subgraph, node)}, if that hands its {kept} on unchanged"
+            evidence = f"it equals the result with {_called(subgraph, node)} skipped, and its {kept} passed on"
             yield _Variant(
                 node, Cause(DROPPED, evidence), partial(_handing_on, name, [values[one] for one in node.outputs[1:]])
             )

@@ -1,9 +1,6 @@
 """Exports a module for the calls that the user gave, whatever objects it takes and returns."""
 
-import io
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from inspector.comparing.transfers import copied, tensors_in
 from inspector.exceptions import InspectorError
+from inspector.io.silence import silence
 from inspector.models.running import own_random_state
 from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import flat_results
@@ -49,18 +47,6 @@ def export(module: torch.nn.Module, calls: list[Call], exporter: Exporter) -> tu
             return exporter(adapted, *example, dynamic_shapes=shapes if largest else None), unpacked
     except Exception as error:  # the exporter raises many kinds, and so may the model
         raise ExportError(f"torch.export cannot export the model: {reason(error)}") from error
-
-
-@contextmanager
-def silence() -> Iterator[None]:
-    """Holds back a library's log. When export fails, it prints all that it has traced, and its error has the reason."""
-    level = logging.root.manager.disable
-    logging.disable(max(level, logging.WARNING))
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _taking_tensors(module: torch.nn.Module, call: Call) -> torch.nn.Module:

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
 from inspector.io.extras import optional_module
+from inspector.io.silence import silence
 from inspector.numerics.metrics import digest
 from inspector.targets.on_onnxruntime.passes import exporter_without
 from inspector.targets.program_io import user_inputs
@@ -22,20 +23,25 @@ class Exporter:
 
     def save(self, program: ExportedProgram, path: Path, optimize: bool) -> dict[str, int]:
         optional_module("onnxscript", "onnxruntime")
-        return _saved(torch.onnx.export(program, dynamo=True, verbose=False, optimize=optimize), program, path)
+        return _saved(_converted(program, optimize), program, path)
 
     def save_without(self, passes: list[str] | None, program: ExportedProgram, path: Path) -> dict[str, int]:
         """None turns the whole optimizer off."""
         weights = [*program.state_dict.values(), *program.constants.values()]
         key = str(program), digest(weights)
         if key != self._translation[0]:
-            self._translation = key, torch.onnx.export(program, dynamo=True, verbose=False, optimize=False)
+            self._translation = key, _converted(program, optimize=False)
         converted = copy.copy(self._translation[1])
         converted.model = optional_module("onnx_ir", "onnxruntime").from_proto(converted.model_proto)
         if passes is not None:
             with exporter_without(passes):
                 converted.optimize()
         return _saved(converted, program, path)
+
+
+def _converted(program: ExportedProgram, optimize: bool) -> Any:
+    with silence():
+        return torch.onnx.export(program, dynamo=True, verbose=False, optimize=optimize)
 
 
 def _saved(converted: Any, program: ExportedProgram, path: Path) -> dict[str, int]:

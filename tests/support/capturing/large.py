@@ -31,8 +31,8 @@ class Recurrent(nn.Module):
         return self.lstm(x)[0]
 
 
-def unrolled(steps):
-    return single(f"an LSTM over {steps} steps", Recurrent(), (torch.randn(steps, 1, 8),), buffer_bytes=0)
+def unrolled(steps, **options):
+    return single(f"an LSTM over {steps} steps", Recurrent(), (torch.randn(steps, 1, 8),), buffer_bytes=0, **options)
 
 
 def chain(nodes, shape, **options):
@@ -61,6 +61,7 @@ LANGUAGE_MODELS = {
 CASES = {
     "resnet50_int8": lambda: single("ResNet-50 in int8, delegated", *resnet50(), int8=True, xnnpack=True),
     **{f"lstm_{steps}": partial(unrolled, steps) for steps in (30, 300)},
+    **{f"lstm_{steps}_xnnpack": partial(unrolled, steps, xnnpack=True) for steps in (10, 100)},
     "events_10x": lambda: single("about twelve million events", Gpt(12), tokens(), 10_000, buffer_bytes=0),
     **{f"nodes_{count}": partial(chain, count, (4, 16)) for count in (2000, 20_000)},
     **{f"runs_{count}": lambda count=count: single("many runs", Gpt(), tokens(), count) for count in (50, 500)},
