@@ -31,15 +31,16 @@ def report(folder: Path):
     for name in ("big_resnet50", "resnet50_int8"):
         seconds, _ = command("report", case(name), "-o", folder / "report.html")
         yield f"report of {name}, and diagnose of big_resnet50, s", seconds, diagnose
+    seconds, _ = command("report", case("resnet50_int8"), "--no-quantization", "-o", folder / "report.html")
+    yield "the same with no ranking of quantizers, s", seconds, diagnose
 
 
 def unrolled(folder: Path):
     import inspector
 
-    long, short = (
-        in_process(lambda name=name: inspector.load(case(name)).profile()) for name in ("lstm_300", "lstm_30")
-    )
-    yield "profile of an LSTM of 300 steps and of 30, s", long, short
+    for kind, names in (("an", ("lstm_300", "lstm_30")), ("a delegated", ("lstm_100_xnnpack", "lstm_10_xnnpack"))):
+        long, short = (in_process(lambda name=name: inspector.load(case(name)).profile()) for name in names)
+        yield f"profile of {kind} LSTM: {' and '.join(names)}, s", long, short
 
 
 def failing(folder: Path):

@@ -90,7 +90,8 @@ class Session:
 
     def profile_card(self, by_op: pd.DataFrame, query: Query) -> Card:
         """The summary of the methods and phases that `by_op` has."""
-        runs, fallbacks = self.timed_runs(query.unit, query.runs, query.warmup), fallbacks_of(self.recording, query)
+        runs = self.timed_runs(query.unit, query.runs, query.warmup)
+        fallbacks = fallbacks_of(self.recording, query, by_op)
         return profile_card(by_op, fallbacks, runs, self.recording.clock.assumed)
 
     def timeline(self, runs: Sequence[int] | None = None, warmup: int = 0) -> Iterator[Slices]:

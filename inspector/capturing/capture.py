@@ -1,41 +1,21 @@
-"""Runs a PyTorch model where it is, and writes a dump of it."""
+"""`capture`: runs a model, on a target or where it is, and saves the runs in a folder."""
 
-import fnmatch
-import io
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-
-from inspector.capturing.recorder import Recorder
+from inspector.capturing.in_place import Filter, capture_in_place
 from inspector.capturing.timing import timed_capture
-from inspector.comparing.transfers import copied
-from inspector.comparing.trees import adapter_for
 from inspector.dump import Dump, load
-from inspector.exceptions import InspectorError, public, warn
-from inspector.io.writing import WholeFiles
+from inspector.exceptions import InspectorError, public
 from inspector.ir.finding import NOT_COMPILED
-from inspector.ir.inputs import plain_containers
-from inspector.ir.names import nearest
 from inspector.locating.taps import Taps, chosen_taps
 from inspector.models.deploying import AnyModel, quiet_export
 from inspector.models.running import TIMEOUT, Pace
-from inspector.models.torch.deploying import uncompiled, warn_of_training
-from inspector.progress import progress
-from inspector.prompting.prompt import prompts_in
-from inspector.prompting.runs import Prompted, captured
-from inspector.runtimes.captures.layout import BUFFER, INPUTS
-from inspector.runtimes.captures.ownership import CaptureFolder
+from inspector.prompting.runs import captured
 from inspector.runtimes.captures.writing import folder_for_capture, save_capture
-from inspector.runtimes.executorch.etdump.writer import DumpWriter
 from inspector.targets.runner import Target
-
-Filter = str | Iterable[str] | Callable[[str, torch.nn.Module], bool]
 
 
 @public
@@ -55,24 +35,28 @@ def capture(
     timeout: float = TIMEOUT,
     signature: str | None = None,
 ) -> Dump:
-    """Writes each module's times and outputs to `folder`, in place of any earlier capture, and loads them.
+    """Runs the model, saves the runs in `folder` in place of any earlier capture, and loads them.
 
+    With `on`, the model runs on that target, and the folder has all that `diagnose`, `profile` and `tokens` need.
+    Without it, a PyTorch model runs where it is, and the folder has each module's times and outputs, for `diff`.
     A file that no capture wrote, or that has changed since, is never replaced.
-
-    With `on`, the model runs on that target, and the folder has all that `diagnose` and `profile` need.
 
     Args:
         inputs: a tuple of arguments, a dictionary of keywords, a tensor or a `Prompt`; or a list of those.
-        modules: patterns such as "blocks.*.attn", or a function of a module's path and the module.
         repeats: how many times to run all the inputs. `diff` needs five runs to judge times, and does best with 30.
-        warmup: how many runs to make first, unrecorded.
         pause: seconds to wait before each run. Runs that are spread over seconds are not all hit by one busy moment.
+
+    On a target:
+        on: one of `inspector.targets`, or any function from an ExportedProgram to a function of the inputs.
+        taps: the intermediate values to judge: True for all layers, or patterns of modules or nodes.
+        timeout: the seconds that the target may take to compile the model, and to make each run.
+        signature: which of a .tflite file's to run, if the inputs fit several.
+
+    Without a target:
+        modules: patterns such as "blocks.*.attn", or a function of a module's path and the module.
+        warmup: how many runs to make first, unrecorded.
         tensors: False records only times.
         convert_inputs: moves inputs to the device of the model's weights and, if none has their float type, to that.
-        on: one of `inspector.targets`, or any function from an ExportedProgram to a function of the inputs.
-        taps: with `on`, the intermediate values to judge: True for all layers, or patterns of modules or nodes.
-        timeout: with `on`, the seconds that the target may take to compile the model, and to make each run.
-        signature: which of a .tflite file's to run, if the inputs fit several.
     """
     pace, folder = Pace(timeout, pause), Path(folder).expanduser()
     runs = inputs if isinstance(inputs, list) else [inputs]
@@ -81,88 +65,32 @@ def capture(
     if on is not None:
         if modules != "*" or warmup or not tensors:
             raise InspectorError("modules, warmup and tensors are for a capture without on=; choose layers with taps=")
-        destination = folder_for_capture(folder)
-        with quiet_export():
-            choose = partial(chosen_taps, taps=taps) if taps else None
-            made = captured(model, runs * repeats, on, partial(timed_capture, pace, choose, signature))
-        if failure := next(
-            (run.failure for run in made.runs if run.failure and run.failure.cause == NOT_COMPILED), None
-        ):
-            raise InspectorError(f"{failure.evidence}; inspector.locate finds the layer that it fails on")
-        save_capture(made, destination)
-        return load(folder)
-    if taps:
+        _capture_on_target(model, runs * repeats, folder, on, taps, pace, signature)
+    elif taps:
         raise InspectorError("taps need a target; give on=, or choose modules with modules=")
-    if prompts := prompts_in(runs):
-        model, texts, _ = Prompted(model, prompts).in_one_module()
-        runs = [run for text in texts for run in text]
-    if not isinstance(model, torch.nn.Module):
-        raise InspectorError(f"the model is a {type(model).__name__}; give a torch.nn.Module, or a target with on=")
-    chosen, destination = _chosen(uncompiled(model), modules), CaptureFolder(folder)
-    warn_of_training(model)
-    weights: list[Any] = [*model.parameters()] or [*model.buffers()]
-    runs = [_converted(run, weights) for run in runs] if convert_inputs else runs
-    devices = {leaf.device for leaf in (*weights, *tree_leaves(runs)) if torch.is_tensor(leaf) and not leaf.is_meta}
-    with WholeFiles() as files:
-        with torch.no_grad(), destination.open(files, BUFFER) if tensors else io.BytesIO() as buffer:
-            for _ in range(warmup):
-                arguments, keywords = _call(runs[0])
-                model(*arguments, **keywords)
-            recorder = Recorder(writer := DumpWriter(buffer), model, devices, tensors)
-            with recorder.hooked(chosen):
-                for run in progress(runs * repeats, "capturing", "run"):
-                    time.sleep(pause)
-                    recorder.run(*_call(run))
-        with destination.open(files, INPUTS) as file:
-            calls = [plain_containers(run if isinstance(run, Mapping | tuple) else (run,)) for run in runs]
-            torch.save(tree_map(_saved, calls) * repeats, file)
-        destination.finish(files, writer.finish())
-    destination.prune()
-    if recorder.unlogged:
-        warn(f"a dump cannot hold {', '.join(sorted(recorder.unlogged))}, so those outputs are logged as None")
+    else:
+        capture_in_place(
+            model,
+            runs,
+            folder,
+            modules=modules,
+            repeats=repeats,
+            warmup=warmup,
+            pause=pause,
+            tensors=tensors,
+            convert_inputs=convert_inputs,
+        )
     return load(folder)
 
 
-def _chosen(model: torch.nn.Module, wanted: Filter) -> dict[str, torch.nn.Module]:
-    every = {path: module for path, module in model.named_modules() if path}
-    if callable(wanted):
-        chosen = {path for path, module in every.items() if wanted(path, module)}
-    else:
-        chosen = set()
-        for pattern in [wanted] if isinstance(wanted, str) else wanted:
-            chosen |= (found := {path for path in every if fnmatch.fnmatchcase(path, pattern)})
-            if not found and pattern != "*":
-                raise InspectorError(
-                    f"no module is named like {pattern!r}; {nearest(pattern, every, 'named_modules()')}"
-                )
-    if scripted := {path for path in chosen if isinstance(every[path], torch.jit.ScriptModule)}:
-        warn(f"{len(scripted):,} modules are TorchScript, which takes no hooks, and are not recorded")
-    return {path: module for path, module in every.items() if path in chosen and path not in scripted}
-
-
-def _converted(run: Any, weights: list[torch.Tensor]) -> Any:
-    devices = {weight.device for weight in weights}
-    if len(devices) == 1:
-        run = tree_map_only(torch.Tensor, lambda tensor: tensor.to(*devices), run)
-    dtypes = {weight.dtype for weight in weights if weight.is_floating_point() and weight.itemsize > 1}
-    if len(dtypes) == 1 and not any(torch.is_tensor(leaf) and leaf.dtype in dtypes for leaf in tree_leaves(run)):
-        run = _copied(run, dtypes.pop())
-    return run
-
-
-def _call(run: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """On copies, since a model may write to its inputs."""
-    run = _copied(dict(run) if isinstance(run, Mapping) else run)
-    return ((), run) if isinstance(run, dict) else (run if isinstance(run, tuple) else (run,), {})
-
-
-def _copied(run: Any, dtype: torch.dtype | None = None) -> Any:
-    """An object such as a cache is not copied, since it carries state from one run to the next."""
-    return copied(run, to_host=False, dtype=dtype, shared=[leaf for leaf in tree_leaves(run) if not adapter_for(leaf)])
-
-
-def _saved(given: Any) -> Any:
-    """Only what can be opened again without running code."""
-    if torch.is_tensor(given):
-        return given.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
-    return given if type(given) in (bool, int, float, str) else None
+def _capture_on_target(
+    model: AnyModel, runs: list[Any], folder: Path, target: Target, taps: Taps, pace: Pace, signature: str | None
+) -> None:
+    destination = folder_for_capture(folder)
+    choose = partial(chosen_taps, taps=taps) if taps else None
+    with quiet_export():
+        made = captured(model, runs, target, partial(timed_capture, pace, choose, signature))
+    for run in made.runs:
+        if run.failure and run.failure.cause == NOT_COMPILED:
+            raise InspectorError(f"{run.failure.evidence}; inspector.locate finds the layer that it fails on")
+    save_capture(made, destination)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -78,13 +79,14 @@ def profile(recording: Recording, query: Query) -> pd.DataFrame:
     return table[[*columns, "within"] if query.by == "op" else columns]
 
 
-def fallbacks_of(recording: Recording, query: Query) -> pd.DataFrame:
-    """The profile by fallback, for the summary of another. It is empty where that question has no answer."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=InspectorWarning):  # the other profile has given them
+def fallbacks_of(recording: Recording, query: Query, by_op: pd.DataFrame) -> pd.DataFrame:
+    """The profile by fallback, for the summary of `by_op`. It is empty where that question has no answer."""
+    # Only our own captures have a partitioner's reasons, which may tell of an accelerator that took nothing.
+    if recording.is_own or fallbacks.has_accelerator(by_op.assign(reason=None)):
+        # The other profile has given the warnings.
+        with suppress(InspectorError), warnings.catch_warnings(action="ignore", category=InspectorWarning):
             return profile(recording, replace(query, by=FALLBACK, depth=None, module=None))
-    except InspectorError:
-        return pd.DataFrame(columns=["method", "phase"])
+    return pd.DataFrame(columns=["method", "phase"])
 
 
 def _without_fallbacks(recording: Recording, items: list[pd.DataFrame], columns: list[str]) -> pd.DataFrame:

@@ -100,7 +100,7 @@ def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale, bias:
     }
     if reference_token is not None and scale is not _Scale.UNKNOWN:
         logits = _log_probabilities(reference_scores, scale)
-        row["margin"] = float(-logits.topk(2).values.diff()) if len(logits) > 1 else math.nan
+        row["margin"] = float(logits.topk(2).values.diff().abs()) if len(logits) > 1 else math.nan
         row["difference"] = None if row["top1_agrees"] else FAULT
     if device_token is None or reference_token is None:
         return row | {"status": "NaN or Inf in the logits"}

@@ -1,10 +1,12 @@
 """Real bugs of compilers and runtimes get their layer, their step and their cause, and a script that fails."""
 
+import doctest
 import re
 import subprocess
 import sys
 
 import pytest
+from documents import blocks
 from real_bugs import CASES, CAUSES, STEPS
 
 import inspector
@@ -56,3 +58,11 @@ def test_a_script_passes_where_the_runtime_is_right(tmp_path):
     script.write_text(script.read_text().replace("False, True, 3)", "False, True, 4)"))  # the divisor that ONNX uses
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, "The runtime agrees with the reference.")
+
+
+def test_the_readmes_bug_is_found_explained_and_repaired(tmp_path):
+    (example,), (shown,) = blocks("README.md", "python"), blocks("README.md", "text")
+    (script := tmp_path / "example.py").write_text(example)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert doctest.OutputChecker().check_output(shown, done.stdout, doctest.ELLIPSIS), done.stdout
+    assert "torchvision" not in done.stderr

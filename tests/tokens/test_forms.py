@@ -121,6 +121,7 @@ def test_a_crash_leads_the_answer_and_sets_the_status(crashing, words, command, 
     ("reference", "device", "dtype", "margin", "difference"),
     [
         ([2, 1.95, 0], [1.9, 2, 0], torch.float32, 0.05, "near tie"),
+        ([2, 2, 0], [1.99, 2, 0], torch.float32, 0, "near tie"),
         ([2, 1.85, 0], [1.9, 2, 0], torch.float32, 0.15, "fault"),
         ([2, 1.95, 0], [0, 0, 2], torch.float32, 0.05, "fault"),  # the two best are tied, and it takes a third
         ([2, 1.95, 0], [0, 2, 0], torch.float32, 0.05, "fault"),  # it breaks the tie by far more than rounding
@@ -133,6 +134,7 @@ def test_a_crash_leads_the_answer_and_sets_the_status(crashing, words, command, 
 def test_a_near_tie_and_a_fault(reference, device, dtype, margin, difference):
     row = compare_scores(torch.tensor([device], dtype=dtype), torch.tensor([reference]).float(), (1,), -1)
     assert (row["margin"], row.get("difference")) == (pytest.approx(margin, abs=1e-6), difference)
+    assert not str(row["margin"]).startswith("-")
 
 
 @pytest.mark.parametrize(("on", "difference"), [("float16", "near tie"), ("a wrong bias", "fault")])

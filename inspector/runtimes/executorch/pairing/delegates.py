@@ -6,8 +6,9 @@ A program says which values those are, and a graph that was saved after lowering
 """
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from inspector.ir.graph import Graph, Node, outside_inputs
 from inspector.runtimes.executorch.etdump.events import TensorRef, flatten
@@ -94,14 +95,7 @@ def _best_guess(schedule: Schedule, delegate: Delegate, step: Step, logged: list
 def _contested(schedule: Schedule, nodes: list[Node]) -> set[int | None]:
     """The handles of `nodes` that have others to choose from."""
     members = set(nodes)
-    return {handle for handle in {node.handle for node in nodes} if not members.issuperset(_free(schedule, handle))}
-
-
-def _free(schedule: Schedule, handle: int | None) -> list[Node]:
-    nodes = schedule.by_handle.get(handle, [])
-    if len(nodes) == 1:
-        return nodes  # even if done: a partitioner may give two delegates a copy each
-    return [node for node in nodes if node not in schedule.done and node not in schedule.reserved]
+    return {handle for handle in {node.handle for node in nodes} if not members.issuperset(schedule.free(handle))}
 
 
 def _choose_nodes(schedule: Schedule, delegate: Delegate, banned: frozenset[Node]) -> list[Node]:
@@ -109,26 +103,33 @@ def _choose_nodes(schedule: Schedule, delegate: Delegate, banned: frozenset[Node
     graph = schedule.graph
     chosen: dict[Node, None] = {}
     unpackings: Counter[int] = Counter()  # taking a result apart repeats its node's handle in the list
-    free = {handle: [node for node in _free(schedule, handle) if node not in banned] for handle in delegate.handles}
-    # A delegate of one node is ordered like a kernel. Inside a larger one, nodes keep the graph's order.
-    order = schedule.turn if len(delegate.handles) == 1 else lambda node: (graph.order[node],)
     waiting = list(delegate.handles)
     while waiting:
         postponed = []
         for handle in waiting:
             if unpackings[handle]:
                 unpackings[handle] -= 1
-            elif ready := [node for node in free[handle] if schedule.is_ready(node, chosen)]:
-                node = min(ready, key=lambda node: (schedule.due[node], order(node)))
-                free[handle].remove(node)
+                continue
+            free = (node for node in schedule.free(handle) if node not in banned and node not in chosen)
+            if node := _most_urgent(schedule, free, chosen, is_alone=len(delegate.handles) == 1):
                 chosen[node] = None
                 unpackings[handle] += sum(map(graph.is_used, node.outputs)) if node.packed else 0
-            elif free[handle]:
+            else:
                 postponed.append(handle)
         if len(postponed) == len(waiting):
             break
         waiting = postponed
     return _with_floating(schedule, list(chosen))
+
+
+def _most_urgent(schedule: Schedule, free: Iterator[Node], chosen: Collection[Node], is_alone: bool) -> Node | None:
+    """It looks no further than it must, since the steps of an LSTM give one handle thousands of nodes."""
+    first = next((node for node in free if schedule.is_ready(node, chosen)), None)
+    if first is None or not is_alone:
+        return first
+    # A delegate of one node is ordered like a kernel. Inside a larger one, nodes keep the graph's order.
+    as_urgent = takewhile(lambda node: schedule.due[node] == schedule.due[first], free)
+    return min([first, *filter(schedule.is_ready, as_urgent)], key=schedule.turn)
 
 
 def _with_floating(schedule: Schedule, nodes: list[Node]) -> list[Node]:

@@ -5,7 +5,7 @@ them among kernels and delegates. What tells them apart is operator name, shape,
 """
 
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -59,9 +59,23 @@ class Schedule:
             for nodes in self.by_handle.values()
             for node in nodes
         )
-        self.due = self.due_dates()
+        self.due = self._due_dates()
+        self._unclaimed = {
+            handle: OrderedDict.fromkeys(sorted(set(nodes) - self.reserved, key=self._urgency))
+            for handle, nodes in self.by_handle.items()
+        }
         self._breadth_first = bool(method.delegates) and not graph.delegate_calls  # such a graph is in order already
         self._arrivals = {placeholder.name: (0, index) for index, placeholder in enumerate(graph.placeholders)}
+
+    def free(self, handle: int | None) -> Collection[Node]:
+        """The nodes of a handle that a delegate could have, most urgent first."""
+        nodes = self.by_handle.get(handle, [])
+        if len(nodes) <= 1:
+            return nodes  # even if done: a partitioner may give two delegates a copy each
+        return self._unclaimed[handle]
+
+    def _urgency(self, node: Node) -> tuple[float, int]:
+        return self.due[node], self.graph.order[node]
 
     def is_floating(self, node: Node) -> bool:
         """No instruction can be this node."""
@@ -120,6 +134,8 @@ class Schedule:
 
     def _mark_done(self, node: Node) -> None:
         self.done.add(node)
+        if node.handle in self._unclaimed:
+            self._unclaimed[node.handle].pop(node, None)
         for frontier, waiting in self._waiting_for.pop(node, ()):
             frontier.unseen.add(waiting)
 
@@ -167,7 +183,7 @@ class Schedule:
             last.update(dict.fromkeys(nodes, instruction))
         return last
 
-    def due_dates(self) -> dict[Node, float]:
+    def _due_dates(self) -> dict[Node, float]:
         """The instruction by which each node should have run, for its own sake or its users'."""
         height: dict[Node, int] = {}
         for node in reversed(self.graph.nodes):
