@@ -31,7 +31,7 @@ def report(folder: Path):
     for name in ("big_resnet50", "resnet50_int8"):
         seconds, _ = command("report", case(name), "-o", folder / "report.html")
         yield f"report of {name}, and diagnose of big_resnet50, s", seconds, diagnose
-    seconds, _ = command("report", case("resnet50_int8"), "--no-quantization", "-o", folder / "report.html")
+    seconds, _ = command("report", case("resnet50_int8"), "--skip-quantization", "-o", folder / "report.html")
     yield "the same with no ranking of quantizers, s", seconds, diagnose
 
 
