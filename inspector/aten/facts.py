@@ -104,6 +104,7 @@ def operator_facts(op: str) -> OpInfo:
         alias=family.lstrip("_").removeprefix("native_").removesuffix("_legit_no_training"),
         is_exact=is_exact,
         only_moves=is_exact and not is_fusable and not any(name in family for name in _EXACT_LAYERS),
+        chooses=functional in _CHOOSES.split(),
         is_view=functional.removesuffix("_copy") in _VIEWS,
         is_assignment=functional == "copy",
         is_cast=family in _CASTS,

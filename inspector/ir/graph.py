@@ -136,6 +136,7 @@ class Node:
     stack_trace: str | None = None
     module_stack: str | None = None
     written: str | None = None  # the function that the model called, if the node is a part of that
+    call: str | None = None  # tells that call from others of the same function
     info: OpInfo = _UNDESCRIBED  # set by the graph's reader, and again by whoever changes the operator or its numbers
 
     @cached_property

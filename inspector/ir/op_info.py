@@ -57,6 +57,7 @@ class OpInfo:
     # What it does to values.
     is_exact: bool = False  # it moves or chooses values and computes none
     only_moves: bool = False  # it is exact and no layer: pooling, lookups and activations are exact too, but are layers
+    chooses: bool = False  # it is exact, but looks at the values to decide on its result, as a maximum does
     is_view: bool = False  # its result has its first operand's elements in their order, so nothing need run for it
     is_assignment: bool = False  # a view whose elements come from its second operand
     is_cast: bool = False

@@ -28,10 +28,10 @@ EXPORTED_PROGRAM, EDGE_GRAPH = "the exported program", "the edge graph"  # befor
 RECORDED_GRAPH = "the recorded graph"  # the last that the files hold, if the program was changed after it
 
 # The labels of what took time. `within` is the module that its time counts for, and `counted` says that this is part
-# of the run's. The last five tell of operators that fell back to the CPU, and profiling/fallbacks.py explains them.
+# of the run's. The last six tell of operators that fell back to the CPU, and profiling/fallbacks.py explains them.
 ITEM_COLUMNS = ["instruction", "kind", "name", "op", "module", "source", "backend", "node", "shape", "inferred"]
 ITEM_COLUMNS += ["metadata", "foldable", "within", "own_unit", "counted"]
-ITEM_COLUMNS += ["written", "call", "reason", "only_moves", "border"]
+ITEM_COLUMNS += ["written", "call", "reason", "only_moves", "border", "across"]
 FROM_CPU, TO_CPU = "from the CPU", "to the CPU"
 
 

@@ -2,7 +2,8 @@
 
 One call in a model, such as attention, may be exported as dozens of kernels, whose own names tell the user nothing.
 A timed item says which function it is a part of (`written`), and of which `call` of that. It may have the partitioner's
-`reason` for refusing it. A backend's event at a `border` converts a tensor that comes from the CPU or goes to it.
+`reason` for refusing it. A backend's event at a `border` converts a tensor that comes from the CPU or goes to it,
+and `across` is the instruction on the other side, if that is known.
 """
 
 import re
@@ -27,12 +28,15 @@ def has_accelerator(items: pd.DataFrame) -> bool:
 def fallback_groups(items: pd.DataFrame) -> "pd.Series[int]":
     """For each item, the number of the fallback that its time counts for, or -1. `items` are in the order they ran.
 
-    A fallback is one function on one line of the model. A conversion counts for the nearest one on its side.
+    A fallback is one function on one line of the model. A conversion counts for the one across its border or, where
+    that is not known, for the nearest one on its side.
     """
     on_cpu = items[(items["kind"] == "kernel") & items["backend"].isin(CPUS) & items["border"].isna()]
     keys = [on_cpu["written"].fillna(on_cpu["op"]), on_cpu["source"].fillna(on_cpu["module"].map(_pattern))]
     groups = on_cpu.groupby(keys, dropna=False, sort=False).ngroup().reindex(items.index)
     groups = groups.mask(items["border"] == FROM_CPU, groups.ffill()).mask(items["border"] == TO_CPU, groups.bfill())
+    by_instruction = dict(zip(on_cpu["instruction"], groups[on_cpu.index], strict=True))
+    groups = groups.mask(items["across"].notna(), items["across"].map(by_instruction))
     return groups.fillna(-1).astype(int)
 
 

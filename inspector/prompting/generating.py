@@ -1,5 +1,6 @@
 """Has the user's model write its own text. Every target is then given those very tokens."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,8 @@ class Text:
 def texts_of(model: Any, prompts: list[Prompt]) -> list[Text]:
     """A prompt that is listed again is not generated again."""
     writer: Any = copy_module(model)  # generate keeps its cache on the model
+    writer.generation_config = copy.copy(model.generation_config)
+    writer.generation_config.forced_eos_token_id = None  # it would end the text where we only stop looking
     written = {
         prompt: [_generated(writer, row, prompt.steps) for row in rows_of(prompt, model.main_input_name)]
         for prompt in dict.fromkeys(prompts)

@@ -8,6 +8,10 @@ import torch
 from inspector.io.extras import optional_module
 from inspector.models.torch.copying import copy_module
 
+# Without positions and a mask, these make a size of the cache's length, which cannot be exported. The others get no
+# mask, since XNNPACK's quantizer makes floats of the indices into it.
+_NEED_POSITIONS = ("opt", "biogpt")
+
 
 def decoder_of(model: Any, cache_length: int, with_encoder: bool) -> torch.nn.Module:
     """Returns a copy of the model that takes the next tokens and their positions, and returns the last one's logits.
@@ -25,7 +29,7 @@ def decoder_of(model: Any, cache_length: int, with_encoder: bool) -> torch.nn.Mo
         decoder.register_buffer(f"key_cache_{index}", layer.keys.clone(), persistent=False)
         decoder.register_buffer(f"value_cache_{index}", layer.values.clone(), persistent=False)
         layer.keys = layer.values = layer.cumulative_length = None
-    decoder.empty_cache = cache
+    decoder.empty_cache, decoder.cache_length = cache, cache_length
     decoder.last_only = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}  # noqa: SLF001
     decoder.__class__ = type(type(model).__name__, (_Stepping, type(model)), {"__module__": type(model).__module__})
     return decoder  # type: ignore[no-any-return]
@@ -50,6 +54,9 @@ class _Stepping:
         if encoder_input is not None:
             encoder_hidden_states = self.get_encoder()(encoder_input)[0]
         given: dict[str, Any] = {"input_ids": input_ids, "cache": cache}
+        if self.config.model_type in _NEED_POSITIONS:
+            everything = input_ids.new_ones(1, self.cache_length)
+            given |= {"position_ids": cache_position[None], "attention_mask": everything}
         if encoder_hidden_states is not None:
             transformers = optional_module("transformers", "transformers")
             given = {

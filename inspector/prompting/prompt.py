@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from inspector.exceptions import InspectorError
 
@@ -33,9 +34,9 @@ class Prompt:
 
 def prompts_in(inputs: Any) -> list[Prompt]:
     """Empty if the inputs are ordinary ones."""
-    runs = inputs if isinstance(inputs, list) else [inputs]
-    prompts = [run for run in runs if isinstance(run, Prompt)]
-    if prompts and len(prompts) < len(runs):
+    given = tree_leaves(inputs)
+    prompts = [one for one in given if isinstance(one, Prompt)]
+    if prompts and len(prompts) < len(given):
         raise InspectorError("the inputs mix prompts with a model's own arguments; give a list of only one kind")
     return prompts
 

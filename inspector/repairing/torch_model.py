@@ -29,7 +29,7 @@ from inspector.repairing.repairable import Built, Repairable, changed_target, wo
 from inspector.targets.calls import Call, as_calls
 from inspector.targets.converting import convert
 from inspector.targets.on_torch import TorchTarget, moved
-from inspector.targets.quantizing import QuantizingTarget
+from inspector.targets.quantizing import QuantizingTarget, calibration_of
 from inspector.targets.runner import Target
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -111,7 +111,8 @@ class RepairableModel(Repairable):
             self._programs[key] = self.original
         elif key not in self._programs:
             exporter = getattr(self.target, "exporter", None) or torch.export.export
-            self._programs[key] = flattened(export(self.module(key), self.calls, exporter)[0])
+            calibration = calibration_of(self.target, self.original)
+            self._programs[key] = flattened(export(self.module(key), self.calls, exporter, calibration)[0])
         return _edited(with_outputs(self._programs[key], (), {}), fix)
 
     def target_with(self, fix: Fix) -> Target:

@@ -106,7 +106,7 @@ for name in {set_literal(modules)}:
 
 
 def _compiling(options: dict[str, Any]) -> "TorchTarget":
-    return TorchTarget("torch.compile", compile=partial(_compile, options=options))
+    return TorchTarget("torch.compile", compile=partial(_compile, options=options), compiles_as_it_runs=True)
 
 
 def _inductor_passes() -> list[str]:
@@ -122,6 +122,7 @@ class TorchTarget:
     device: torch.device | None = None
     dtype: torch.dtype | None = None
     compile: Callable[[torch.nn.Module], Callable[..., Any]] = lambda module: module
+    compiles_as_it_runs: bool = False  # so its first runs tell nothing of the model's speed
     toolchain: Toolchain = field(default_factory=lambda: Toolchain([]), compare=False)
 
     def __call__(self, program: ExportedProgram) -> Runner:

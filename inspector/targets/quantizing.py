@@ -69,6 +69,11 @@ class QuantizingTarget:
         return toolchain
 
 
+def calibration_of(target: Target, model: torch.nn.Module) -> list[Call]:
+    """Empty unless the target quantizes."""
+    return as_calls(target.calibration, model) if isinstance(target, QuantizingTarget) else []
+
+
 def pt2e() -> ModuleType:
     return optional_module("torchao.quantization.pt2e.quantize_pt2e", "executorch")
 

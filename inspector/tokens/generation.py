@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,9 @@ _LAYER_TYPES = {"run": "int64", "position": "Int64", "module": "str", "rel_l2": 
 
 UNFINISHED = "the run did not finish"
 NEAR_TIE, FAULT = "near tie", "fault"
+NONFINITE = "NaN or Inf in the logits"
+_LEFT_IN_THE_CACHE = "NaN or Inf, which an earlier text may have left in the cache"
+_NO_TARGET = "needs a capture with on="
 _NO_TENSORS, _NO_RECORD, _NO_BUFFER = "no tensors were logged", "needs the record", "needs the debug buffer"
 
 
@@ -75,7 +78,7 @@ class Generation:
     @property
     def is_inconclusive(self) -> bool:
         """Whether a run crashed, or the files allow a comparison and none could be made. Times alone are an answer."""
-        only_timed = self.runs["status"].isin([_NO_TENSORS, _NO_RECORD, _NO_BUFFER]).all()
+        only_timed = self.runs["status"].isin([_NO_TENSORS, _NO_RECORD, _NO_TARGET, _NO_BUFFER]).all()
         is_answered = only_timed or self.runs["top1_agrees"].notna().any()
         return bool(self.unfinished or self.unstarted) or not is_answered
 
@@ -123,7 +126,7 @@ def generation(
             row |= worst_layer(comparison)
             layers += [(run.number, position, *layer) for layer in layer_errors(comparison).items()]
         rows.append(row)
-    rows += _other_crashes(recording, steps, times)
+    rows = list(_without_inherited_nan(rows, steps)) + _other_crashes(recording, steps, times)
     rows.sort(key=lambda row: row["run"])
     return replace(
         Generation.of(reference, rows, given),
@@ -131,6 +134,19 @@ def generation(
         unstarted=_unstarted(recording),
         is_slowed_by_logging=any(step.run.is_slowed_by_logging for step in steps),
     )
+
+
+def _without_inherited_nan(rows: list[dict[str, Any]], steps: list[Step]) -> Iterator[dict[str, Any]]:
+    """A mask hides the rest of an earlier text in a cache, but not its NaN. The later text is then not to blame."""
+    has_had_nan = had_nan_before_this_text = False
+    for row, step in zip(rows, steps, strict=True):
+        has_had_nan &= not step.run.resets_state
+        if row["position"] == 0:
+            had_nan_before_this_text = has_had_nan
+        is_nan = row["status"] == NONFINITE and step.model is not None and step.model.has_cache
+        has_had_nan |= is_nan
+        is_inherited = is_nan and had_nan_before_this_text
+        yield row | {"status": _LEFT_IN_THE_CACHE, "top1_agrees": None, "difference": None} if is_inherited else row
 
 
 def step_in_words(recording: Recording, run: int) -> str | None:
@@ -187,7 +203,7 @@ def _obstacle(recording: Recording, step: Step) -> str | None:
     if not step.run.has_values:
         return _NO_TENSORS
     if step.model is None:
-        return _NO_RECORD
+        return _NO_TARGET if step.run.times_modules else _NO_RECORD
     return None if recording.has_tensors else _NO_BUFFER
 
 

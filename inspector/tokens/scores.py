@@ -8,13 +8,15 @@ import torch
 from inspector.accuracy.tables import Row
 from inspector.numerics.metrics import measure
 from inspector.numerics.names import COMPARED
-from inspector.tokens.generation import FAULT, NEAR_TIE
+from inspector.tokens.generation import FAULT, NEAR_TIE, NONFINITE
 
 # How far from 1 probabilities may add up. Rounding each to bfloat16 moves their sum by up to 0.4%.
 _SUM_TOLERANCE = 0.01
 # Two tokens are tied if their logits are this near, which puts their probabilities within about a tenth of each other.
 # Two steps of the logits' type are added to it, since a half type cannot tell finer.
 _TIE = 0.1
+# That of two even tokens whose logits move 0.4 apart. Large logits in a half type would otherwise excuse a lost layer.
+_MOST_TIE_DIVERGENCE = 0.02
 
 
 class _Scale(Enum):
@@ -103,7 +105,7 @@ def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale, bias:
         row["margin"] = float(logits.topk(2).values.diff().abs()) if len(logits) > 1 else math.nan
         row["difference"] = None if row["top1_agrees"] else FAULT
     if device_token is None or reference_token is None:
-        return row | {"status": "NaN or Inf in the logits"}
+        return row | {"status": NONFINITE}
     row["rel_l2"] = measure(actual, expected).rel_l2
     if scale is _Scale.UNKNOWN:
         return row | {"status": "its scores are neither float logits nor probabilities, so they have no KL"}
@@ -114,7 +116,7 @@ def _compared(actual: torch.Tensor, expected: torch.Tensor, scale: _Scale, bias:
     row |= {"status": COMPARED, "kl": float(terms.sum().clamp(min=0))}
     gap, tie = float(logits[reference_token] - logits[device_token]), _widest_tie(actual, expected, scale)
     # Noise in the logits that is as wide as a tie makes a divergence of about half its square.
-    if row["difference"] and gap <= tie and row["kl"] <= tie**2:
+    if row["difference"] and gap <= tie and row["kl"] <= min(tie**2, _MOST_TIE_DIVERGENCE):
         row["difference"] = NEAR_TIE
     return row
 

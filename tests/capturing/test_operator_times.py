@@ -1,7 +1,9 @@
 """The profile of a capture on a target that runs here."""
 
+import itertools
 import json
 import shutil
+import time
 import zipfile
 
 import pytest
@@ -35,6 +37,19 @@ def test_eager_has_modules_and_lines(tmp_path, command, taps):
 def test_a_tapped_run_that_is_all_there_is_says_so(tmp_path, command):
     inspector.capture(Net().eval(), torch.ones(2, 8), tmp_path, on=lambda program: program.module(), taps=True)
     assert "inflates the timings" in command("profile", tmp_path)[1]
+
+
+def test_compiling_is_no_part_of_a_runs_time(tmp_path, monkeypatch):
+    ticks, hours = itertools.count(), []
+    monkeypatch.setattr(time, "perf_counter_ns", lambda: next(ticks) + len(hours) * 3600 * 10**9)
+
+    def taking_an_hour(graph, inputs):
+        hours.append(graph)
+        return graph
+
+    dump = inspector.capture(Net().eval(), torch.ones(2, 8), tmp_path, on=targets.compiled(backend=taking_an_hour))
+    assert len(hours) == 1
+    assert dump.runs()["duration"].item() < 1
 
 
 class TestTheStoredSample:

@@ -22,14 +22,13 @@ def llama():
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def bart():
+def bart(family="Bart", kind="BartForConditionalGeneration", **settings):
     torch.manual_seed(0)
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
     stacks = {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()}
-    config = transformers.BartConfig(**SHARED, **stacks, d_model=16, init_std=0.5, max_position_embeddings=32)
-    model = transformers.BartForConditionalGeneration(config).eval()
+    settings |= {"d_model": 16, "init_std": 0.5, "max_position_embeddings": 32}
+    model = getattr(transformers, kind)(getattr(transformers, f"{family}Config")(**SHARED, **stacks, **settings)).eval()
     model.final_logits_bias.normal_()
-    model.generation_config.forced_eos_token_id = None
     return model
 
 
@@ -39,7 +38,10 @@ class Words:
 
 
 def generated(model, tokens, count):
-    return model.generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)[0, -count:].tolist()
+    """With one more, in whose place BART ends its text."""
+    return model.generate(torch.tensor([tokens]), max_new_tokens=count + 1, do_sample=False)[
+        0, -count - 1 : -1
+    ].tolist()
 
 
 def with_negated(weight):
@@ -85,12 +87,31 @@ def test_a_bfloat16_checkpoint_on_onnxruntime(tmp_path):
 def test_an_encoder_decoder_quantized_for_xnnpack(tmp_path):
     quantizer = xnnpack_quantizer.XNNPACKQuantizer()
     quantizer.set_global(xnnpack_quantizer.get_symmetric_quantization_config(is_dynamic=True, is_per_channel=True))
-    on = targets.executorch(partitioner=[XnnpackPartitioner()], quantizer=quantizer, calibration=[Prompt([9, 8, 7, 6])])
-    dump = inspector.capture(bart(), Prompt(TOKENS, steps=2), tmp_path, on=on)
+    calibration = [Prompt([9, 8], steps=3), Prompt([9, 8, 7, 6, 5], steps=3)]
+    on = targets.executorch(
+        partitioner=[XnnpackPartitioner(per_op_mode=True)], quantizer=quantizer, calibration=calibration
+    )
+    model = bart("Marian", "MarianMTModel", pad_token_id=0, decoder_start_token_id=0)
+    dump = inspector.capture(model, Prompt(TOKENS, steps=2), tmp_path, on=on)
     table = dump.tokens()
-    assert table["reference_token"].tolist() == generated(bart(), TOKENS, 3)
+    assert table["reference_token"].tolist() == generated(model, TOKENS, 3)
     assert table["kl"].between(1e-6, 0.1).all()
     assert set(dump.profile()["method"]) == {"encoder", "decoder"}
+
+
+def test_a_model_that_counts_its_positions_from_the_cache(tmp_path):
+    sizes = {"hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 16, "num_attention_heads": 2}
+    model = transformers.OPTForCausalLM(transformers.OPTConfig(**SHARED, **sizes, num_hidden_layers=1)).eval()
+    table = inspector.capture(model, (Prompt(TOKENS, steps=2),), tmp_path, on=lambda program: program.module()).tokens()
+    assert table["top1_agrees"].tolist() == [True] * 3
+
+
+def test_a_text_is_not_blamed_for_the_nan_that_an_earlier_one_left(tmp_path):
+    model, on = llama(), targets.eager(dtype=torch.float16)
+    model.model.embed_tokens.weight.data[TOKENS[-1], 0] = 1e5
+    table = inspector.capture(model, [Prompt(TOKENS, steps=0), Prompt([9], steps=1)], tmp_path, on=on).tokens()
+    assert table["difference"].notna().tolist() == [True, False, False]
+    assert "an earlier text" in table["status"][2]
 
 
 def test_a_model_that_cannot_be_exported(tmp_path):

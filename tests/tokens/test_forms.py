@@ -127,6 +127,7 @@ def test_a_crash_leads_the_answer_and_sets_the_status(crashing, words, command, 
         ([2, 1.95, 0], [0, 2, 0], torch.float32, 0.05, "fault"),  # it breaks the tie by far more than rounding
         ([2, 1.95, 0], [2, float("nan"), 0], torch.float32, 0.05, "fault"),
         ([20, 19.75, 0], [19.875, 20, 0], torch.bfloat16, 0.25, "near tie"),  # two steps of that type
+        ([-70, -70.5, -90], [-71, -70, -90], torch.bfloat16, 0.5, "fault"),  # one step, but far other probabilities
         ([20, 19.5, 0], [19.875, 20, 0], torch.bfloat16, 0.5, "fault"),
         ([2, 1.95, 0], [2, 0, 0], torch.float32, 0.05, None),
     ],

@@ -1,6 +1,6 @@
 """Puts a PyTorch model on a target in the way that its user would, and makes the first capture of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,8 +36,9 @@ from inspector.runtimes.captures.capture import Capture
 from inspector.targets.calls import Call, as_calls
 from inspector.targets.converting import exported_parts, needs_converting
 from inspector.targets.on_torch import TorchTarget
-from inspector.targets.quantizing import Quantization
+from inspector.targets.quantizing import Quantization, calibration_of
 from inspector.targets.runner import Target
+from inspector.targets.toolchain import is_timing_operators
 
 TorchModel = torch.nn.Module | ExportedProgram
 
@@ -57,7 +58,7 @@ def deploy(model: TorchModel, inputs: Any, target: Target, pace: Pace, choose_ta
     eager = run_eagerly(model, as_calls(inputs, model))  # first, or wrong inputs would be blamed on the export
     if isinstance(target, TorchTarget) and choose_taps is None:
         return replace(_on_torch(eager, target, pace), submodule=partial(called_submodule, eager))
-    exported = _exported(eager, getattr(target, "exporter", None) or torch.export.export)
+    exported = _exported(eager, getattr(target, "exporter", None) or torch.export.export, calibration_of(target, model))
     return _on_program_target(exported, lambda: eager, target, pace, choose_taps)
 
 
@@ -71,9 +72,11 @@ def warn_of_training(model: torch.nn.Module) -> None:
         warn("the model is in training mode, so dropout and batch norm change its outputs; call model.eval()")
 
 
-def _exported(eager: EagerModel, exporter: Exporter = torch.export.export) -> ExportedModel:
+def _exported(
+    eager: EagerModel, exporter: Exporter = torch.export.export, calibration: Sequence[Call] = ()
+) -> ExportedModel:
     """Exports the model, and holds the export against it."""
-    program, calls = export(eager.module, eager.calls, exporter)
+    program, calls = export(eager.module, eager.calls, exporter, calibration)
     try:
         model = ExportedModel.of(program, calls, eager.outputs)
     except MisfitError as error:
@@ -135,7 +138,12 @@ def _capture_module(subject: ModuleOnTarget, model: ExportedModel) -> Capture:
         values = {graph.writes[name]: on_host(tensor) for name, tensor in written.items()}
         return Returned([on_host(result) for result in results], values, nanoseconds)
 
-    return capture_of(model, graph, subject.target.backend, attempt_runs(run, len(subject.calls), subject.pace))
+    runs = attempt_runs(run, len(subject.calls), subject.pace)
+    if subject.target.compiles_as_it_runs and is_timing_operators():
+        for number, again in enumerate(attempt_runs(run, len(runs), subject.pace)):
+            if isinstance(first := runs[number], Returned) and isinstance(again, Returned):
+                runs[number] = replace(first, nanoseconds=again.nanoseconds, end=again.end)
+    return capture_of(model, graph, subject.target.backend, runs)
 
 
 def _on_program_target(

@@ -1,6 +1,6 @@
 """Exports a module for the calls that the user gave, whatever objects it takes and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,10 +30,17 @@ class ExportError(InspectorError):
         self.reason = reason
 
 
-def export(module: torch.nn.Module, calls: list[Call], exporter: Exporter) -> tuple[ExportedProgram, list[Call]]:
-    """Returns the program, and the calls as it takes them. A size that differs between the calls is dynamic."""
+def export(
+    module: torch.nn.Module, calls: list[Call], exporter: Exporter, calibration: Sequence[Call] = ()
+) -> tuple[ExportedProgram, list[Call]]:
+    """Returns the program, and the calls as it takes them. A size that differs between the calls is dynamic.
+
+    The program must also take the `calibration`. One of another form is left for the quantizer to refuse.
+    """
     unpacked = [call.unpacked() for call in calls]
-    largest = _largest_sizes(unpacked)
+    form = tree_flatten(unpacked[0].tree)[1]
+    others = [call for call in map(Call.unpacked, calibration) if tree_flatten(call.tree)[1] == form]
+    largest = _largest_sizes(unpacked + others)
     # Export takes a size of 1 for fixed, so the example has none where it can be helped.
     chosen = max(range(len(calls)), key=lambda run: _least_dynamic_size(unpacked[run], largest))
     # Each tensor is copied apart, or export would take two arguments that are one tensor here for always the same.

@@ -1,6 +1,8 @@
 """Divides each run's time among its instructions and their backends' events, counting no tick twice."""
 
 import json
+import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,8 +13,8 @@ import pandas as pd
 from inspector.backends.backend import Backend, Meaning
 from inspector.backends.registry import backend_for
 from inspector.exceptions import warn
-from inspector.ir.graph import Graph, Node, Origin
-from inspector.ir.recording import ITEM_COLUMNS, Spans, Timings
+from inspector.ir.graph import Graph, Node, Origin, outside_inputs
+from inspector.ir.recording import FROM_CPU, ITEM_COLUMNS, Spans, Timings
 from inspector.ir.trace import CPU
 from inspector.runtimes.executorch.etdump.events import MISSING, Column, Events, elapsed
 from inspector.runtimes.executorch.etdump.runs import (
@@ -197,7 +199,7 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
                     f"{delegate.backend} wrote {extra:,} more ids in instruction {instruction} than the "
                     f"{len(delegate.identifiers):,} in the record's map, so its events may be tied to the wrong nodes"
                 )
-    rows = []
+    rows, instructions = [], {node: number for number, link in links.items() for node in link.nodes}
     for kind, name, instruction, metadata in items[["kind", "name", "instruction", "metadata"]].to_numpy().tolist():
         link, row = links.get(instruction), {"name": name, "inferred": False, "metadata": None}
         row["foldable"] = bool(graph and link and kind != "backend" and _is_foldable(graph, link))
@@ -218,6 +220,8 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
             row |= {"name": meaning.name, "op": meaning.op, "metadata": meaning.metadata, "own_unit": meaning.unit}
             row |= {"backend": backends[instruction].name or None, "inferred": inferred and name in nodes}
             row |= {"convert": backends[instruction].to_nanoseconds, "border": borders[instruction].get(name)}
+            if graph and link and name in borders[instruction]:
+                row["across"] = _across(graph, link, borders[instruction][name], instructions)
             # An untied event is known to be inside its delegate, but not which of the layers there it belongs to.
             row["within"] = row["within"] if name in nodes else (link.origin if link else Origin()).module
         rows.append(row)
@@ -229,8 +233,26 @@ def label_items(items: pd.DataFrame, matches: list[MethodMatch]) -> pd.DataFrame
 
 def _as_written(link: Link) -> dict[str, Any]:
     node = link.main or link.nodes[-1]
-    only_moves = all(one.info.only_moves or one.info.quantizer_role for one in link.nodes)
-    return {"written": node.written or node.family, "call": node.ancestor, "only_moves": only_moves}
+    only_moves = all((one.info.only_moves and not one.info.chooses) or one.info.quantizer_role for one in link.nodes)
+    return {"written": node.written or node.family, "call": node.call or node.ancestor, "only_moves": only_moves}
+
+
+def _across(graph: Graph, link: Link, border: str, instructions: dict[Node, int]) -> int:
+    """The instruction that makes a delegate's largest image, or reads the largest that it makes, or else MISSING."""
+
+    def size(name: str) -> tuple[bool, int]:
+        shape = graph.specs[name].shape if name in graph.specs else ()
+        return len(shape) == 4, math.prod(length for length in shape if isinstance(length, int))
+
+    def beyond(names: Iterable[str]) -> Node | None:
+        name = max((name for name in names if name not in graph.foldable), key=size, default="")
+        others = [graph.producers.get(name)] if border == FROM_CPU else graph.consumers.get(name, [])
+        return next((node for node in others if node not in link.nodes), None)
+
+    node = beyond(outside_inputs(link.nodes) if border == FROM_CPU else filter(None, link.outputs))
+    while node is not None and node not in instructions:  # a view needs no instruction
+        node = beyond(node.inputs if border == FROM_CPU else node.outputs)
+    return MISSING if node is None else instructions[node]
 
 
 def _is_foldable(graph: Graph, link: Link) -> bool:

@@ -19,6 +19,7 @@ from inspector.onnx.graph import read_graph
 from inspector.onnx.nodes import operands
 
 _LEVELS = ("ORT_ENABLE_ALL", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_BASIC")
+_FUSED_INTO_CONVOLUTIONS = ("BatchNormalization", "Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def tie_nodes(ran: pd.DataFrame, record: Source, optimized: Source | None) -> tu
     ties = {name: Tie((known[name],)) for name in ops if name in known}
     forms = [read_model(optimized, with_weights=False)] if optimized else _optimized_again(record)
     for form in forms if len(ties) < len(ops) or optimized else ():
+        _name_inlined(form, [name for name in ops if name not in known])
         made = {node.name: node for node in form.graph.node if ops.get(node.name) == node.op_type}
         if optimized or made.keys() >= ops.keys() - ties.keys():
             ties |= _by_outputs(made, form, graph, is_inferred=not optimized)
@@ -68,6 +70,17 @@ def _unnamed(model: onnx.ModelProto, graph: Graph) -> dict[str, Node]:
     nodes = enumerate(node for node in model.graph.node if node.op_type != "Constant")
     makers = {f"{node.op_type}_{at}": graph.producers.get(node.output[0]) for at, node in nodes if not node.name}
     return {name: maker for name, maker in makers.items() if maker}
+
+
+def _name_inlined(form: onnx.ModelProto, ran: list[str]) -> None:
+    """An operator with no kernel, such as Mish, is replaced by nameless nodes. They run as "Tanh_45" and the like."""
+    nameless = [node for node in form.graph.node if not node.name]
+    for op in {node.op_type for node in nameless}:
+        nodes = [node for node in nameless if node.op_type == op]
+        names = [name for name in ran if re.fullmatch(rf"{re.escape(op)}_\d+", name)]
+        if len(names) == len(nodes):
+            for node, name in zip(nodes, names, strict=True):
+                node.name = name
 
 
 def _optimized_again(record: Source) -> Iterator[onnx.ModelProto]:
@@ -123,5 +136,16 @@ def _by_name(name: str, graph: Graph) -> Tie | None:
     name = name.removeprefix("fused ")
     for end in [len(name), *(match.start() for match in reversed(list(re.finditer("[/_]", name))))]:
         if node := graph.by_name.get(name[:end]) or graph.producers.get(name[:end]):
-            return Tie((node,), is_inferred=True)
+            return Tie(_with_convolution(node, graph) if name[end:] == "_nchwc" else (node,), is_inferred=True)
     return None
+
+
+def _with_convolution(last: Node, graph: Graph) -> tuple[Node, ...]:
+    """A convolution in the runtime's own layout is named after the batch norm or activation that was fused into it."""
+    chain = [last]
+    while chain[0].family in _FUSED_INTO_CONVOLUTIONS:
+        makers = [graph.producers[name] for name in chain[0].inputs[:1] if name in graph.producers]
+        if not makers:
+            break
+        chain = makers + chain
+    return tuple(chain) if chain[0].family == "Conv" else (last,)

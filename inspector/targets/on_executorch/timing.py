@@ -20,8 +20,6 @@ from inspector.runtimes.executorch.program.reader import Program
 from inspector.runtimes.executorch.recording import Companions, ETDumpRecording
 from inspector.targets.on_executorch.lowering import PROGRAM_FILE, RECORD_FILE, Lowered
 
-_NO_RULE = "the partitioner has no rule for this operator"
-
 
 class Refusals:
     def __init__(self, partitioners: Sequence[Any]) -> None:
@@ -52,7 +50,11 @@ class Refusals:
         rules: list[Any] = [getattr(one, "target_partitioner_configs", None) for one in self._partitioners]
         if not rules or None in rules:
             return None
-        return None if any(node.op.partition(".")[2] in own for own in rules) else _NO_RULE
+        overload, known = node.op.partition(".")[2], {name for own in rules for name in own}
+        if overload in known:
+            return None
+        has_other_overload = any(name.startswith(f"{node.family}.") for name in known)
+        return f"the partitioner has no rule for {overload if has_other_overload else 'this operator'}"
 
 
 def operator_times(lowered: Lowered, dumps: list[Source], refusals: Refusals, only_last: bool) -> OperatorTimes | None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 
 from inspector.backends import qualcomm
 from inspector.backends.in_process import ONNX_RUNTIME
-from inspector.exceptions import InspectorError
+from inspector.exceptions import InspectorError, InspectorWarning, warn
 from inspector.io.source import Source
 from inspector.render.text import first_line
 from inspector.runtimes.captures.operator_times import OperatorTimes
@@ -57,8 +58,13 @@ class Session:
         if not has_finished:
             return None
         record = Source.named("model.onnx", model) if isinstance(model, bytes) else Source.at(model, "model")
-        recording = ProfileRecording(Source.at(profile, "dump"), record, None)
-        return OperatorTimes.of(recording, recording.runs)
+        with warnings.catch_warnings(action="ignore", category=InspectorWarning):  # they are about files of our own
+            recording = ProfileRecording(Source.at(profile, "dump"), record, None)
+        times = OperatorTimes.of(recording, recording.runs)
+        kernels = times.items[times.items["kind"] == "kernel"]
+        if untied := int(kernels["node"].isna().sum()):
+            warn(f"ONNX Runtime made {untied:,} of its {len(kernels):,} nodes itself, and their times have no module")
+        return times
 
     def run(self, feeds: dict[str, Any]) -> tuple[list[Any], int]:
         """Returns the outputs and the nanoseconds.

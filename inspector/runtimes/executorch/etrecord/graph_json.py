@@ -187,6 +187,7 @@ class _Parser:
             stack_trace=metadata.get("stack_trace"),
             module_stack=metadata.get("nn_module_stack"),
             written=metadata["torch_fn"].rpartition(".")[2] if "torch_fn" in metadata else None,
+            call=metadata.get("torch_fn"),
         )
         return mutation.unwrapped(parsed) if op in mutation.WRAPPERS else described(parsed)
 
