@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -197,8 +198,8 @@ class Session:
         inputs: Any,
         metric: Metric | None = None,
     ) -> pd.DataFrame:
-        if target is not None and not target >= (0 if metric is None else -math.inf):
-            raise InspectorError(f"{target} is not a target; give a relative L2 error from 0 up, such as 0.01")
+        if target is not None and not (isinstance(target, Real) and target >= (0 if metric is None else -math.inf)):
+            raise InspectorError(f"{target!r} is not a target; give a relative L2 error from 0 up, such as 0.01")
         most, times = 6 if target is None and layers is None else layers, profile(self.recording, Query())
         with self.quantization(float_model, inputs, metric) as analysis:
             return analysis.suggest_float(target, most, times)

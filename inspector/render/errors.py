@@ -79,7 +79,7 @@ def outputs_text(outputs: pd.DataFrame, top: int) -> str:
 
 
 def outputs_title(outputs: pd.DataFrame) -> str:
-    references = {"bundled": "the bundled test case"}
+    references = {"bundled": "the stored ones"}  # a bundled test case's, or for a capture those of the model itself
     if "float_model" in outputs:
         references["float"] = float_model_name(outputs["float_model"][0])
     return f"The model's outputs against {references.get(outputs['reference'][0], 'the reference')}"

@@ -122,7 +122,10 @@ def test_a_profile_that_an_editor_saved_again_is_the_same(files, encoding):
 
 def test_what_is_cut_foreign_or_of_another_model(files, tmp_path):
     profile, model = files
-    for content, message in ((profile.read_text()[:-50], "cut short"), ('{"a": 1}', "nor a profile"), ("[1]", "not a")):
+    text = profile.read_text()
+    odd_shape = text.replace('{"float":[', '{"float":[{},')
+    contents = {text[:-50]: "cut short", '{"a": 1}': "nor a profile", "[1]": "not a", odd_shape: "nor a profile"}
+    for content, message in contents.items():
         (tmp_path / "bad.json").write_text(content)
         with pytest.raises(InspectorError, match=message):
             inspector.load(tmp_path / "bad.json")

@@ -65,6 +65,7 @@ def test_the_column_that_a_table_is_sorted_by_is_shown(errors):
 def test_the_rows_that_are_asked_for_are_shown(errors):
     for table in (errors.head(100), errors.tail(100), errors.nlargest(100, "mse"), errors.head(100).sort_values("op")):
         assert len(shown(table)) == 100
+    assert len(shown(errors[:100])) == len(shown(errors.iloc[5:105])) == 100
     assert len(repr(errors[["op", "mse"]].head(100)).splitlines()) == 101
     assert len(shown(errors)) < 20
 

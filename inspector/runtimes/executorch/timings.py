@@ -59,11 +59,11 @@ def time_runs(events: Events, runs: list[RunRows], matches: list[MethodMatch]) -
     parent[stray] = _next_among(np.flatnonzero(is_frame), inner[stray], run_of)
     name[inner] = np.where(spans.delegate_text[inner] != MISSING, spans.delegate_text[inner], name[inner])
 
-    rows = np.sort(np.concatenate([calls, inner]))
+    rows = np.sort(np.concatenate([calls, inner]), kind="stable")  # which only merges them, as both are in order
     keys = pd.DataFrame({"instruction": spans.instruction[rows], "name": name[rows], "id": spans.delegate_number[rows]})
     item = np.full(len(name), MISSING, np.int32)
     item[rows] = keys.groupby(list(keys), sort=False).ngroup()
-    first = rows[np.unique(item[rows], return_index=True)[1]]
+    first = rows[~pd.Index(item[rows]).duplicated()]
 
     found = {
         "instruction": spans.instruction[first],
@@ -160,8 +160,8 @@ def _with_overhead(
     finished = [run for run in runs if run.complete]
     if not finished:
         return items, samples
-    counted = samples[items["counted"].to_numpy()[samples["item"]]]
-    covered = np.bincount(counted["run"], counted["own"], minlength=runs[-1].number + 1)
+    counted = np.where(items["counted"].to_numpy()[samples["item"]], samples["own"], 0)
+    covered = np.bincount(samples["run"], counted, minlength=runs[-1].number + 1)
     numbers = [run.number for run in finished]
     rest = np.array([run.ticks for run in finished]) - covered[numbers]
     rest[rest < 0] = np.nan  # the counter wrapped more than once

@@ -83,8 +83,9 @@ def _node(entry: dict[str, Any]) -> tuple[Any, ...]:
     details = entry["args"]
     outputs = [item for output in details.get("output_type_shape", ()) for item in output.items()]
     shape = ", ".join(f"{dtype}{sizes}" for dtype, sizes in outputs[:1]) or None
-    inputs = [sizes for given in details.get("input_type_shape", ()) for sizes in given.values()]
-    name, provider = entry["name"].removesuffix(_NODE_ENDING), details.get("provider")
+    inputs = [list(map(int, sizes)) for given in details.get("input_type_shape", ()) for sizes in given.values()]
+    name = entry["name"].removesuffix(_NODE_ENDING)
+    provider = None if details.get("provider") is None else str(details["provider"])
     return *_span(entry), name, str(details["op_name"]), provider, shape, inputs
 
 
