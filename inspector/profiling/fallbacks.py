@@ -55,7 +55,7 @@ def described(members: pd.DataFrame, backends: list[str]) -> dict[str, object]:
         "op": op,
         "module": _modules(kernels["module"].dropna().unique().tolist()),
         "source": next(iter(kernels["source"].dropna()), None),
-        "calls": kernels["call"].fillna(kernels["instruction"]).nunique(),
+        "calls": kernels["call"].astype(object).fillna(kernels["instruction"]).nunique(),
         "kernels": ", ".join(names.unique()),
         "reason": _reasons(names, kernels["reason"]),
         "copies": int(is_copy(members).sum()),

@@ -99,9 +99,9 @@ class Table(pd.DataFrame, metaclass=_AnyFrame):
     def tail(self, n: int = 5) -> Self:  # type: ignore[misc]
         return self._asked_for(super().tail(n), self.sorted_by)
 
-    def _slice(self, slobj: slice, axis: int = 0) -> Self:
+    def _slice(self, *arguments: Any, **options: Any) -> Self:
         """pandas calls this for `table[:100]` and `table.iloc[:100]`."""
-        part: Self = super()._slice(slobj, axis)  # type: ignore[misc]
+        part: Self = super()._slice(*arguments, **options)  # type: ignore[misc]
         return self._asked_for(part, self.sorted_by) if len(part) < len(self) else part
 
     def _asked_for(self, rows: Self, sorted_by: tuple[Any, ...]) -> Self:

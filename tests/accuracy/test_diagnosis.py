@@ -75,7 +75,7 @@ def test_stale_data_of_the_run_before_or_of_an_earlier_operator(copy_of):
     assert (first["run"], first["cause"]) == (1, "stale data")
     assert first["evidence"].endswith("same output of run 0")
     first = plant(folder, node, lambda _: dump.tensor("aten_relu_default")).diagnose().culprits.iloc[0]
-    assert (first["cause"], "without convolution" in first["evidence"]) == ("dropped operator", True)
+    assert (first["cause"], "convolution skipped" in first["evidence"]) == ("dropped operator", True)
     first = plant(folder, node, lambda _: dump.tensor("aten_convolution_default_1")).diagnose().culprits.iloc[0]
     assert (first["cause"], "the earlier output of" in first["evidence"]) == ("stale data", True)
 

@@ -42,8 +42,8 @@ def test_a_report_judges_each_run_once_and_replays_none_twice(name, passes):
 
 def test_a_culprit_costs_a_report_a_few_more_replays(passes):
     inspector.report(CORPUS / "fault_masked")
-    for_impact, for_outputs_to_withhold = 3, 1
-    assert passes == {"judge": {0: 1}, "replay": {0: for_impact + for_outputs_to_withhold}}
+    for_impact, for_outputs_to_withhold, for_tokens = 3, 1, 1
+    assert passes == {"judge": {0: 1}, "replay": {0: for_impact + for_outputs_to_withhold + for_tokens}}
 
 
 @pytest.mark.parametrize("order", [list, reversed])

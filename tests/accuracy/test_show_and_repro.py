@@ -69,7 +69,7 @@ def test_show_of_a_sound_output_points_to_a_faulty_one_beside_it(command, copy_o
     last = inspector.load(folder).errors().iloc[-1]
     plant(folder, last["node"], lambda tensor: tensor * 2)
     text = " ".join(command("show", folder, last["instruction"])[1].split())
-    arguments = re.search(r"is FAULTY, that of \S+ inspector show PATH (\d+ --output \d)", text)[1]
+    arguments = re.search(r"is FAULTY, that of \S+ inspector show PATH (\d+ --output-index \d)", text)[1]
     assert "FAULTY: it adds" in command("show", folder, *arguments.split())[1]
 
 

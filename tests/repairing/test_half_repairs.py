@@ -1,6 +1,7 @@
 """Each repair is held against a plain run of the model, with the printed code pasted as a user would."""
 
 import copy
+import re
 from collections import OrderedDict
 
 import pytest
@@ -70,7 +71,7 @@ def test_a_layer_that_barely_fits_gets_room_for_the_next_input():
     assert error(copy.deepcopy(model).half()(x.half()), model(x)) < 0.003
     assert copy.deepcopy(model).half()(2 * x.half()).isnan().any()
     repaired = inspector.repair(model, x, on=HALF)
-    assert repaired.trials["result"][0].startswith("the module loud reaches")
+    assert re.fullmatch(r"under 2x headroom: 55,\d+ in the module loud", repaired.trials["result"][0])
     assert (repaired.verdict, chosen(repaired)["layers"]) == ("repaired", ["loud", "norm"])
     assert error(repaired.build()(2 * x), model(2 * x)) < 0.003
 

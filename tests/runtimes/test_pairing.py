@@ -57,7 +57,7 @@ def test_values_mend_an_order_that_structure_gets_wrong(name, monkeypatch):
 
 
 def test_a_guess_that_values_do_not_confirm_is_not_compared(monkeypatch):
-    monkeypatch.setattr(Schedule, "due_dates", lambda self: dict.fromkeys(self.graph.nodes, 0))
+    monkeypatch.setattr(Schedule, "_due_dates", lambda self: dict.fromkeys(self.graph.nodes, 0))
     monkeypatch.setattr("inspector.runtimes.executorch.pairing.delegates.MAX_TRIES", 1)
     errors = load("release_1_1_xnnpack").errors()
     assert set(errors["status"]) == {"compared", "node uncertain"}
