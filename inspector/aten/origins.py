@@ -2,6 +2,8 @@
 
 import re
 import sys
+import traceback
+from collections.abc import Callable
 from dataclasses import replace
 
 from inspector.ir.graph import Graph, Node, Origin
@@ -38,6 +40,17 @@ def source_line(stack_trace: str) -> tuple[str | None, str | None]:
         if is_the_model(frame["file"]):
             return line_name(frame["file"], frame["line"]), (frame["code"] or "").strip() or None
     return None, None
+
+
+def running_line(caller: Callable[..., object]) -> tuple[str, int] | None:
+    """The file and the innermost line of the model that `caller` is running, if it has any outside torch."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is caller.__code__:
+            break
+        is_ours = frame.f_globals.get("__name__", "").startswith("inspector.")
+        if not is_ours and is_the_model(frame.f_code.co_filename):
+            return frame.f_code.co_filename, line
+    return None
 
 
 def line_name(file: str, line: int | str) -> str:

@@ -1,10 +1,7 @@
 """Times a live model's modules and logs what they return."""
 
 import json
-import os
-import sys
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,12 +10,10 @@ from typing import Any
 
 import torch
 
-from inspector.aten.origins import line_name
+from inspector.aten.origins import line_name, running_line
 from inspector.comparing.trees import named_leaves, to_tensor
 from inspector.runtimes.executorch.etdump.runs import EXECUTE, MODULE_CALL
 from inspector.runtimes.executorch.etdump.writer import DumpWriter, Loggable
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Recorder:
@@ -96,14 +91,6 @@ class Recorder:
 
 def _metadata(leaves: list[Any]) -> bytes:
     backend = next((leaf.device.type for leaf in leaves if torch.is_tensor(leaf)), None)
-    return json.dumps({key: text for key, text in (("source", _caller()), ("backend", backend)) if text}).encode()
-
-
-def _caller() -> str | None:
-    """The innermost line of the model that is running, if it has any outside torch."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is Recorder.run.__code__:
-            break
-        if (file := frame.f_code.co_filename) != __file__ and not file.startswith(_TORCH):
-            return line_name(file, line)
-    return None
+    line = running_line(Recorder.run)
+    facts = {"source": line and line_name(*line), "backend": backend}
+    return json.dumps({key: text for key, text in facts.items() if text}).encode()

@@ -133,10 +133,10 @@ def _small_slices(sizes: torch.Tensor, parent: Region) -> Iterator[_Found]:
         stands_apart = bool(scales[is_small].max() * _SMALLER < scales[scales >= parent.scale / _SMALLER].min())
         is_small &= (sizes > 0).sum(others, keepdim=True) >= _LEAST_NONZERO * counts
         if indices := is_small.flatten().nonzero().flatten().tolist():
-            yield f"{_listed(indices)} of dimension {dim}", parent.elements & is_small, stands_apart
+            yield f"{_index_words(indices)} of dimension {dim}", parent.elements & is_small, stands_apart
 
 
-def _listed(indices: list[int]) -> str:
+def _index_words(indices: list[int]) -> str:
     first, last = indices[0], indices[-1]
     if first == last:
         return f"index {first}"

@@ -133,8 +133,8 @@ def standalone_files(experiment: Experiment, stem: str, part: Part | None, expec
     about = {"operator": place.op, "step": experiment.step, "failure": experiment.failure}
     script = _SCRIPT.format(
         imports=_in_order(["from pathlib import Path", "import numpy as np", *imports]),
-        about=_listed({key: value for key, value in about.items() if value}),
-        versions=_listed(_versions(_PACKAGES[runtime.name])),
+        about=_dict_source({key: value for key, value in about.items() if value}),
+        versions=_dict_source(_versions(_PACKAGES[runtime.name])),
         tolerance=experiment.tolerance,
         subject=subject,
         run=run,
@@ -297,5 +297,5 @@ def _versions(packages: list[str]) -> dict[str, str]:
     return found
 
 
-def _listed(entries: dict[str, Any]) -> str:
+def _dict_source(entries: dict[str, Any]) -> str:
     return "{\n" + "".join(f"    {key!r}: {value!r},\n" for key, value in entries.items()) + "}"

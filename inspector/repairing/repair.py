@@ -79,7 +79,7 @@ def repair(
         time_left = Budget(budget, pace, lambda work: say(f"repairing: {work}"))
         prompted = None
         if prompts := prompts_in(inputs):
-            prompted = PromptedRuns(model, prompts, _listed(check_inputs), on)
+            prompted = PromptedRuns(model, prompts, _as_list(check_inputs), on)
             model, inputs, check_inputs, on = prompted.arguments
         subject, given = _repairable(Subject(model, inputs, signature), check_inputs, float_model, on, pace)
         narrowing = _narrowing(subject)
@@ -94,7 +94,7 @@ def repair(
             bench.notes.append(f"The search ran out of its {option('budget')} of {budget:g} s at: {time_left.missed}.")
             objection = bench.best.objection or ("the search did not finish" if bench.unseen else None)
     bench.notes += [*doubts(bench), *(prompted.notes if prompted else ())]
-    return Repair(bench, objection, [model, float_model, *_listed(inputs), *_listed(check_inputs)], prompted)
+    return Repair(bench, objection, [model, float_model, *_as_list(inputs), *_as_list(check_inputs)], prompted)
 
 
 def _repairable(
@@ -102,7 +102,7 @@ def _repairable(
 ) -> tuple[Repairable, int]:
     """Returns it with the number of runs that are the user's `inputs`. Those that check come after."""
     if not isinstance(subject.model, torch.nn.Module | ExportedProgram):
-        runs, checks = runs_of(subject.inputs), runs_of(check_inputs) if _listed(check_inputs) else []
+        runs, checks = runs_of(subject.inputs), runs_of(check_inputs) if _as_list(check_inputs) else []
         whole = Subject(subject.model, runs + checks, subject.signature)
         return RepairableFile(whole, float_model, target, pace), len(runs)
     if float_model is not None:
@@ -110,13 +110,13 @@ def _repairable(
             f"{option('float_model')} is for a file. Give the float model itself, and a target that narrows it: "
             "executorch(quantizer=, calibration=) or eager(dtype=)"
         )
-    runs, checks = _listed(subject.inputs), _listed(check_inputs)
+    runs, checks = _as_list(subject.inputs), _as_list(check_inputs)
     if not runs:
         raise InspectorError("there is nothing to run; give the model's inputs")
     return RepairableModel(subject.model, runs + checks, target), len(runs)
 
 
-def _listed(inputs: Any) -> list[Any]:
+def _as_list(inputs: Any) -> list[Any]:
     return inputs if isinstance(inputs, list) else [] if inputs is None else [inputs]
 
 

@@ -6,8 +6,6 @@ the inputs that it really had there, and no error travels.
 
 import inspect
 import linecache
-import sys
-import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -20,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from inspector.accuracy.judging.masks import are_masks, with_masks_of
 from inspector.accuracy.judging.rounding import operator_error
-from inspector.aten.origins import is_the_model, line_name
+from inspector.aten.origins import is_the_model, line_name, running_line
 from inspector.comparing.transfers import tensors_in
 from inspector.ir.graph import Origin
 from inspector.models.running import on_host
@@ -82,7 +80,7 @@ class Recomputation:
 
     def _visit(self, path: str, is_leaving: bool, tensors: list[torch.Tensor]) -> None:
         passage, running = self._passages.next(path, is_leaving)
-        origin = _origin(running, (is_leaving and self._definition(path)) or _calling_line())
+        origin = _origin(running, (is_leaving and self._definition(path)) or running_line(results_of))
         role = Role.RETURNED if is_leaving else Role.PASSED
         names, is_random = passage.names(len(tensors)), self._has_drawn()
         for name, tensor in zip(names, tensors, strict=True):
@@ -121,17 +119,6 @@ class Recomputation:
 
 def _origin(path: str, line: tuple[str, int] | None) -> Origin:
     return Origin(path, line_name(*line), linecache.getline(*line).strip() or None) if line else Origin(path)
-
-
-def _calling_line() -> tuple[str, int] | None:
-    """The innermost line of the model that is running, if it has any outside torch."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is results_of.__code__:
-            break
-        is_ours = frame.f_globals.get("__name__", "").startswith("inspector.")
-        if not is_ours and is_the_model(frame.f_code.co_filename):
-            return frame.f_code.co_filename, line
-    return None
 
 
 class Noise(TorchDispatchMode):

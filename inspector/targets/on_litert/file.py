@@ -76,7 +76,7 @@ class FileFunction:
         refused = _REFUSED.search("\n".join(self._worker.log()))
         if refused is None:
             raise TargetError("LiteRT's GPU accelerator did not take the model", f"Check its driver, {_OR_THE_CPU}")
-        reasons, on_gpu, on_cpu = _listed(refused[1].splitlines()), refused[2], int(refused[3])
+        reasons, on_gpu, on_cpu = _refusals(refused[1].splitlines()), refused[2], int(refused[3])
         if on_gpu == "No":
             raise TargetError(
                 f"the GPU took none of the model's operators, so all would run on the CPU: {reasons}",
@@ -87,7 +87,7 @@ class FileFunction:
         )
 
 
-def _listed(lines: list[str]) -> str:
+def _refusals(lines: list[str]) -> str:
     """Each line is an operator and a reason, which may end with a tensor's name. One reason for each will do."""
     parts = (line.partition(". ")[0].partition(":") for line in reversed(lines))
     reasons = {op: reason.strip(". ") for op, _, reason in parts if reason.strip(". ")}
