@@ -74,6 +74,8 @@ def demo() -> Dump:
 
 def session_of(dump: Dump | Location) -> Session:
     """For the package's own use. A path is loaded first."""
+    if isinstance(getattr(dump, "dump", None), Dump):
+        raise InspectorError("this is a diagnosis, where a dump is needed; give its attribute dump")
     return (dump if isinstance(dump, Dump) else load(dump))._session  # noqa: SLF001
 
 
@@ -174,7 +176,7 @@ class Dump:
     def show(
         self,
         name: str | int,
-        run: int = 0,
+        run: int | None = None,
         *,
         output: int = 0,
         iteration: int = 0,
@@ -187,6 +189,7 @@ class Dump:
         Args:
             name: a node or a module, whole or in part, or an instruction's number. In an `nn.Sequential`, "1" is the
                 module and 1 the instruction.
+            run: by default the first with a finding there, or else 0. To find it, all runs are diagnosed.
             accumulated: include the errors of the operators before it.
         """
         from inspector.results import Closeup
@@ -199,7 +202,7 @@ class Dump:
         self,
         name: str | int,
         folder: str | os.PathLike[str] = "repro",
-        run: int = 0,
+        run: int | None = None,
         *,
         output: int = 0,
         iteration: int = 0,
@@ -285,7 +288,7 @@ class Dump:
     def headroom(self) -> pd.DataFrame:
         """Each layer's largest value over all runs, and how many times larger it may get before float16 overflows."""
         with self._session.quantization() as analysis:
-            return analysis.headroom()
+            return frames.shown(analysis.headroom(), frames.HEADROOM)
 
     @public
     def tokens(

@@ -206,6 +206,7 @@ def _some(names: list[str]) -> str:
 def _shown_run(
     session: Session, closeups: RunCloseups, findings: Findings, policy: dict[str, Any], unchecked: list[str]
 ) -> ShownRun:
+    from inspector.accuracy.closeup import show_arguments
     from inspector.accuracy.output_errors import output_errors
     from inspector.render.html.operators import marks, operators
 
@@ -218,7 +219,7 @@ def _shown_run(
         unchecked.append("Each layer by itself: only the model's outputs were captured; taps= or locate looks inside.")
     marked = marks(findings, _MOST_FINDINGS, trace, session.explanations(**policy).of(run))
     return ShownRun(
-        None if errors is None else operators(errors, trace, closeups, marked),
+        None if errors is None else operators(errors, trace, closeups, marked, show_arguments(results, trace)),
         None
         if outputs is None or outputs.empty
         else (outputs_title(outputs), without_lone_values(output_columns(outputs))),

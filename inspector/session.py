@@ -17,7 +17,7 @@ import pandas as pd
 from inspector.diffing.changes import Changes, find_changes
 from inspector.diffing.limits import Limits
 from inspector.diffing.parts import Build
-from inspector.exceptions import InspectorError, warn, worded
+from inspector.exceptions import InspectorError, option, warn, worded
 from inspector.io.extras import optional_module
 from inspector.io.writing import write_new
 from inspector.ir.experiment import Experiment
@@ -276,16 +276,16 @@ class Session:
         return reference_tensor(self.results(), trace.run, output_named(trace, node, output, iteration))
 
     def output_detail(
-        self, name: Name, run: int, output: int, iteration: int, accumulated: bool, **policy: Any
+        self, name: Name, run: int | None, output: int, iteration: int, accumulated: bool, **policy: Any
     ) -> OutputDetail:
         from inspector.accuracy.closeup import output_detail, output_to_explain
 
-        trace = self.recording.trace(run)
+        trace = self.recording.trace(self._run_to_explain(name, run, policy))
         key = output_to_explain(self.explanations(**policy), trace, name, output, iteration)
         return output_detail(self.results(**policy), trace, key, accumulated)
 
     def repro(
-        self, name: Name, folder: str | os.PathLike[str], run: int, output: int, iteration: int, **policy: Any
+        self, name: Name, folder: str | os.PathLike[str], run: int | None, output: int, iteration: int, **policy: Any
     ) -> list[Path]:
         from inspector.accuracy.closeup import judged_output, output_to_explain
         from inspector.reproducing import NoScriptError, failing_script
@@ -298,7 +298,7 @@ class Session:
                 if not (experiment.stage == KERNEL and trace.graph.has_dataflow):
                     raise
                 warn(f"{error}. This test has the target's result, and does not run the runtime")
-        trace = self.recording.trace(run)
+        trace = self.recording.trace(self._run_to_explain(name, run, policy))
         if not trace.graph.has_dataflow:
             raise InspectorError("a capture by modules has no operators to write a test of; show() has the tensors")
         key = output_to_explain(self.explanations(**policy), trace, name, output, iteration)
@@ -311,13 +311,32 @@ class Session:
             from inspector.render.file_repro import repro_files
         return write_new(Path(folder), repro_files(judged))
 
-    def _experiment_on(self, name: Name, run: int) -> Experiment | None:
+    def _run_to_explain(self, name: Name, run: int | None, policy: dict[str, Any]) -> int:
+        """By default, the first with a finding at `name`. If that finding left no output, it is raised."""
+        if run is not None and self.recording.run(run).complete:
+            return run
+        graphs = dict.fromkeys(one.graph for one in self.recording.runs if one.graph)
+        found = self.findings(**policy).at(name, graphs)
+        if run is not None:
+            found = found[found["run"].isin([run])]
+        if found["ran"].any():
+            return int(found["run"][found["ran"]].min())
+        if found.empty:
+            return run or 0
+        first = found.iloc[0]
+        where = "" if pd.isna(first["run"]) else f" in run {first['run']}"
+        raise InspectorError(
+            f"{name} has a finding of stage {first['stage']}{where}, which left no output: {first['cause']}: "
+            f"{first['evidence']}; for another run, give {option('run')}"
+        )
+
+    def _experiment_on(self, name: Name, run: int | None) -> Experiment | None:
         """That of the finding which `name` stands for, if a script can be made of it."""
         for experiment in self.recording.experiments:
             place = experiment.place
             module = place.origin.module or ""
             names = {place.node, place.instruction, module, f"{MODULE}{module}", *experiment.nodes[-1:]}
-            is_of_the_run = run in (0, experiment.run)
+            is_of_the_run = run in (None, 0, experiment.run)
             if name in names and is_of_the_run and experiment.runtime and (experiment.nodes or experiment.module):
                 return experiment
         return None

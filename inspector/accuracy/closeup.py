@@ -21,7 +21,7 @@ from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise
 from inspector.exceptions import InspectorError
 from inspector.ir.finding import Finding
 from inspector.ir.graph import Unknown, enclosing, outside_inputs
-from inspector.ir.names import Name, command_line_names, covering_output, module_named, observation_at
+from inspector.ir.names import Name, command_line_names, covering_output, module_named, observation_at, place_named
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
 from inspector.ir.words import Words, words_of
 from inspector.numerics.blocks import numeric
@@ -45,8 +45,15 @@ class OutputDetail:
     is_channels_last: bool
     findings: list[Finding]  # of the other stages, at this output
     faulty_beside: list[tuple[str, str]]  # the node and the command line's name of the instruction's other faults
+    starts_nonfinite: bool  # the NaN or Inf of the run's outputs is first seen here
     doubt: str | None  # about the run's files
     run_count: int
+
+
+def show_arguments(results: RunResults, trace: Trace) -> dict[ValueKey, str]:
+    """For each logged output, those with which the verb `show` gives the same verdict on it."""
+    names = command_line_names(trace, results.recording.run_count)
+    return {key: " ".join([name, *results.policy.flags]) for key, name in names.items()}
 
 
 def findings_by_output(trace: Trace, explanation: Explanation) -> dict[Observation, list[Finding]]:
@@ -68,8 +75,10 @@ def output_to_explain(explanations: Explanations, trace: Trace, name: Name, outp
     A fault of its own comes before one of a module that it holds. Then a finding comes before the largest culprit.
     """
     module = module_named(trace.graph, name)
-    if module is None or output or iteration:
+    if output or iteration:
         return covering_output(trace, name, output, iteration)
+    if module is None:
+        return _output_of_node(explanations, trace, name)
     explanation = explanations.of(trace.run)
     faults = [
         (finding.place.origin.module, observation.key)
@@ -83,6 +92,18 @@ def output_to_explain(explanations: Explanations, trace: Trace, name: Name, outp
     own = [key for place, key in faults if place == module]
     held = [key for place, key in faults if module in enclosing(place or "")]
     return next(iter(own or held), None) or covering_output(trace, name, output, iteration)
+
+
+def _output_of_node(explanations: Explanations, trace: Trace, name: Name) -> ValueKey:
+    """A node that left none, as one that was dropped, stands for the first output that its finding spoils."""
+    try:
+        return covering_output(trace, name, 0, 0)
+    except InspectorError:
+        node = place_named(trace.graph, name)
+        for observation, findings in findings_by_output(trace, explanations.of(trace.run)).items():
+            if any(finding.place.node == node for finding in findings):
+                return observation.key
+        raise
 
 
 def _largest_first(explanations: Explanations, run: int) -> list[ValueKey]:
@@ -156,6 +177,7 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
             raise _no_reference(row["node"], trace.run, row["status"])
         wrong = Closeness.default(actual.dtype).mismatches(numeric(actual), numeric(expected))
         contrast = Contrast(actual, expected, wrong, {})
+    start = explanation.nonfinite_start
     return OutputDetail(
         row=row,
         accumulated=accumulated,
@@ -165,14 +187,17 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
         words=words_of(trace.graph),
         is_channels_last=trace.graph.producers[key[0]].info.is_channels_last,
         findings=findings_by_output(trace, explanation).get(observation, []),
-        faulty_beside=_faulty_beside(trace, explanation, observation),
+        faulty_beside=_faulty_beside(results, trace, explanation, observation),
+        starts_nonfinite=start is not None and start.observation.key == key,
         doubt=explanation.suspicion.text if explanation.suspicion else None,
         run_count=results.recording.run_count,
     )
 
 
-def _faulty_beside(trace: Trace, explanation: Explanation, shown: Observation) -> list[tuple[str, str]]:
-    names = command_line_names(trace)
+def _faulty_beside(
+    results: RunResults, trace: Trace, explanation: Explanation, shown: Observation
+) -> list[tuple[str, str]]:
+    names = show_arguments(results, trace)
     return [
         (trace.graph.producers[key[0]].name, names[key])
         for key, other in trace.observed.items()

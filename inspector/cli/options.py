@@ -137,13 +137,15 @@ def add_output_choice(parser: ArgumentParser) -> None:
         metavar="NODE",
         help="a node or module, whole or in part, or an instruction's number; module:1 is the module named 1",
     )
-    add_run(parser)
+    parser.add_argument(
+        "--run", metavar="N", type=int, help="counted from 0 (default: the first with a finding there, or else 0)"
+    )
     parser.add_argument("--output-index", metavar="N", type=count, default=0, help="which of its outputs (default: 0)")
     parser.add_argument("--iteration", metavar="N", type=count, default=0, help="which pass of a loop (default: 0)")
 
 
 def chosen_name(arguments: Namespace, dump: Dump) -> Name:
-    trace = session_of(dump).recording.trace(arguments.run, tensors=False)  # a run that crashed has none
+    trace = session_of(dump).recording.trace(arguments.run or 0, tensors=False)  # a run that crashed has none
     return on_command_line(trace.graph, arguments.node)
 
 

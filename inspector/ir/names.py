@@ -85,14 +85,26 @@ def module_named(graph: Graph, name: Name) -> str | None:
     return None if is_node else whole
 
 
-def command_line_names(trace: Trace) -> dict[ValueKey, str]:
+def place_named(graph: Graph, name: Name) -> str | None:
+    """In full, and with the prefix of its kind unless it is a node. None if it stands for nothing in this graph."""
+    if (number := _instruction_named(graph, name)) is not None:
+        return f"{INSTRUCTION}{number}"
+    try:
+        whole, is_node = _whole_name(graph, str(name))
+    except InspectorError:
+        return None
+    return whole if is_node else f"{MODULE}{whole}"
+
+
+def command_line_names(trace: Trace, run_count: int) -> dict[ValueKey, str]:
     """For each logged output, the arguments with which a verb chooses that one and no other."""
+    run = [f"--run {trace.run}"] if run_count > 1 else []
     names = {}
     for (number, iteration), keys in _outputs_by_instruction(trace).items():
         name = f"{INSTRUCTION}{number}" if str(number) in trace.graph.modules else str(number)
         for output, key in enumerate(keys):
-            flags = {"run": trace.run, "output-index": output, "iteration": iteration}
-            names[key] = " ".join([name, *(f"--{flag} {value}" for flag, value in flags.items() if value)])
+            flags = {"output-index": output, "iteration": iteration}
+            names[key] = " ".join([name, *run, *(f"--{flag} {value}" for flag, value in flags.items() if value)])
     return names
 
 

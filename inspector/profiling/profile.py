@@ -76,6 +76,8 @@ def profile(recording: Recording, query: Query) -> pd.DataFrame:
     times = [name for name in (*TIMES, "copy_time") if name in table]
     table[times] = table[times].div(divisors.fillna(1), axis=0)
     table = table.assign(unit=own.mask(divisors.notna(), unit), clock=np.where(table["counted"], "host", "backend"))
+    if recording.is_own and query.by == "op":  # the target's numbers are not those that every other view has
+        table["instruction"] = pd.Series(pd.NA, table.index, "Int64")
     return table[[*columns, "within"] if query.by == "op" else columns]
 
 

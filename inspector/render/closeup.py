@@ -44,18 +44,10 @@ def _verdict(closeup: OutputDetail) -> list[str]:
     for finding in closeup.findings:
         sentences.append(f"{finding.stage.upper()} FINDING: {finding.cause}: {finding.evidence}.")
         sentences.append(f"Remedy: {finding.remedy}.")
+    if closeup.starts_nonfinite:
+        sentences.append("The NaN or Inf in this run's outputs starts here.")
     if not pd.isna(row["faulty"]):
-        judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
-        if pd.isna(row["introduced"]):
-            judged = "has no finite element to measure"
-        if row["faulty"]:
-            sentences.append(f"FAULTY: it {judged}.")
-        elif closeup.findings:
-            sentences.append(f"The kernel is not to blame: on what it was given, it {judged}.")
-        elif closeup.run_count > 1:
-            sentences.append(f"Sound in this run: it {judged}. There are {closeup.run_count:,}; diagnose checks all.")
-        else:
-            sentences.append(f"Sound: it {judged}.")
+        sentences.append(_judgement(closeup))
     if closeup.cause:
         sentences.append(f"Cause: {closeup.cause.name}: {closeup.cause.evidence}.")
     if closeup.faulty_beside:
@@ -65,6 +57,22 @@ def _verdict(closeup: OutputDetail) -> list[str]:
             f"inspector show PATH {arguments}"
         )
     return sentences
+
+
+def _judgement(closeup: OutputDetail) -> str:
+    row = closeup.row
+    judged = f"adds a relative error of {number(row['introduced'])}, where {number(row['allowed'])} is allowed"
+    if row["faulty"]:
+        return f"FAULTY: it {judged}." if row["introduced"] > row["allowed"] else "FAULTY: some elements are wrong."
+    if pd.isna(row["introduced"]) and closeup.metrics.nonfinite:
+        return "No element is finite. On the same inputs and in the same type, none of the reference's is either."
+    if pd.isna(row["introduced"]):
+        return "It has no finite element to measure."
+    if closeup.findings or closeup.starts_nonfinite:
+        return f"The kernel is not to blame: on what it was given, it {judged}."
+    if closeup.run_count > 1:
+        return f"Sound in this run: it {judged}. There are {closeup.run_count:,}; diagnose checks all."
+    return f"Sound: it {judged}."
 
 
 def worst_cells(worst: pd.DataFrame) -> tuple[pd.DataFrame, str]:

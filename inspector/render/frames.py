@@ -3,6 +3,7 @@
 Left to itself, pandas shows the first and last few of each, which are ids and seldom the fault.
 """
 
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
@@ -22,7 +23,7 @@ CULPRITS = ("run", *_WHERE, "cause", "introduced", "allowed", "impact", "source"
 FINDINGS = ("stage", "run", *_WHERE, "step", "cause", "evidence", "source")
 _METRICS = ("rel_l2", "snr_db", "cosine", "max_abs", "mismatches", "nonfinite")
 OUTPUTS = ("output", "reference", "float_model", "shape", *_METRICS, "status")
-PROFILE = ("method", "phase", *_WHERE, "shape", "backend", "share", "self_time", "unit", "p50", "p90", "source")
+PROFILE = ("method", "phase", *_WHERE, "shape", "backend", "share", "self_p50", "unit", "p50", "p90", "source")
 _WHY = ("kernels", "reason", "remedy")
 FALLBACKS = ("method", "phase", "op", "self_p50", "unit", "module", "source", "calls", "copies", *_WHY)
 EVENTS = ("run", "kind", "instruction", "name", "start", "ticks", "dtype", "shape")
@@ -40,6 +41,7 @@ TOKENS: tuple[str, ...] = (
     "worst_layer",
 )
 TOKENS += ("phase", "tokens_per_s", "worst_layer_error", "status")
+HEADROOM = ("method", "module", "op", "largest", "headroom", "source")
 MEMORY = ("method", "kind", "module", "node", "bytes", "dtype", "shape", "location", "at_peak")
 CHANGED_OPERATORS = ("method", "module", "op", "presence", "moved", "baseline", "candidate", "unit", "change", "status")
 CHANGED_VALUES = ("method", "run", "module", "op", "output", "differs", "rel_l2", "allowed", "max_abs", "status")
@@ -63,15 +65,15 @@ class _AnyFrame(type):
 class Table(pd.DataFrame, metaclass=_AnyFrame):
     """A DataFrame in all but how it is shown. Sorting or filtering keeps that, and choosing columns ends it.
 
-    What the user asks for is always shown: the columns that it was sorted by, and the rows of `head` and its like.
+    What the user asks for is always shown: the columns of a sort or a query, and the rows of `head` and its like.
     """
 
     # This is pandas' way to keep attributes.
-    _metadata = ["main_columns", "column_types", "summary", "sorted_by", "rows_asked"]  # noqa: RUF012
+    _metadata = ["main_columns", "column_types", "summary", "columns_asked", "rows_asked"]  # noqa: RUF012
     main_columns: tuple[str, ...] = ()
     column_types: Mapping[Any, Any] = MappingProxyType({})  # as it was made
     summary: tuple[str, ...] = ()  # paragraphs that are shown above it
-    sorted_by: tuple[Any, ...] = ()
+    columns_asked: tuple[Any, ...] = ()
     rows_asked = 0  # a table of at most this many shows them all
 
     @property
@@ -84,7 +86,13 @@ class Table(pd.DataFrame, metaclass=_AnyFrame):
 
     def sort_values(self, by: Any, **options: Any) -> Any:
         result = super().sort_values(by, **options)
-        (self if result is None else result).sorted_by = _as_tuple(by)  # there is no result if it is sorted in place
+        (self if result is None else result).columns_asked = _as_tuple(by)  # sorted in place, it gives None
+        return result
+
+    def query(self, expr: str, *, level: int = 0, **options: Any) -> Any:
+        result = super().query(expr, level=level + 1, **options)  # so that @name is looked up in the caller
+        named = [name for name in self.columns if name in re.findall(r"(?<![@\w])\w+", expr)]
+        (self if result is None else result).columns_asked = (*self.columns_asked, *named)
         return result
 
     def nlargest(self, n: int, columns: Any, keep: Any = "first") -> Self:
@@ -94,20 +102,20 @@ class Table(pd.DataFrame, metaclass=_AnyFrame):
         return self._asked_for(super().nsmallest(n, columns, keep), _as_tuple(columns))
 
     def head(self, n: int = 5) -> Self:  # type: ignore[misc]  # final only to type checkers
-        return self._asked_for(super().head(n), self.sorted_by)
+        return self._asked_for(super().head(n), self.columns_asked)
 
     def tail(self, n: int = 5) -> Self:  # type: ignore[misc]
-        return self._asked_for(super().tail(n), self.sorted_by)
+        return self._asked_for(super().tail(n), self.columns_asked)
 
     def _slice(self, *arguments: Any, **options: Any) -> Self:
         """pandas calls this for `table[:100]` and `table.iloc[:100]`."""
         part: Self = super()._slice(*arguments, **options)  # type: ignore[misc]
-        return self._asked_for(part, self.sorted_by) if len(part) < len(self) else part
+        return self._asked_for(part, self.columns_asked) if len(part) < len(self) else part
 
-    def _asked_for(self, rows: Self, sorted_by: tuple[Any, ...]) -> Self:
+    def _asked_for(self, rows: Self, columns_asked: tuple[Any, ...]) -> Self:
         # pandas drops these where it joins pieces, as `nlargest` does among ties.
         rows.main_columns, rows.column_types, rows.summary = self.main_columns, self.column_types, self.summary
-        rows.sorted_by, rows.rows_asked = sorted_by, len(rows)
+        rows.columns_asked, rows.rows_asked = columns_asked, len(rows)
         return rows
 
     def __repr__(self) -> str:
@@ -117,7 +125,7 @@ class Table(pd.DataFrame, metaclass=_AnyFrame):
         cells, _, which = _abridged(self)
         for name in cells:
             cells[name] = [fitted(text, name, _WIDEST_CELL) for text in cells[name]]
-        spare = [name for name in cells.columns[1:] if name not in _columns_asked(self)]
+        spare = [name for name in cells.columns[1:] if name not in _columns_wanted(self)]
         while spare and len(cells.to_string().partition("\n")[0]) > WIDTH:
             cells = cells.drop(columns=spare.pop())
         caption = paragraph(_caption(self, cells, which))
@@ -138,7 +146,7 @@ class Table(pd.DataFrame, metaclass=_AnyFrame):
 
 
 def shown(frame: pd.DataFrame, main: tuple[str, ...], summary: tuple[str, ...] = ()) -> pd.DataFrame:
-    if len(frame.columns) <= _NARROW:
+    if len(frame.columns) <= _NARROW and "source" not in frame:  # whose paths are wide
         return frame
     table = Table(frame)
     table.main_columns, table.column_types, table.summary = main, frame.dtypes.to_dict(), summary
@@ -149,9 +157,9 @@ def _as_tuple(columns: Any) -> tuple[Any, ...]:
     return tuple(columns) if pd.api.types.is_list_like(columns) else (columns,)
 
 
-def _columns_asked(table: Table) -> list[Any]:
-    """Those that the user sorted by, or added."""
-    return [name for name in table.columns if name in table.sorted_by or name not in table.column_types]
+def _columns_wanted(table: Table) -> list[Any]:
+    """Those that the user sorted by, queried or added."""
+    return [name for name in table.columns if name in table.columns_asked or name not in table.column_types]
 
 
 def _most_rows(table: Table) -> int:
@@ -180,7 +188,7 @@ def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
     is_empty &= "faulty" in table and not is_empty.all() and len(table) > table.rows_asked
     frame, labels = pd.DataFrame(table)[~is_empty].reset_index(drop=True), table.index[~is_empty]
     columns = [name for name in table.main_columns if name in frame and _says_something(frame[name])]
-    columns += [name for name in _columns_asked(table) if name not in columns]
+    columns += [name for name in _columns_wanted(table) if name not in columns]
     marked = pd.Series(False, frame.index)
     for name in _ALARMS.keys() & set(frame.columns):
         marked |= (frame[name] == _ALARMS[name]).fillna(False)

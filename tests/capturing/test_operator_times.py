@@ -34,6 +34,11 @@ def test_eager_has_modules_and_lines(tmp_path, command, taps):
     assert "Note" not in command("profile", tmp_path)[1]
 
 
+def test_the_targets_steps_cannot_be_taken_for_those_of_the_errors(tmp_path):
+    dump = inspector.capture(nn.Linear(4, 4), torch.ones(1, 4), tmp_path, on=targets.eager(), taps=True)
+    assert dump.errors().merge(dump.profile(), on="instruction").empty
+
+
 def test_a_tapped_run_that_is_all_there_is_says_so(tmp_path, command):
     inspector.capture(Net().eval(), torch.ones(2, 8), tmp_path, on=lambda program: program.module(), taps=True)
     assert "inflates the timings" in command("profile", tmp_path)[1]

@@ -164,6 +164,6 @@ class TestProviders:
         function = targets.onnxruntime(providers=[(CPU, {})], sess_options=onnxruntime.SessionOptions())(linear)
         function(X)
         assert function.nanoseconds > 0
-        monkeypatch.setattr(type(function._run._session._session._sess), "run_with_ort_values", failing)
+        monkeypatch.setattr(type(function._run.session._session._sess), "run_with_ort_values", failing)
         with pytest.raises(InspectorError, match=r"stopped working.*the device was lost"):
             function(X)

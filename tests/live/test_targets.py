@@ -65,7 +65,9 @@ def test_a_clamp_that_the_backends_own_serializer_drops(model, xnnpack, monkeypa
 
 def test_own_lowering_keeps_the_program_and_its_timings(model, tmp_path):
     target = targets.executorch(lower=lambda program: to_edge(program).to_executorch().buffer)
-    assert inspector.capture(model, [X, -X], tmp_path, on=target, taps=True).diagnose().verdict == "healthy"
+    with pytest.warns(inspector.InspectorWarning, match="generate_etrecord=True"):
+        dump = inspector.capture(model, [X, -X], tmp_path, on=target, taps=True)
+    assert dump.diagnose().verdict == "healthy"
     timings = inspector.load(tmp_path / "timings", program=tmp_path / "model.pte")
     assert timings.runs()["tensors"].tolist() == [0, 0]
     assert timings.profile()["op"].str.contains("convolution").sum() == 3

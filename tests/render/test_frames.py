@@ -62,6 +62,16 @@ def test_the_column_that_a_table_is_sorted_by_is_shown(errors):
     assert "mse" not in shown(errors)
 
 
+def test_the_columns_of_a_query_are_shown(errors):
+    least = errors["max_rel"].median()
+    table = errors.query("max_rel > @least")
+    assert (len(table), "max_rel" in shown(table)) == ((errors["max_rel"] > least).sum(), True)
+
+
+def test_a_profile_shows_the_time_that_ranks_it():
+    assert shown(load("cnn").profile(by="module"))["self_p50"].astype(float).is_monotonic_decreasing
+
+
 def test_the_rows_that_are_asked_for_are_shown(errors):
     for table in (errors.head(100), errors.tail(100), errors.nlargest(100, "mse"), errors.head(100).sort_values("op")):
         assert len(shown(table)) == 100

@@ -18,6 +18,12 @@ def drawn(figure):
     return figure.axes[0]
 
 
+def test_bars_of_groups_go_by_the_groups_names():
+    by_module = load("fault_channel").errors().groupby("module").max(numeric_only=True)
+    labels = [label.get_text() for label in drawn(inspector.plot.bars(by_module, "rel_l2")).get_yticklabels()]
+    assert labels == [name or "(model)" for name in by_module.index]
+
+
 def test_bars_name_operators_and_reach_their_values():
     errors = load("fault_channel").errors()
     ax = drawn(inspector.plot.bars(errors, "rel_l2"))

@@ -1,7 +1,7 @@
 """Examines every run, and gathers what was found."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -28,7 +28,8 @@ from inspector.exceptions import option
 from inspector.ir.arithmetic import Basis
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding
-from inspector.ir.graph import Need, Ref
+from inspector.ir.graph import Graph, Need, Ref, enclosing
+from inspector.ir.names import INSTRUCTION, MODULE, Name, place_named
 from inspector.ir.recording import CONSTANT, Run
 from inspector.ir.trace import INSIDE_DELEGATE, Observation, Trace, ValueKey
 from inspector.ir.words import Words
@@ -55,7 +56,8 @@ COLUMNS = (
     "step",
 )
 # `culprit` is a kernel finding's position among the culprits, and `is_narrowed` whether its place is one layer.
-_DETAILS = ("culprit", "is_narrowed", "points_to_repro")
+# `ran` is whether its place got as far as a result.
+_DETAILS = ("culprit", "is_narrowed", "points_to_repro", "ran")
 _BEFORE_THE_RUN = (INPUT, EXPORT, PRECISION)  # the stages that come first; the others are in the order they happened
 
 
@@ -84,6 +86,19 @@ class Findings:
     def table(self) -> pd.DataFrame:
         """A row a finding, earliest cause first."""
         return self.rows[list(COLUMNS)]
+
+    def at(self, name: Name, graphs: Iterable[Graph]) -> pd.DataFrame:
+        """The `rows` of the node, the instruction or the module that a name stands for in any of the graphs."""
+        places = {place for graph in graphs if (place := place_named(graph, name))}
+
+        def is_there(row: dict[Any, Any]) -> bool:
+            layers = self.culprits["layers"][row["culprit"]] if row["stage"] == KERNEL else []
+            modules = [module for layer in (row["module"] or "", *layers) for module in enclosing(layer)]
+            own = [f"{INSTRUCTION}{row['instruction']}", row["node"], *(f"{MODULE}{module}" for module in modules)]
+            return not places.isdisjoint(own)
+
+        rows = self.rows.astype(object).where(self.rows.notna(), None).to_dict("records")
+        return self.rows.loc[[is_there(row) for row in rows]]
 
     def with_experiments(self, experiments: Sequence[Experiment]) -> "Findings":
         """Each finding gets its step, and a cause if it had none."""
@@ -129,7 +144,7 @@ def examine(explanations: Explanations, *, searched: bool = False) -> Findings:
         verdict=FAULTY if rows else HEALTHY if examined.checked and not examined.gaps else INCONCLUSIVE,
         rows=pd.DataFrame(rows, columns=[*COLUMNS, *_DETAILS]).astype(
             dict.fromkeys(("run", "instruction", "culprit"), "Int64")
-            | dict.fromkeys(("is_narrowed", "points_to_repro"), "bool")
+            | dict.fromkeys(("is_narrowed", "points_to_repro", "ran"), "bool")
         ),
         culprits=pd.concat([as_table(examined.culprits), extras], axis=1),
         first_nonfinite=examined.first_nonfinite,
@@ -214,7 +229,7 @@ class _Examination:
         inputs = self._recording.inputs
         refused = inputs.refused if inputs else {}
         for run, refusal in refused.items():
-            self._add_finding(run, refusal_finding(*refusal))
+            self._add_finding(run, refusal_finding(*refusal), began=False)
         for finding in self._recording.load_failures(others_ran=bool(self._recording.runs or refused)):
             self._add_finding(None, finding)
 
@@ -245,12 +260,13 @@ class _Examination:
         else:
             self._skip(run.number, "it logged no tensors", Need.TENSORS)
 
-    def _add_finding(self, run: int | None, finding: Finding | None) -> None:
+    def _add_finding(self, run: int | None, finding: Finding | None, began: bool = True) -> None:
         if finding:
             place, origin = finding.place, finding.place.origin
             where = place.instruction, place.node, place.op, origin.module, origin.source
             row = finding.stage, run, *where, finding.cause, finding.evidence, finding.remedy, origin.code, ""
             details = {"is_narrowed": True, "points_to_repro": finding.points_to_repro}
+            details["ran"] = began and finding.stage != FAILURE
             self.findings.append(dict(zip(COLUMNS, row, strict=True)) | details)
 
     def _skip(self, run: int, reason: str, need: Need | None = None) -> None:

@@ -103,13 +103,22 @@ class _Trail:
         values = {name: self._look(name)[0] for name in node.inputs}
         clean = {name: _without_nonfinite(value) for name, value in values.items() if kind_in(value)}
 
-        def count(dirty: str | None) -> float:
-            inputs = values | {name: value for name, value in clean.items() if name != dirty}
-            result = replay(self._graph, inputs, self._evaluate, nodes=[node], keep=[output])[output]
+        def count(changed: Values) -> float:
+            result = replay(self._graph, values | changed, self._evaluate, nodes=[node], keep=[output])[output]
             return int((~widened(result).isfinite()).sum()) if torch.is_tensor(result) else math.nan
 
-        own = count(None)
-        through = [name for name in node.inputs if name in self._handed or (name in clean and not count(name) <= own)]
+        def gets_through(name: str) -> bool:
+            if not count(clean | {name: values[name]}) <= own:
+                return True
+            if not own:
+                return False
+            # What the node overflows by itself may hide it, so ones take the place of the input's finite elements.
+            ones = torch.ones_like(clean[name])
+            alone = ones.where(clean[name] == values[name], values[name].to(ones.dtype))
+            return count(clean | {name: alone}) > count(clean | {name: ones})
+
+        own = count(clean)
+        through = [name for name in node.inputs if name in self._handed or (name in clean and gets_through(name))]
         return through if through or own else list(clean)  # with neither, it takes two together, as in Inf * 0
 
     def _behind(self, names: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """What the user says about allowed errors and precision, by operator type, module or backend."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,7 +12,7 @@ from inspector.ir.graph import Node, enclosing
 from inspector.ir.names import nearest
 from inspector.ir.recording import Run
 from inspector.ir.trace import CPU
-from inspector.numerics.names import dtype_spelled
+from inspector.numerics.names import dtype_name, dtype_spelled
 
 T = TypeVar("T")
 
@@ -54,6 +55,16 @@ class Policy:
     @property
     def states_precision(self) -> bool:
         return bool(self._precision)
+
+    @property
+    def flags(self) -> list[str]:
+        """What states it on the command line."""
+        bounds = [("allowed", name, EVERYTHING, str(bound)) for name, bound in self._allowed]
+        types = [("precision", name, DELEGATES, dtype_name(dtype)) for name, dtype in self._precision]
+        return [
+            f"--{flag} {shlex.quote(value if name == default else f'{name}={value}')}"
+            for flag, name, default, value in (*bounds, *types)
+        ]
 
     def allowed(self, node: Node, backend: str | None) -> float | None:
         return _most_specific(dict(self._allowed), node, backend)

@@ -61,9 +61,8 @@ def size_finding(trace: Trace) -> Finding | None:
 
 
 def refusal_finding(graph: Graph, violation: Violation) -> Finding:
-    return _finding(
-        graph, [], Violation(violation.value, violation.cause, f"{violation.evidence}. The run never began")
-    )
+    evidence = f"{violation.evidence}. The run never began, so the dump's own numbers of runs leave it out"
+    return _finding(graph, [], Violation(violation.value, violation.cause, evidence))
 
 
 def logged_input_finding(trace: Trace) -> Finding | None:

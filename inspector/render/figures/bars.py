@@ -53,7 +53,7 @@ def bars_figure(frame: pd.DataFrame, metric: str, ax: Axes | None, log: bool | N
     is_empty = empty_outputs(frame)
     if is_empty.all():
         raise InspectorError("the table has no rows to plot")
-    frame = frame[~is_empty]
+    frame = _with_its_groups(frame[~is_empty])
     is_long = len(frame) > _MOST_NAMED
     figure, ax = style.axes_for(ax, *((12, 4.5) if is_long else (10, 1.3 + 0.21 * len(frame))))
     _require_no_bars(ax)
@@ -84,6 +84,14 @@ def bars_figure(frame: pd.DataFrame, metric: str, ax: Axes | None, log: bool | N
         across = max(1, int(width / 2))
         ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=across, frameon=False, fontsize=8, borderaxespad=0.2)
     return figure
+
+
+def _with_its_groups(frame: pd.DataFrame) -> pd.DataFrame:
+    """After `groupby` or `set_index`, the rows go by their index. An instruction's number may be a sum by then."""
+    keys = [name for name in frame.index.names if name is not None and name not in frame]
+    if not keys:
+        return frame
+    return frame.drop(columns=["instruction", "output", "iteration", "run"], errors="ignore").reset_index(keys)
 
 
 def _require_no_bars(ax: Axes) -> None:

@@ -10,8 +10,7 @@ from inspector.accuracy.diagnosis.explanation import Explanation
 from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.tensor_summary import TensorSummary
 from inspector.ir.finding import INPUT, KERNEL, Finding
-from inspector.ir.names import command_line_names
-from inspector.ir.trace import Observation, Trace
+from inspector.ir.trace import Observation, Trace, ValueKey
 from inspector.ir.words import Words, words_of
 from inspector.numerics.names import COMPARED
 from inspector.render.closeup import worst_cells
@@ -61,7 +60,9 @@ def _is_of(row: dict[Any, Any], finding: Finding) -> bool:
     return is_alike and (finding.stage == INPUT or row["evidence"] == finding.evidence)
 
 
-def operators(errors: pd.DataFrame, trace: Trace, closeups: RunCloseups, marked: list[Mark]) -> dict[str, Any] | None:
+def operators(
+    errors: pd.DataFrame, trace: Trace, closeups: RunCloseups, marked: list[Mark], arguments: dict[ValueKey, str]
+) -> dict[str, Any] | None:
     """`errors` has a row for each of the trace's observations. The result names its table's rows by position."""
     keys = [one.key if trace.observed.get(one.key) is one else None for one in trace.observations]
     is_empty = empty_outputs(errors)
@@ -73,7 +74,7 @@ def operators(errors: pd.DataFrame, trace: Trace, closeups: RunCloseups, marked:
     row_of = {one: row for row, one in enumerate(listed)}
     placed = [(row_of[mark.observation], mark) for mark in marked if mark.observation in row_of]
     labels = {row: mark.label for row, mark in reversed(placed)}
-    words, names = words_of(trace.graph), command_line_names(trace)
+    words = words_of(trace.graph)
     return {
         "words": asdict(words),
         "run": trace.run,
@@ -82,7 +83,7 @@ def operators(errors: pd.DataFrame, trace: Trace, closeups: RunCloseups, marked:
         "first": placed[0][0] if placed else next((rows[key] for key in closeups.summaries), 0),
         "marks": [{"row": row, "entry": mark.entry} for row, mark in placed],
         "table": table_columns(_table(as_delegates(errors), words, labels)),
-        "arguments": [names.get(key) for key in errors["key"]],
+        "arguments": [arguments.get(key) for key in errors["key"]],
         **{name: plotted(errors[name]) for name in ("introduced", "allowed", "rel_l2")},
         **{name: errors[name].astype(float).fillna(0).astype(int).tolist() for name in ("faulty", "nonfinite")},
         "sources": {
@@ -109,6 +110,7 @@ def _table(errors: pd.DataFrame, words: Words, labels: dict[int, str]) -> pd.Dat
     """A row with one of the `labels` is not called sound, even if its kernel is."""
     verdict = errors["faulty"].map({True: "faulty", False: "sound"}).astype(object)
     verdict = verdict.fillna(errors["status"].mask(errors["status"] == COMPARED, "not judged"))
+    verdict[(verdict == "sound") & errors["introduced"].isna() & (errors["nonfinite"].fillna(0) > 0)] = "all NaN or Inf"
     verdict.update(pd.Series(labels, dtype=object))
     names = ["instruction", "op", "output", "iteration", "module", "source", "introduced", "allowed", "rel_l2"]
     names += ["snr_db", "max_abs", "nonfinite", "shape", "node", "backend"]

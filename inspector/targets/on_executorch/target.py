@@ -69,8 +69,10 @@ def executorch(
             workers.warm_up()  # a process starts during the lowering
         with refusals.listening() if is_timing_operators() else nullcontext():
             lowered = lower_to_files(program, io, lowering)
-        place = Here(lowered, workers) if run is None else Elsewhere(lowered, io, run, witness)
-        return _Function(io, lowered, place, refusals)
+        # No local may hold the worker, since the lowering leaves tracebacks behind that keep this frame alive.
+        if run is None:
+            return _Function(io, lowered, Here(lowered, workers), refusals)
+        return _Function(io, lowered, Elsewhere(lowered, io, run, witness), refusals)
 
     def edge_in_torch(program: ExportedProgram) -> Any:
         return exir.to_edge(program, compile_config=config).exported_program().module()
