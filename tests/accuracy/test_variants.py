@@ -106,3 +106,12 @@ def test_a_dropped_operator(right, wrong, dropped, tmp_path):
 )
 def test_unknown_comes_before_something_false(right, wrong, tmp_path):
     assert cause(right, wrong, tmp_path)[0] == "unknown"
+
+
+def test_trying_a_batch_norm_in_training_leaves_its_statistics_alone():
+    program = torch.export.export(nn.BatchNorm2d(4).eval(), (X,))
+    diagnosis = inspector.locate(program, X, on=lambda given: lambda x: [one.sin() for one in given.module()(x)])
+    assert diagnosis.verdict == "faulty"
+    assert program.state_dict["running_mean"].tolist() == [0] * 4
+    torch.testing.assert_close(diagnosis.dump.reference("batch_norm"), program.module()(X))
+    torch.testing.assert_close(program.module()(X), X / (1 + 1e-5) ** 0.5)

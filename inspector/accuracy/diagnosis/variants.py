@@ -140,7 +140,7 @@ def _other_arguments(subgraph: Subgraph, node: Node, values: Values) -> Iterator
     def variant(changes: dict[str, Any], words: str) -> _Variant:
         changed = replace(node, arguments=tuple((own | changes).items()))
         cause = Cause(OTHER_ARGUMENT, f"it equals {_called(subgraph, node)} with {words}")
-        return _Variant(node, cause, lambda at_hand: oracle(changed, at_hand))
+        return _Variant(node, cause, lambda at_hand: oracle(changed, _with_own_inputs(changed, at_hand)))
 
     first = values.get(next(iter(node.inputs), ""))
     rank = first.ndim if torch.is_tensor(first) else 0
@@ -160,6 +160,11 @@ def _other_arguments(subgraph: Subgraph, node: Node, values: Values) -> Iterator
     if arguments.get("scale_factors") and torch.is_tensor(result := values.get(node.outputs[0])):
         sizes = {"output_size": list(result.shape[2:]), "scale_factors": None}
         yield variant(sizes, f"its scale taken from the sizes, not scale_factors={arguments['scale_factors']!r}")
+
+
+def _with_own_inputs(node: Node, values: Values) -> Values:
+    """Another argument can make an operator write to its weights, as `training` does to a batch norm's statistics."""
+    return values | {name: value.clone() for name in node.inputs if torch.is_tensor(value := values.get(name))}
 
 
 def _alternatives(name: str, value: Any, default: Any, rank: int) -> list[Any]:
