@@ -56,15 +56,22 @@ def heard_warnings() -> Iterator[list[str]]:
 def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """For what users call. An InspectorError's traceback then ends at their line, while a bug's stays whole.
 
-    Its keyword-only arguments that are declared as whole numbers are checked here, before any work is done.
+    Its keyword-only arguments are checked here, before any work is done: that they are given by name, and that those
+    declared as whole numbers are such.
     """
     declared = {name: function.__annotations__.get(name) for name in function.__kwdefaults__ or ()}
     counts = {name for name, kind in declared.items() if kind in (int, "int")}
     optional_counts = {name for name, kind in declared.items() if kind in (int | None, "int | None")}
+    signature = inspect.getfullargspec(function)
 
     @wraps(function)
     def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         try:
+            if declared and not signature.varargs and (surplus := arguments[len(signature.args) :]):
+                options = ", ".join(f"{name}=" for name in declared)
+                raise InspectorError(
+                    f"{function.__name__}() was given {described(surplus[0])} with no name; give it as one of {options}"
+                )
             for name, value in keywords.items():
                 if name in counts or (name in optional_counts and value is not None):
                     _require_whole_number(name, value)

@@ -438,6 +438,11 @@ def test_a_finding_is_marked_everywhere_and_the_chart_answers_to_mouse_keys_and_
     page.mouse.up()
     page.wait_for_timeout(400)  # or the next press would be the second of a double click
     assert page.evaluate(span)[0] > 0
+    page.locator("#along").press("Home")
+    page.wait_for_function(f"() => {span}[0] < 0 && {span}[1] < {whole[1] / 2}")  # the chart follows the choice
+    page.locator("#verdict button.link").first.click()
+    expect(heading).to_have_text(opened)
+    page.evaluate("scrollTo(0, 0)")
     page.mouse.dblclick(x, y)
     page.evaluate("new Promise((done) => setTimeout(done, 400))")  # it comes after the timer of a single click
     assert (page.evaluate(span), heading.inner_text()) == (whole, opened)

@@ -21,7 +21,7 @@ export async function errorChart(holder, run, choose) {
     return `<b>${text("node")}</b>: ${text("verdict")}<br>${text("module")}, ${run.words.before_number}${text(run.words.heading)}<br>${figures}`;
   }
 
-  await zoomable(holder, [-0.5, count - 0.5], (from, to) => {
+  const panTo = await zoomable(holder, [-0.5, count - 0.5], (from, to) => {
     // Where there are more rows than pixels, each group of them is shown by its gravest.
     const [first, last] = [Math.max(0, Math.floor(from)), Math.min(count - 1, Math.ceil(to))];
     const size = Math.max(1, Math.ceil((last - first + 1) / MOST_BARS));
@@ -69,7 +69,8 @@ export async function errorChart(holder, run, choose) {
     if (isFirstPress) waiting = setTimeout(choose, DOUBLE_CLICK_MS, points[0].customdata);
   });
 
-  return (row) => {
+  return async (row) => {
+    await panTo(row);
     const line = { color: colour("ink"), width: 1, dash: "dot" };
     shapes = [{ type: "line", x0: row, x1: row, yref: "paper", y0: 0, y1: 1, line, layer: "below" }];
     return overlay(holder, shapes);

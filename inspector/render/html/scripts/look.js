@@ -69,10 +69,15 @@ export function overlay(holder, shapes) {
 }
 
 // Calls `redraw(from, to)` at once, and whenever the reader zooms in or out.
+// Returns a function that brings a place into view, at the same zoom.
 export async function zoomable(holder, whole, redraw) {
   await redraw(...whole);
   holder.on("plotly_relayout", (change) => {
     if (change["xaxis.autorange"]) redraw(...whole);
     else if ("xaxis.range[0]" in change || "xaxis.range[1]" in change) redraw(...holder.layout.xaxis.range);
   });
+  return async (place) => {
+    const [from, to] = holder.layout.xaxis.range;
+    if (place < from || place > to) await redraw(place - (to - from) / 2, place + (to - from) / 2);
+  };
 }
