@@ -10,6 +10,7 @@ import torch
 from tabulate import tabulate
 
 import inspector
+from inspector.numerics.blocks import BLOCK
 
 COUNT = 32 << 20
 CASES = {"every element close": 1e-7, "every element wrong": 1e-1}
@@ -24,8 +25,13 @@ def ours(actual: torch.Tensor, expected: torch.Tensor) -> None:
     inspector.compare(actual, expected)
 
 
-def one_read(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    actual.sum(), expected.sum()
+def sums_alone(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """The floor: the float64 sums behind MSE, cosine and PCC, with no tolerance, peaks or worst elements."""
+    scratch = torch.empty(3, BLOCK, dtype=torch.float64)
+    for actual_block, expected_block in zip(actual.split(BLOCK), expected.split(BLOCK), strict=True):
+        a, e, error = scratch[:, : len(actual_block)]
+        torch.sub(a.copy_(actual_block), e.copy_(expected_block), out=error)
+        a.dot(a), e.dot(e), a.dot(e), error.dot(error), a.sum(), e.sum()
 
 
 def measure(work, noise: float) -> tuple[float, float]:
@@ -45,7 +51,7 @@ if __name__ == "__main__":
     rows = []
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, noise in CASES.items():
-            mine, theirs, floor = (pool.apply(measure, (work, noise)) for work in (ours, peer, one_read))
-            rows.append([name, *mine, *theirs, theirs[0] / mine[0], mine[0] / floor[0]])
-    headers = ["pairs", "s", "extra MB", "torch s", "torch extra MB", "times faster", "times one read"]
-    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".3f", ".0f", ".3f", ".0f", ".1f", ".0f")))
+            mine, theirs, floor = (pool.apply(measure, (work, noise)) for work in (ours, peer, sums_alone))
+            rows.append([name, *mine, *theirs, theirs[0] / mine[0], floor[0]])
+    headers = ["pairs", "s", "extra MB", "torch s", "torch extra MB", "times faster", "sums alone s"]
+    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".3f", ".0f", ".3f", ".0f", ".1f", ".3f")))
