@@ -20,9 +20,10 @@ from inspector.accuracy.tables import as_table, check_of, error_row
 from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise
 from inspector.exceptions import InspectorError
 from inspector.ir.finding import Finding
-from inspector.ir.graph import Unknown, enclosing, outside_inputs
+from inspector.ir.graph import enclosing, outside_inputs
 from inspector.ir.names import Name, command_line_names, covering_output, module_named, observation_at, place_named
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
+from inspector.ir.unknown import Unknown
 from inspector.ir.words import Words, words_of
 from inspector.numerics.blocks import numeric
 from inspector.numerics.closeness import Closeness

@@ -15,9 +15,10 @@ from inspector.accuracy.judging.masks import unmasked_error
 from inspector.accuracy.run_results import RunResults
 from inspector.accuracy.state import Checkpoints
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import HALF_TYPES, Graph, Ref, Unknown, Values
+from inspector.ir.graph import HALF_TYPES, Graph, Ref, Values
 from inspector.ir.recording import Recording, StoredModel
 from inspector.ir.trace import Trace, loaded
+from inspector.ir.unknown import Unknown
 from inspector.replay.in_place import replay_in_place
 from inspector.replay.interpreter import evaluate, in_float32, replay, resolve
 

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from inspector.accuracy.state import State
-from inspector.ir.graph import INPUT_UNKNOWN, Unknown, Values, references
+from inspector.ir.graph import Values, references
 from inspector.ir.trace import Trace, ValueKey
+from inspector.ir.unknown import INPUT_UNKNOWN, Unknown
 from inspector.replay.interpreter import Computed, in_float32, replay, resolve
 
 

@@ -8,9 +8,10 @@ import torch
 
 from inspector.accuracy.judging.check import Check
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import Unknown, outside_inputs
+from inspector.ir.graph import outside_inputs
 from inspector.ir.recording import Recording
 from inspector.ir.trace import DELEGATE, Observation, Trace, ValueKey
+from inspector.ir.unknown import Unknown
 from inspector.ir.words import words_of
 from inspector.numerics.blocks import as_tensor
 from inspector.numerics.layouts import shaped_like

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
@@ -18,46 +17,6 @@ HALF_TYPES = ("float16", "bfloat16")
 _UNDESCRIBED = OpInfo()
 
 Values = dict[str, Any]  # tensors and numbers, by their names in a graph
-
-
-class Need(Enum):
-    """What the user could supply, so that something could be checked."""
-
-    INPUTS = auto()
-    TENSORS = auto()
-    OUTPUTS = auto()
-    MATCHING_TENSORS = auto()  # those of this very run
-    GRAPH = auto()
-    REFERENCE = auto()  # for an operator that has none
-    WORKING_REFERENCE = auto()  # for an operator whose own fails
-    PRECISION = auto()  # that the target computes in
-    TAPS = auto()  # between the layers of a delegate
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """What an operator raised when it was replayed."""
-
-    message: str
-    is_out_of_range: bool  # it complains of an index
-
-
-@dataclass(frozen=True)
-class Unknown:
-    """Stands for a value that cannot be computed, and passes to all that depends on it."""
-
-    reason: str
-    need: Need | None = None
-    op: str | None = None  # the operator that could not be replayed
-    refusal: Refusal | None = None  # if it was run, and raised
-    is_arbitrary: bool = False  # random or uninitialised, so that no value is wrong
-
-
-INPUT_UNKNOWN = Unknown("input unknown", Need.INPUTS)
-
-
-def no_reference(op: str, is_arbitrary: bool = False) -> Unknown:
-    return Unknown(f"no reference for {op}", Need.REFERENCE, op, is_arbitrary=is_arbitrary)
 
 
 class Shaped(Protocol):

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from inspector.ir.arithmetic import Arithmetic
-from inspector.ir.graph import Evaluate, Graph, Node, Origin, Values, layers, no_reference, outside_inputs, with_nested
+from inspector.ir.graph import Evaluate, Graph, Node, Origin, Values, layers, outside_inputs, with_nested
+from inspector.ir.unknown import no_reference
 from inspector.numerics.names import dtype_name
 
 if TYPE_CHECKING:

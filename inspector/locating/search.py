@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from inspector.accuracy.judging.policy import Allowed, Precision
 from inspector.accuracy.judging.verdict import SPOILT
 from inspector.ir.arithmetic import Arithmetic, Basis, Quantizes
-from inspector.ir.graph import Graph, Need
+from inspector.ir.graph import Graph
+from inspector.ir.unknown import Need
 from inspector.locating.budget import Budget, OutOfTimeError
 from inspector.locating.known_answers import measure_arithmetic
 from inspector.locating.step import TIGHT, Outcome, Step

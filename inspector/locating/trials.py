@@ -15,9 +15,10 @@ from inspector.accuracy.judging.policy import Precision
 from inspector.exceptions import InspectorError
 from inspector.ir.experiment import is_same_failure
 from inspector.ir.finding import KERNEL
-from inspector.ir.graph import ATEN, ONNX, Unknown
+from inspector.ir.graph import ATEN, ONNX
 from inspector.ir.part import Part
 from inspector.ir.trace import loaded
+from inspector.ir.unknown import Unknown
 from inspector.locating.budget import Budget
 from inspector.locating.step import Outcome, Step
 from inspector.models.deploying import deploy

@@ -8,8 +8,9 @@ import torch
 
 from inspector.accuracy.reference import Reference, ReferenceSetup, ReferenceValue, replay_reference
 from inspector.accuracy.tables import compared
-from inspector.ir.graph import INPUT_UNKNOWN, Graph, Node, Unknown, Values
+from inspector.ir.graph import Graph, Node, Values
 from inspector.ir.trace import Trace, loaded
+from inspector.ir.unknown import INPUT_UNKNOWN, Unknown
 from inspector.numerics.names import COMPARED
 from inspector.quantization.float_model import FloatModel
 from inspector.quantization.qparams import qparams_of

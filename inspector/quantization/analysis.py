@@ -16,11 +16,12 @@ from inspector.accuracy.run_results import RunResults
 from inspector.accuracy.state import Checkpoints
 from inspector.accuracy.tables import compared, error_table, output_table
 from inspector.exceptions import InspectorError, option
-from inspector.ir.graph import HALF_TYPES, Node, Ref, Unknown, Values
+from inspector.ir.graph import HALF_TYPES, Node, Ref, Values
 from inspector.ir.inputs import GivenInputs
 from inspector.ir.names import completed
 from inspector.ir.recording import Run, StoredModel, by_method
 from inspector.ir.trace import Trace, ValueKey, loaded
+from inspector.ir.unknown import Unknown
 from inspector.numerics.metrics import digest
 from inspector.numerics.user_metric import Metric
 from inspector.quantization.against_float import StoredGraph, against_float, marked

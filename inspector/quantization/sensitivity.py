@@ -12,8 +12,9 @@ import torch
 
 from inspector.accuracy.real_float import REBUILT
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import Graph, Node, Unknown, Values, references
+from inspector.ir.graph import Graph, Node, Values, references
 from inspector.ir.trace import Trace
+from inspector.ir.unknown import Unknown
 from inspector.numerics.metrics import Metrics, measure
 from inspector.numerics.user_metric import Metric, NamedInputs, Sample, UserMetric
 from inspector.progress import progress

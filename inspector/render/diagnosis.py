@@ -11,8 +11,9 @@ from inspector.accuracy.diagnosis.findings import FAULTY, HEALTHY, Findings
 from inspector.backends.registry import target_for
 from inspector.exceptions import option, worded
 from inspector.ir.finding import KERNEL
-from inspector.ir.graph import MOST_LAYERS, Need
+from inspector.ir.graph import MOST_LAYERS
 from inspector.ir.names import MODULE
+from inspector.ir.unknown import Need
 from inspector.ir.words import Words
 from inspector.render.checks import GateCheck
 from inspector.render.quantization import loss_sentence

@@ -17,16 +17,13 @@ from inspector.ir.graph import (
     TAP,
     Evaluate,
     Graph,
-    Need,
     Node,
     Ref,
-    Refusal,
     TorchName,
-    Unknown,
     Unsupported,
     Values,
-    no_reference,
 )
+from inspector.ir.unknown import Need, Refusal, Unknown, no_reference
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress
 from inspector.replay import operators

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from inspector.ir.graph import Evaluate, Unknown, Values, outside_inputs
+from inspector.ir.graph import Evaluate, Values, outside_inputs
 from inspector.ir.part import Part
 from inspector.ir.trace import Trace
+from inspector.ir.unknown import Unknown
 from inspector.replay.interpreter import replay
 
 _SMALL = 16  # sizes up to this are left alone, as kernels, strides and heads are

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from inspector.backends.xnnpack import choose_by_row, dequantize_by_row, quantize_by_row
-from inspector.ir.graph import HALF_TYPES, Node, Unknown, Values, no_reference
+from inspector.ir.graph import HALF_TYPES, Node, Values
+from inspector.ir.unknown import Unknown, no_reference
 from inspector.numerics.names import dtype_name
 from inspector.replay.interpreter import failure, first_unknown, resolve
 from inspector.replay.operators import REGISTERED

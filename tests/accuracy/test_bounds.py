@@ -10,7 +10,8 @@ from test_judge import INT8, PRODUCT, QUANTIZE, changed, quantized, summed_in_or
 
 from inspector.accuracy.judging import verdict
 from inspector.ir.arithmetic import Arithmetic, Basis
-from inspector.ir.graph import Need, TorchName
+from inspector.ir.graph import TorchName
+from inspector.ir.unknown import Need
 
 DEQUANTIZE = "quantized_decomposed.dequantize_per_tensor.default"
 HALVES = [torch.float16, torch.bfloat16]

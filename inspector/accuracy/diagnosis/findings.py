@@ -28,10 +28,11 @@ from inspector.exceptions import option
 from inspector.ir.arithmetic import Basis
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import EXPORT, FAILURE, INPUT, KERNEL, PRECISION, Finding
-from inspector.ir.graph import Graph, Need, Ref, enclosing
+from inspector.ir.graph import Graph, Ref, enclosing
 from inspector.ir.names import INSTRUCTION, MODULE, Name, place_named
 from inspector.ir.recording import CONSTANT, Run
 from inspector.ir.trace import INSIDE_DELEGATE, Observation, Trace, ValueKey
+from inspector.ir.unknown import Need
 from inspector.ir.words import Words
 from inspector.numerics.names import dtype_name
 from inspector.progress import progress

@@ -7,7 +7,7 @@ import torch
 
 from inspector.accuracy.judging.output import JudgedOutput
 from inspector.ir.finding import Finding
-from inspector.ir.graph import Unknown
+from inspector.ir.unknown import Unknown
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.judging.suspects import suspects_of
 from inspector.accuracy.judging.unrounded import UnroundedValues
 from inspector.ir.finding import Finding
-from inspector.ir.graph import INPUT_UNKNOWN, Node, Unknown, Values, nodes_that_ran, outside_inputs
+from inspector.ir.graph import Node, Values, nodes_that_ran, outside_inputs
 from inspector.ir.trace import Observation, Trace
+from inspector.ir.unknown import INPUT_UNKNOWN, Unknown
 from inspector.numerics.blocks import numeric
 from inspector.numerics.layouts import shaped_like
 from inspector.replay.interpreter import Computed

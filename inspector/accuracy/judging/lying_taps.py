@@ -7,8 +7,8 @@ Such a tap is wrong, its readers are wrong for what it shows, and they are right
 from collections.abc import Callable
 
 from inspector.accuracy.judging.output import JudgedOutput
-from inspector.ir.graph import Unknown
 from inspector.ir.trace import Observation, Trace
+from inspector.ir.unknown import Unknown
 
 LYING = Unknown("its tap does not show what its readers got, so it was judged together with those")
 

@@ -9,8 +9,9 @@ import torch
 
 from inspector.accuracy.judging.check import Check
 from inspector.ir.finding import OUTPUT, Finding, Place
-from inspector.ir.graph import TensorSpec, Unknown
+from inspector.ir.graph import TensorSpec
 from inspector.ir.trace import Trace
+from inspector.ir.unknown import Unknown
 from inspector.numerics.names import dtype_name
 
 # Takes the place of such a tensor, and so of all that is computed from it.

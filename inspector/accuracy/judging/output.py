@@ -11,8 +11,9 @@ from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.judging.subgraph import Subgraph
 from inspector.accuracy.judging.verdict import SPOILT, Verdict, check_output
 from inspector.ir.arithmetic import Basis
-from inspector.ir.graph import Need, Unknown, Values, outside_inputs
+from inspector.ir.graph import Values, outside_inputs
 from inspector.ir.trace import Trace
+from inspector.ir.unknown import Need, Unknown
 from inspector.numerics.magnitudes import errors_of
 
 _TOO_WIDE = Unknown(f"its layers amplify rounding so much that an error over {SPOILT:.0%} would pass", Need.TAPS)

@@ -10,8 +10,9 @@ from inspector.accuracy.judging.checker import Checker
 from inspector.accuracy.judging.hypotheses import Hypotheses
 from inspector.accuracy.judging.misshapen import MISSHAPEN, misshapen_check
 from inspector.ir.finding import OUTPUT, Finding, Place
-from inspector.ir.graph import HALF_TYPES, INPUT_UNKNOWN, Node, Origin, Ref, Unknown, Values, outside_inputs
+from inspector.ir.graph import HALF_TYPES, Node, Origin, Ref, Values, outside_inputs
 from inspector.ir.trace import CPU, DELEGATE, INSIDE_DELEGATE, KERNEL, NO_NODE, Observation, StoredTensor, Trace, loaded
+from inspector.ir.unknown import INPUT_UNKNOWN, Unknown
 from inspector.numerics.layouts import shaped_like
 from inspector.numerics.magnitudes import errors_of
 from inspector.numerics.metrics import identical

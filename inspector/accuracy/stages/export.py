@@ -15,9 +15,10 @@ from inspector.accuracy.judging.judge import first_unsound
 from inspector.accuracy.stages.forms import Form, dtype_of, earlier_form, first_parting, paired_results
 from inspector.accuracy.stages.hypotheses import other_stages
 from inspector.ir.finding import EXPORT, Finding, Place
-from inspector.ir.graph import Unknown, Values
+from inspector.ir.graph import Values
 from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, RECORDED_GRAPH, Recording, StoredModel
 from inspector.ir.trace import Trace
+from inspector.ir.unknown import Unknown
 from inspector.numerics.metrics import relative_error
 from inspector.replay.interpreter import AtenOracle
 

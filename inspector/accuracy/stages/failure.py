@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from inspector.ir.finding import FAILURE, Finding, Place
-from inspector.ir.graph import Node, Refusal, Unknown, Values, outside_inputs
+from inspector.ir.graph import Node, Values, outside_inputs
 from inspector.ir.trace import DELEGATE, Trace
+from inspector.ir.unknown import Refusal, Unknown
 from inspector.numerics.layouts import DimOrder, contiguous_order, dim_order, order_name
 from inspector.numerics.names import dtype_name
 

@@ -15,19 +15,9 @@ from inspector.accuracy.judging.verdict import SPOILT
 from inspector.accuracy.stages.precision import most_rounding
 from inspector.backends.backend import Backend
 from inspector.ir.finding import EXPORT, PRECISION, Finding, Place
-from inspector.ir.graph import (
-    HALF_TYPES,
-    Evaluate,
-    Graph,
-    Node,
-    Origin,
-    Unknown,
-    Values,
-    enclosing,
-    outside_inputs,
-    references,
-)
+from inspector.ir.graph import HALF_TYPES, Evaluate, Graph, Node, Origin, Values, enclosing, outside_inputs, references
 from inspector.ir.op_info import DEQUANTIZE
+from inspector.ir.unknown import Unknown
 from inspector.models.running import on_host, own_random_state
 from inspector.models.torch.copying import copy_module
 from inspector.models.torch.eager import EagerModel, ModelError, in_type, results_of, run_eagerly

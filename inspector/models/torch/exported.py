@@ -9,9 +9,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 
 from inspector.exceptions import InspectorError
-from inspector.ir.graph import COND, Evaluate, Graph, Unknown, Values
+from inspector.ir.graph import COND, Evaluate, Graph, Values
 from inspector.ir.inputs import bind
 from inspector.ir.op_info import DEQUANTIZE, QUANTIZE
+from inspector.ir.unknown import Unknown
 from inspector.models.model import Model, Program
 from inspector.models.torch.exporting import ExportError
 from inspector.models.torch.graph import read_graph, read_weights

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from inspector.ir.graph import Graph, Node, Unknown
+from inspector.ir.graph import Graph, Node
+from inspector.ir.unknown import Unknown
 from inspector.onnx.nodes import CAPTURED, attributes, slots
 
 Run = Callable[[Graph, Sequence[Any]], list[Any]]  # a subgraph, on its own inputs

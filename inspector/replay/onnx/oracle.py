@@ -18,7 +18,8 @@ from onnx import defs, helper
 
 from inspector.io import limits
 from inspector.io.extras import optional_module
-from inspector.ir.graph import HALF_TYPES, Node, TorchName, Unknown, Values, no_reference, renamed
+from inspector.ir.graph import HALF_TYPES, Node, TorchName, Values, renamed
+from inspector.ir.unknown import Unknown, no_reference
 from inspector.numerics.arrays import to_numpy, to_torch
 from inspector.numerics.metrics import digest
 from inspector.numerics.names import dtype_name

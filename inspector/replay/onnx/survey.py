@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 import onnx
 import torch
 
-from inspector.ir.graph import Graph, Node, TensorSpec, Unknown, Values
+from inspector.ir.graph import Graph, Node, TensorSpec, Values
+from inspector.ir.unknown import Unknown
 from inspector.numerics.metrics import digest
 from inspector.numerics.names import dtype_name
 from inspector.onnx.arrays import weights_of

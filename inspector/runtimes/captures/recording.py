@@ -16,12 +16,13 @@ from inspector.backends.registry import backend_for
 from inspector.exceptions import InspectorError
 from inspector.io.extras import optional_module
 from inspector.io.source import Source
-from inspector.ir.graph import ATEN, TFLITE, Evaluate, Graph, Node, Unknown, Values, main_layer
+from inspector.ir.graph import ATEN, TFLITE, Evaluate, Graph, Node, Values, main_layer
 from inspector.ir.language import Generated
 from inspector.ir.memory import MemoryPlan
 from inspector.ir.recording import Recording, Run, Timings
 from inspector.ir.trace import DELEGATE, Observation, Trace
 from inspector.ir.units import Clock
+from inspector.ir.unknown import Unknown
 from inspector.runtimes.captures.capture import Capture, CapturedRun
 from inspector.runtimes.captures.layout import PROGRAM
 from inspector.runtimes.captures.operator_times import OperatorTimes

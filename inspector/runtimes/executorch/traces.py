@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from inspector.backends.registry import arithmetic_of, backend_for
-from inspector.ir.graph import INPUT_UNKNOWN, Origin, TensorSpec, Unknown, Values
+from inspector.ir.graph import Origin, TensorSpec, Values
 from inspector.ir.inputs import GivenInputs
 from inspector.ir.trace import (
     CPU,
@@ -24,6 +24,7 @@ from inspector.ir.trace import (
     StoredTensor,
     Trace,
 )
+from inspector.ir.unknown import INPUT_UNKNOWN, Unknown
 from inspector.numerics.metrics import identical
 from inspector.replay.interpreter import AtenOracle
 from inspector.replay.operators import Implementation

@@ -11,8 +11,9 @@ from typing import Any
 from inspector.exceptions import InspectorError
 from inspector.io.members import ZipMembers
 from inspector.io.source import Source
-from inspector.ir.graph import Graph, Need, Unknown, Values
+from inspector.ir.graph import Graph, Values
 from inspector.ir.recording import EDGE_GRAPH, EXPORTED_PROGRAM, StoredModel
+from inspector.ir.unknown import Need, Unknown
 from inspector.runtimes.executorch.etrecord.graph_json import lowered_modules, read_graph, read_number
 
 MARKER = "ETRECORD_V0"
