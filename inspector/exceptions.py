@@ -62,13 +62,13 @@ def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
     declared = {name: function.__annotations__.get(name) for name in function.__kwdefaults__ or ()}
     counts = {name for name, kind in declared.items() if kind in (int, "int")}
     optional_counts = {name for name, kind in declared.items() if kind in (int | None, "int | None")}
-    signature = inspect.getfullargspec(function)
+    signature = inspect.getfullargspec(inspect.unwrap(function))
 
     @wraps(function)
     def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         try:
-            if declared and not signature.varargs and (surplus := arguments[len(signature.args) :]):
-                options = ", ".join(f"{name}=" for name in declared)
+            if signature.kwonlyargs and not signature.varargs and (surplus := arguments[len(signature.args) :]):
+                options = ", ".join(f"{name}=" for name in signature.kwonlyargs)
                 raise InspectorError(
                     f"{function.__name__}() was given {described(surplus[0])} with no name; give it as one of {options}"
                 )

@@ -156,6 +156,8 @@ def test_a_name_in_place_of_a_number_gets_the_cause_and_the_remedy():
         (partial(dump.values, name), r"use tensor\(name\)"),
         (partial(dump.repro, name, 0), "give a path, and a run as run="),
         (partial(dump.profile, "module"), "the string 'module' with no name; give it as one of by=, unit="),
+        (partial(inspector.locate, "model.onnx", {}, print), "with no name; give it as one of on=, "),
+        (partial(inspector.repair, "model.onnx", {}, print), "with no name; give it as one of on=, "),
         (partial(dump.profile, runs=0), "give a list of numbers"),
         (partial(dump.profile, depth="2"), "depth= was given the string '2'; give a whole number"),
         (partial(dump.show, name, output=None), "output= was given None"),
