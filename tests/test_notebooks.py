@@ -125,9 +125,11 @@ def test_the_first_notebook_reads_well_untrusted_and_then_runs(lab):
     visit, _ = lab
     page = visit("")
     for _ in ("as committed, which is untrusted", "once run"):
-        label, value = (page.get_by_text(text, exact=True).first for text in ("source", "make_corpus.py:17"))
-        expect(value).to_be_visible()
-        assert label.bounding_box()["y"] == value.bounding_box()["y"]
+        source = page.locator("b:text-is('source') + span").first
+        expect(source).to_have_text("make_corpus.py:17")
+        expect(source).to_be_visible()
+        # Both are measured in one call, since JupyterLab moves a cell while it renders those above.
+        assert source.evaluate("value => value.offsetTop == value.previousElementSibling.offsetTop")
         faulty = page.locator(".jp-OutputArea tr", has_text="True").first
         expect(faulty).to_contain_text(re.compile("blocks.0.conv2.*convolution.*0.311"))
         assert faulty.evaluate("row => row.offsetWidth <= row.closest('div').clientWidth")
