@@ -23,7 +23,7 @@ from inspector.io.writing import write_new
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import KERNEL
 from inspector.ir.graph import ATEN, ONNX
-from inspector.ir.names import MODULE, Name, logged_output, module_output, output_named
+from inspector.ir.names import INSTRUCTION, MODULE, Name, logged_output, module_output, output_named, place_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
 from inspector.profiling.profile import Query, fallbacks_of, profile, select_runs
@@ -128,17 +128,21 @@ class Session:
         return found.with_experiments(self.recording.experiments)
 
     def errors(self, run: int, reference: str | None, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
+        from inspector.accuracy.closeup import finding_stages
+
         against_float, trace = _is_float(reference, float_model), self.recording.trace(run)
         if not any(observation.tensor for observation in trace.observations):
             raise InspectorError(
                 f"{self.recording.name}: run {run} logged only the model's outputs; compare those with "
                 f"{worded('output_errors()', '--outputs')}, or capture again with intermediate outputs"
             )
-        results = self.results(**policy)
-        if not against_float:
-            return results.errors(trace.run)
-        with self.quantization(float_model) as analysis:
-            return analysis.errors(trace.run, results.result(trace.run).checks)
+        explanation = self.explanations(**policy).of(trace.run)
+        if against_float:
+            with self.quantization(float_model) as analysis:
+                table = analysis.errors(trace.run, explanation.checks)
+        else:
+            table = self.results(**policy).errors(trace.run)
+        return table.assign(finding=finding_stages(trace, explanation))
 
     def output_errors(
         self, run: int, case: int | None, reference: str | None, float_model: FloatSource, keep_float: Names
@@ -333,13 +337,19 @@ class Session:
     def _experiment_on(self, name: Name, run: int | None) -> Experiment | None:
         """That of the finding which `name` stands for, if a script can be made of it."""
         for experiment in self.recording.experiments:
-            place = experiment.place
-            module = place.origin.module or ""
-            names = {place.node, place.instruction, module, f"{MODULE}{module}", *experiment.nodes[-1:]}
-            is_of_the_run = run in (None, 0, experiment.run)
-            if name in names and is_of_the_run and experiment.runtime and (experiment.nodes or experiment.module):
+            has_script = experiment.runtime and (experiment.nodes or experiment.module)
+            graph = self.recording.runs[experiment.run].graph
+            is_named = graph and place_named(graph, name) in _places(experiment)
+            if has_script and is_named and run in (None, experiment.run):
                 return experiment
         return None
+
+
+def _places(experiment: Experiment) -> set[str]:
+    """What it is about, as `place_named` writes places."""
+    place = experiment.place
+    nodes = filter(None, [place.node, *experiment.nodes[-1:]])
+    return {*nodes, f"{INSTRUCTION}{place.instruction}", f"{MODULE}{place.origin.module or ''}"}
 
 
 def _is_float(reference: str | None, float_model: FloatSource) -> bool:

@@ -70,6 +70,12 @@ def findings_by_output(trace: Trace, explanation: Explanation) -> dict[Observati
     return found
 
 
+def finding_stages(trace: Trace, explanation: Explanation) -> list[str | None]:
+    """For each of the trace's observations, the stage of the first such finding that it shows."""
+    stages = {one: findings[0].stage for one, findings in findings_by_output(trace, explanation).items()}
+    return [stages.get(one) for one in trace.observations]
+
+
 def output_to_explain(explanations: Explanations, trace: Trace, name: Name, output: int, iteration: int) -> ValueKey:
     """As `covering_output`, but a module with a fault stands for that fault, and not for its result.
 

@@ -23,13 +23,15 @@ def errors_text(errors: pd.DataFrame, words: Words, sort: str, top: int, against
         lines.append(f"{counted(nonfinite, 'output')} with NaN or Inf; metrics cover the finite pairs.")
     if faulty := int(errors["faulty"].sum()):
         lines.append(f"{counted(faulty, 'output')}, marked !, added more error than allowed; diagnose explains.")
+    for stage, count in errors["finding"].value_counts().items():
+        lines.append(f"{counted(count, 'output')}, marked !, with a finding of stage {stage}; diagnose explains.")
     is_empty = empty_outputs(compared)
     if is_empty.any():
         lines[0] += f" The {is_empty.sum():,} with no elements are not listed."
     compared = compared[~is_empty]
     if compared.empty:
         return "\n".join(lines)
-    firsts = ["faults"] if faulty and sort in _OVERALL else []
+    firsts = ["faults"] if at_fault(errors).any() and sort in _OVERALL else []
     if suspect(compared).any():
         firsts.append("NaN or Inf with mismatches")
     order = "in the order they ran" if sort == "instruction" else ", then ".join([*firsts, f"worst {sort} first"])
@@ -40,7 +42,7 @@ def errors_text(errors: pd.DataFrame, words: Words, sort: str, top: int, against
     metrics += ["nonfinite"] if nonfinite and sort != "nonfinite" else []
     if rows["iteration"].any():
         metrics.insert(0, "iteration")
-    marks = rows["faulty"].fillna(False).map({True: "! ", False: ""})
+    marks = at_fault(rows).map({True: "! ", False: ""})
     op = marks + rows["op"].map(short_op) + rows["output"].map(lambda index: f"[{index}]" if index else "")
     shown = pd.concat(
         [
@@ -90,6 +92,12 @@ def output_columns(outputs: pd.DataFrame) -> pd.DataFrame:
     return outputs[columns if (outputs["status"] == COMPARED).all() else [*columns, "status"]]
 
 
+def at_fault(errors: pd.DataFrame) -> "pd.Series[bool]":
+    """The rows that are faulty or show a finding. A user may have left out either column."""
+    marks = errors.reindex(columns=["faulty", "finding"])
+    return marks["faulty"].isin([True]) | marks["finding"].notna()
+
+
 def suspect(errors: pd.DataFrame) -> "pd.Series[bool]":
     """The rows that may have a NaN or Inf on one side only. That leaves no trace in the other metrics."""
     return ((errors["nonfinite"] > 0) & (errors["mismatches"] > 0)).fillna(False)
@@ -100,6 +108,6 @@ def worst_first(errors: pd.DataFrame, metric: str) -> pd.DataFrame:
         return errors
     urgency = suspect(errors).astype(int)
     if metric in _OVERALL:
-        urgency += 2 * errors["faulty"].fillna(False).astype(int)
+        urgency += 2 * at_fault(errors).astype(int)
     ranked = errors.assign(urgency=urgency).sort_values(["urgency", metric], ascending=[False, metric in LIKENESSES])
     return ranked.drop(columns="urgency")

@@ -12,13 +12,13 @@ from typing import Any, Self
 import pandas as pd
 
 from inspector.numerics.names import COMPARED
-from inspector.render.errors import as_delegates, empty_outputs
+from inspector.render.errors import as_delegates, at_fault, empty_outputs
 from inspector.render.html.page import frame_html, summary_html
 from inspector.render.text import WIDTH, Card, Entry, cell, counted, fitted, paragraph, readable, short_op
 
 # The main columns of each table, in the order shown.
 _WHERE = ("instruction", "module", "op")
-ERRORS = (*_WHERE, "faulty", "introduced", "allowed", "rel_l2", "cosine", "max_abs", "nonfinite", "status")
+ERRORS = (*_WHERE, "faulty", "finding", "introduced", "allowed", "rel_l2", "cosine", "max_abs", "nonfinite", "status")
 CULPRITS = ("run", *_WHERE, "cause", "introduced", "allowed", "impact", "source")
 FINDINGS = ("stage", "run", *_WHERE, "step", "cause", "evidence", "source")
 _METRICS = ("rel_l2", "snr_db", "cosine", "max_abs", "mismatches", "nonfinite")
@@ -189,7 +189,7 @@ def _abridged(table: Table) -> tuple[pd.DataFrame, list[bool], str]:
     frame, labels = pd.DataFrame(table)[~is_empty].reset_index(drop=True), table.index[~is_empty]
     columns = [name for name in table.main_columns if name in frame and _says_something(frame[name])]
     columns += [name for name in _columns_wanted(table) if name not in columns]
-    marked = pd.Series(False, frame.index)
+    marked = at_fault(frame)
     for name in _ALARMS.keys() & set(frame.columns):
         marked |= (frame[name] == _ALARMS[name]).fillna(False)
     positions, which = _rows(frame, marked, _most_rows(table))

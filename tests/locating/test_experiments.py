@@ -274,7 +274,7 @@ class TestFiles:
         assert step == "runtime optimizer: SimplifiedLayerNormFusion"
         assert evidence == "it equals ReduceMean with keepdims=1, not keepdims=0"
 
-        script, *data = dump.repro("norm", tmp_path / "repro")
+        script, *data = dump.repro("NORM", tmp_path / "repro")
         assert sum(path.stat().st_size for path in data) < 10_000
         done = subprocess.run([sys.executable, script], capture_output=True, text=True)
         assert "AssertionError: output 0 is wrong" in done.stderr

@@ -10,7 +10,7 @@ from functools import partial
 import pandas as pd
 import pytest
 import torch
-from cases import CORPUS, LANGUAGE, load
+from cases import CORPUS, FIELD, LANGUAGE, load
 
 import inspector
 from inspector.aten.origins import line_name
@@ -34,6 +34,20 @@ def test_a_long_error_table_shows_its_faults_and_their_errors(errors):
         assert set(rows["module"][rows["faulty"] == "True"]) == {"blocks.0.qkv", "blocks.1.down"}
         assert "blocks.1.down" in repr(table)
         assert max(map(len, repr(table).splitlines())) <= 100
+
+
+def test_a_finding_of_another_stage_is_marked_in_the_table_the_bars_and_the_terminal(command):
+    folder = FIELD / "overwritten_before_read"
+    errors = inspector.load(folder).errors()
+    assert not errors["faulty"].any()
+    assert errors.dropna(subset="finding").set_index("instruction")["finding"].to_dict() == {3: "memory", 14: "memory"}
+    assert shown(errors).query("finding == 'memory'")["op"].tolist() == ["sin", "add"]
+
+    ax = inspector.plot.bars(errors, "rel_l2").axes[0]
+    assert "memory finding" in ax.get_legend_handles_labels()[1]
+    bold = [label.get_text() for label in ax.get_yticklabels() if label.get_fontweight() == "bold"]
+    assert bold == ["(model)  sin  #3", "(model)  add  #14"]
+    assert re.findall(r"! (\w+)", command("errors", folder)[1]) == ["add", "sin"]
 
 
 def test_what_is_shortened_or_left_out_is_said():

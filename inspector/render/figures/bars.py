@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from inspector.exceptions import InspectorError
 from inspector.numerics.names import LIKENESSES, METRICS
 from inspector.render import palette
-from inspector.render.errors import as_delegates, empty_outputs, suspect
+from inspector.render.errors import as_delegates, at_fault, empty_outputs, suspect
 from inspector.render.exports import numeric_column
 from inspector.render.figures import style
 from inspector.render.text import counted, module_name, number, short_op, shortened
@@ -111,15 +111,20 @@ def _rows(frame: pd.DataFrame, metric: str, name_width: int) -> _Rows:
     values = numeric_column(frame, metric)
     if metric in _NEAR_ONE:
         values = np.maximum(1 - values, 0)
-    flagged, flag = pd.Series(False, frame.index), "faulty"
-    if "faulty" in frame:
-        flagged = frame["faulty"].fillna(False)
-    elif {"nonfinite", "mismatches"} <= set(frame):
+    flagged, flag = at_fault(frame), _faults_in_words(frame)
+    if "faulty" not in frame and {"nonfinite", "mismatches"} <= set(frame) and not flagged.any():
         flagged, flag = suspect(frame), "NaN or Inf with mismatches"
     several = {key for key in ("method", "phase", "run", "iteration") if key in frame and frame[key].nunique() > 1}
     names = [_name(row, several, name_width) for row in as_delegates(frame).to_dict("records")]
     bounds = numeric_column(frame, "allowed") if metric == "introduced" and "allowed" in frame else None
     return _Rows(values, names, flagged.to_numpy(bool), flag, bounds)
+
+
+def _faults_in_words(frame: pd.DataFrame) -> str:
+    marks = frame.reindex(columns=["faulty", "finding"])
+    kinds = ["faulty"] if marks["faulty"].isin([True]).any() else []
+    kinds += [f"{stage} finding" for stage in marks["finding"].dropna().unique()]
+    return " or ".join(kinds)
 
 
 def _name(row: dict[Any, Any], several: set[str], width: int) -> str:
