@@ -1,4 +1,4 @@
-"""One recording's analyses, each kept for the next question. What needs torch is imported only when asked for."""
+"""One recording's analyses, each kept for the next question. Most are imported only when asked for."""
 
 from __future__ import annotations
 
@@ -14,9 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from inspector.diffing.changes import Changes, find_changes
-from inspector.diffing.limits import Limits
-from inspector.diffing.parts import Build
 from inspector.exceptions import InspectorError, option, warn, worded
 from inspector.io.extras import optional_module
 from inspector.io.writing import write_new
@@ -41,6 +38,8 @@ if TYPE_CHECKING:
     from inspector.accuracy.diagnosis.findings import Findings
     from inspector.accuracy.judging.policy import Allowed, Policy, Precision
     from inspector.accuracy.run_results import RunResults
+    from inspector.diffing.changes import Changes
+    from inspector.diffing.limits import Limits
     from inspector.numerics.user_metric import Metric
     from inspector.quantization.analysis import FloatSource, Names, QuantizationAnalysis
     from inspector.quantization.two_files import TwoFiles
@@ -142,7 +141,7 @@ class Session:
                 table = analysis.errors(trace.run, explanation.checks)
         else:
             table = self.results(**policy).errors(trace.run)
-        return table.assign(finding=finding_stages(trace, explanation))
+        return table.assign(finding=pd.Series(finding_stages(trace, explanation), dtype=object))
 
     def output_errors(
         self, run: int, case: int | None, reference: str | None, float_model: FloatSource, keep_float: Names
@@ -209,6 +208,9 @@ class Session:
             return analysis.suggest_float(target, most, times)
 
     def changes_from(self, baseline: Session, limits: Limits, float_model: FloatSource = None) -> Changes:
+        from inspector.diffing.changes import find_changes
+        from inspector.diffing.parts import Build
+
         def build(session: Session) -> Build:
             made = cache(partial(session._analysis, float_model))
             return Build(session.recording, lambda run: made().true_outputs(run))

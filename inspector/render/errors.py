@@ -25,17 +25,17 @@ def errors_text(errors: pd.DataFrame, words: Words, sort: str, top: int, against
         lines.append(f"{counted(faulty, 'output')}, marked !, added more error than allowed; diagnose explains.")
     for stage, count in errors["finding"].value_counts().items():
         lines.append(f"{counted(count, 'output')}, marked !, with a finding of stage {stage}; diagnose explains.")
-    is_empty = empty_outputs(compared)
+    is_empty = empty_outputs(errors) & (errors["status"] == COMPARED) & ~at_fault(errors)
     if is_empty.any():
         lines[0] += f" The {is_empty.sum():,} with no elements are not listed."
-    compared = compared[~is_empty]
-    if compared.empty:
+    listed = errors[((errors["status"] == COMPARED) & ~is_empty) | at_fault(errors)]
+    if listed.empty:
         return "\n".join(lines)
     firsts = ["faults"] if at_fault(errors).any() and sort in _OVERALL else []
     if suspect(compared).any():
         firsts.append("NaN or Inf with mismatches")
     order = "in the order they ran" if sort == "instruction" else ", then ".join([*firsts, f"worst {sort} first"])
-    rows = as_delegates(worst_first(compared, sort))
+    rows = as_delegates(worst_first(listed, sort))
     metrics = list(
         dict.fromkeys(["introduced", "rel_l2", "snr_db" if sort in ("instruction", "rel_l2", "introduced") else sort])
     )

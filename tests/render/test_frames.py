@@ -50,6 +50,10 @@ def test_a_finding_of_another_stage_is_marked_in_the_table_the_bars_and_the_term
     assert re.findall(r"! (\w+)", command("errors", folder)[1]) == ["add", "sin"]
 
 
+def test_a_failed_operator_is_listed_though_it_left_nothing_to_compare(command):
+    assert re.search(r"! embedding +table", command("errors", FIELD / "token_out_of_range")[1])
+
+
 def test_what_is_shortened_or_left_out_is_said():
     errors = inspector.demo().errors()
     assert "layer_norm[2]" in shown(errors)["op"].tolist()
