@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -71,6 +72,18 @@ class StringPool:
     def __init__(self) -> None:
         self.codes: dict[bytes, int] = {}
 
+    def add(self, file: Bytes, starts: Ints, lengths: Ints) -> NDArray[np.int32]:
+        """The codes of the strings at these places, which are in the file's order."""
+        edges = np.column_stack([starts, starts + lengths]).ravel()
+        if (edges[1:] < edges[:-1]).any():
+            raise MalformedError("two strings overlap")
+        # To Arrow, the file is an array of each string and the gap after it. It hashes them with no object for each.
+        buffers = [None, pa.py_buffer(edges), pa.py_buffer(file.data)]
+        with_gaps = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
+        encoded = with_gaps.take(np.arange(0, len(edges), 2)).dictionary_encode()
+        codes = [self.codes.setdefault(text, len(self.codes)) for text in encoded.dictionary.to_pylist()]
+        return np.array(codes, np.int32).take(np.asarray(encoded.indices, np.intp))
+
     def texts(self) -> list[str]:
         return [raw.decode(errors="replace") for raw in self.codes]
 
@@ -97,6 +110,8 @@ class Tables:
 
     def scalar(self, field: Field) -> NDArray[Any]:
         present, positions = self._field(field, np.dtype(field.dtype).itemsize)
+        if len(positions) == len(self):
+            return self.file.gather(positions, field.dtype)
         column = np.full(len(self), field.default, field.dtype)
         column[present] = self.file.gather(positions, field.dtype)
         return column
@@ -152,20 +167,13 @@ class Tables:
         present, positions = self._field(field, 4)
         if not len(positions):
             return np.full(len(self), -1, np.int32)
-        vectors, which = self.file.follow(positions), np.arange(len(positions))
-        if not (vectors[1:] < vectors[:-1]).all():  # in that order, which is the runtime's, none can be shared
-            which, vectors = pd.factorize(vectors)
-        starts, counts = self._extents(vectors, 1)
-        found = np.empty(len(starts), np.int32)
-        # Those of one length are fetched at once, and in most dumps they are all one name.
-        for length, rows in pd.Series(counts).groupby(counts, sort=False).indices.items():
-            texts = self.file.gather(starts[rows], f"V{length}")
-            if texts.tobytes() == texts[0].tobytes() * len(texts):
-                texts = texts[:1]
-            kinds, distinct = pd.factorize(texts.astype(object), size_hint=64)
-            found[rows] = np.array([pool.codes.setdefault(text, len(pool.codes)) for text in distinct])[kinds]
+        vectors = self.file.follow(positions)
+        order = np.argsort(-vectors, kind="stable")[::-1]  # quick, as a builder writes from the end backwards
+        vectors = vectors[order]
+        is_first = np.append(True, vectors[1:] != vectors[:-1])  # tables may share a string
+        codes = pool.add(self.file, *self._extents(vectors[is_first], 1))
         column = np.full(len(self), -1, np.int32)
-        column[present] = found[which]
+        column[np.flatnonzero(present)[order]] = codes[np.cumsum(is_first) - 1]
         return column
 
     def _field(self, field: Field, width: int) -> tuple[Mask, Ints]:
@@ -177,6 +185,8 @@ class Tables:
             raise MalformedError("a field lies outside its table")
         if not offsets.any():
             return np.zeros(len(self), bool), self.positions[:0]
+        if (offsets == offsets[0]).all():
+            return np.ones(len(self), bool), self.positions + offsets[0]
         offsets = offsets[self._layout]
         if offsets.all():
             return np.ones(len(self), bool), self.positions + offsets

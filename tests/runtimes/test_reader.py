@@ -1,4 +1,6 @@
 import dump_builder as w
+import flatbuffers
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -7,6 +9,7 @@ from cases import CASES, CORPUS, load
 
 import inspector
 from inspector import InspectorError
+from inspector.io.flatbuffer import Bytes, Field, MalformedError, StringPool, Tables
 
 
 def as_written(event):
@@ -40,6 +43,27 @@ def test_events_beyond_one_batch_keep_their_order(monkeypatch):
     whole = load("gpt").events()
     monkeypatch.setattr("inspector.runtimes.executorch.etdump.reader.BATCH", 7)
     pd.testing.assert_frame_equal(load("gpt").events(), whole)
+
+
+def test_strings_may_be_shared_empty_or_absent_but_may_not_overlap():
+    builder = flatbuffers.Builder()
+    first, empty, second = map(builder.CreateString, ("first", "", "second"))
+    tables = []
+    for text in (second, first, 0, empty, second):
+        builder.StartObject(1)
+        builder.PrependUOffsetTRelativeSlot(0, text, 0)
+        tables.append(builder.EndObject())
+    builder.Finish(tables[0])
+    data = bytes(builder.Output())
+
+    def names(data):
+        pool = StringPool()
+        codes = Tables(Bytes(data), len(data) - np.array(tables)).strings(Field(0, "u1"), pool)
+        return [pool.texts()[code] if code >= 0 else None for code in codes]
+
+    assert names(data) == ["second", "first", None, "", "second"]
+    with pytest.raises(MalformedError, match="two strings overlap"):
+        names(data.replace(b"\6\0\0\0second", b"\30\0\0\0second"))
 
 
 def test_every_value_kind():

@@ -60,9 +60,8 @@ def time_runs(events: Events, runs: list[RunRows], matches: list[MethodMatch]) -
     name[inner] = np.where(spans.delegate_text[inner] != MISSING, spans.delegate_text[inner], name[inner])
 
     rows = np.sort(np.concatenate([calls, inner]), kind="stable")  # which only merges them, as both are in order
-    keys = pd.DataFrame({"instruction": spans.instruction[rows], "name": name[rows], "id": spans.delegate_number[rows]})
     item = np.full(len(name), MISSING, np.int32)
-    item[rows] = keys.groupby(list(keys), sort=False).ngroup()
+    item[rows] = _numbered(spans.instruction[rows], name[rows], spans.delegate_number[rows])
     first = rows[~pd.Index(item[rows]).duplicated()]
 
     found = {
@@ -105,6 +104,14 @@ def time_runs(events: Events, runs: list[RunRows], matches: list[MethodMatch]) -
         return Spans(item[own], start[own], elapsed(began, start[own]), total[own], is_call[own])
 
     return Timings(items, samples, spans_of)
+
+
+def _numbered(first: Column, *others: Column) -> Column:
+    """Numbers the distinct rows of some 32-bit columns, in the order in which they appear."""
+    numbers = first.astype(np.int64)
+    for column in others:
+        numbers, _ = pd.factorize(numbers << 32 | column.astype(np.uint32), size_hint=1024)
+    return numbers
 
 
 def _next_among(candidates: Column, rows: Column, *shared: Column) -> Column:
@@ -171,6 +178,7 @@ def _with_overhead(
         | {"inferred": False, "foldable": False}
     )
     rests = pd.DataFrame({"item": len(items), "run": numbers, "count": 1, "total": rest, "own": rest})
+    rests = rests.astype(samples.dtypes)  # or all the samples would be converted
     if items.empty:
         return overhead.reindex(columns=items.columns), rests
     return pd.concat([items, overhead], ignore_index=True), pd.concat([samples, rests], ignore_index=True)

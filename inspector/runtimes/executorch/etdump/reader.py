@@ -24,7 +24,7 @@ from inspector.runtimes.executorch.etdump.events import (
 from inspector.runtimes.executorch.etdump.malformed import check_found, count_openings, find_events, is_malformed
 
 # Events are decoded this many at a time, so that the working arrays stay in the cache.
-BATCH = 1 << 15
+BATCH = 1 << 16
 
 Columns = TypeVar("Columns", SpanColumns, ValueColumns, TensorColumns, AllocationColumns)
 

@@ -52,7 +52,8 @@ class Step:
 def find_runs(events: Events) -> list[RunRows]:
     spans = events.spans
     loads = spans.position[events.named(spans.name, METHOD_INIT, LOAD_METHOD)]
-    is_frame = events.named(spans.name, EXECUTE, STEP)
+    all_frames = np.flatnonzero(events.named(spans.name, EXECUTE, STEP))
+    frame_ticks = elapsed(spans.start[all_frames], spans.end[all_frames])
     runs: list[RunRows] = []
     loads_seen = 0
     loads_by_block = np.searchsorted(loads, [block.stop for block in events.blocks]).tolist()
@@ -60,11 +61,12 @@ def find_runs(events: Events) -> list[RunRows]:
         # Stepping opens no block, so a run can share one with the loading that went before it.
         start = max(block.start, int(loads[loads_so_far - 1]) + 1 if loads_so_far else 0)
         span_rows, value_rows = (rows_between(column.position, start, block.stop) for column in (spans, events.values))
-        frames = np.flatnonzero(is_frame[span_rows]) + span_rows.start
+        own_frames = rows_between(all_frames, span_rows.start, span_rows.stop)
+        frames = all_frames[own_frames]
         executed = (spans.instruction[span_rows] != MISSING).any() or value_rows.stop > value_rows.start
         if not (len(frames) or executed or block.name == "Execute"):
             continue
-        ticks = elapsed(spans.start[frames], spans.end[frames]).sum() if len(frames) else np.nan
+        ticks = frame_ticks[own_frames].sum() if len(frames) else np.nan
         runs.append(
             RunRows(
                 number=len(runs),
@@ -146,5 +148,5 @@ def fingerprint(events: Events, run: RunRows) -> tuple[bytes, ...]:
 
 
 def rows_between(position: Column, start: int, stop: int) -> slice:
-    first, last = np.searchsorted(position, np.array([start, stop], position.dtype)).tolist()
+    first, last = position.searchsorted(np.array([start, stop], position.dtype)).tolist()
     return slice(first, last)
