@@ -19,7 +19,7 @@ from inspector.io.extras import optional_module
 from inspector.io.writing import write_new
 from inspector.ir.experiment import Experiment
 from inspector.ir.finding import KERNEL
-from inspector.ir.graph import ATEN, ONNX
+from inspector.ir.graph import ATEN, ONNX, enclosing
 from inspector.ir.names import INSTRUCTION, MODULE, Name, logged_output, module_output, output_named, place_named
 from inspector.ir.recording import Recording, run_table
 from inspector.profiling.phases import phases
@@ -127,7 +127,8 @@ class Session:
         return found.with_experiments(self.recording.experiments)
 
     def errors(self, run: int, reference: str | None, float_model: FloatSource, **policy: Any) -> pd.DataFrame:
-        from inspector.accuracy.closeup import finding_stages
+        from inspector.accuracy.diagnosis.by_output import diagnosed_checks, finding_stages
+        from inspector.accuracy.tables import error_table
 
         against_float, trace = _is_float(reference, float_model), self.recording.trace(run)
         if not any(observation.tensor for observation in trace.observations):
@@ -136,12 +137,15 @@ class Session:
                 f"{worded('output_errors()', '--outputs')}, or capture again with intermediate outputs"
             )
         explanation = self.explanations(**policy).of(trace.run)
+        checks = diagnosed_checks(trace, explanation)
+        if explanation.suspicion and explanation.is_void:
+            warn(f"{self.recording.name}: run {trace.run}: {explanation.suspicion.text}")
         if against_float:
             with self.quantization(float_model) as analysis:
-                table = analysis.errors(trace.run, explanation.checks)
+                table = analysis.errors(trace.run, checks)
         else:
-            table = self.results(**policy).errors(trace.run)
-        return table.assign(finding=pd.Series(finding_stages(trace, explanation), dtype=object))
+            table = error_table(trace, checks, self.results(**policy).accumulated(trace.run).observations)
+        return table.assign(finding=pd.Series(finding_stages(trace, explanation), dtype="string"))
 
     def output_errors(
         self, run: int, case: int | None, reference: str | None, float_model: FloatSource, keep_float: Names
@@ -338,7 +342,8 @@ class Session:
 
     def _experiment_on(self, name: Name, run: int | None) -> Experiment | None:
         """That of the finding which `name` stands for, if a script can be made of it."""
-        for experiment in self.recording.experiments:
+        # A module's own finding comes before those of the modules that it holds.
+        for experiment in sorted(self.recording.experiments, key=lambda one: len(one.place.origin.module or "")):
             has_script = experiment.runtime and (experiment.nodes or experiment.module)
             graph = self.recording.runs[experiment.run].graph
             is_named = graph and place_named(graph, name) in _places(experiment)
@@ -348,10 +353,11 @@ class Session:
 
 
 def _places(experiment: Experiment) -> set[str]:
-    """What it is about, as `place_named` writes places."""
+    """What it is about and the modules that hold that, as `place_named` writes places."""
     place = experiment.place
     nodes = filter(None, [place.node, *experiment.nodes[-1:]])
-    return {*nodes, f"{INSTRUCTION}{place.instruction}", f"{MODULE}{place.origin.module or ''}"}
+    modules = (f"{MODULE}{module}" for module in enclosing(place.origin.module or ""))
+    return {*nodes, f"{INSTRUCTION}{place.instruction}", *modules}
 
 
 def _is_float(reference: str | None, float_model: FloatSource) -> bool:

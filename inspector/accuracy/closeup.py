@@ -10,7 +10,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
+from inspector.accuracy.diagnosis.by_output import diagnosed_checks, findings_by_output
+from inspector.accuracy.diagnosis.explanation import Explanations
 from inspector.accuracy.diagnosis.patterns import Cause
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.output import JudgedOutput
@@ -21,7 +22,7 @@ from inspector.accuracy.tensor_summary import Contrast, TensorSummary, summarise
 from inspector.exceptions import InspectorError
 from inspector.ir.finding import Finding
 from inspector.ir.graph import enclosing, outside_inputs
-from inspector.ir.names import Name, command_line_names, covering_output, module_named, observation_at, place_named
+from inspector.ir.names import INSTRUCTION, Name, command_line_names, covering_output, module_named, place_named
 from inspector.ir.trace import Observation, Trace, ValueKey, loaded
 from inspector.ir.unknown import Unknown
 from inspector.ir.words import Words, words_of
@@ -57,33 +58,14 @@ def show_arguments(results: RunResults, trace: Trace) -> dict[ValueKey, str]:
     return {key: " ".join([name, *results.policy.flags]) for key, name in names.items()}
 
 
-def findings_by_output(trace: Trace, explanation: Explanation) -> dict[Observation, list[Finding]]:
-    """The findings of every stage but the kernels', each at its own place and then at the outputs that it spoils."""
-    found: dict[Observation, list[Finding]] = {}
-    if not explanation.findings:  # a suspicion may have voided those of the checks
-        return found
-    named = [(observation_at(trace, finding.place), finding) for finding in explanation.findings]
-    spoiled = [(trace.observed.get(key), check.finding) for key, check in explanation.checks.items() if check.finding]
-    for observation, finding in [*named, *spoiled]:
-        if observation and finding not in found.setdefault(observation, []):
-            found[observation].append(finding)
-    return found
-
-
-def finding_stages(trace: Trace, explanation: Explanation) -> list[str | None]:
-    """For each of the trace's observations, the stage of the first such finding that it shows."""
-    stages = {one: findings[0].stage for one, findings in findings_by_output(trace, explanation).items()}
-    return [stages.get(one) for one in trace.observations]
-
-
 def output_to_explain(explanations: Explanations, trace: Trace, name: Name, output: int, iteration: int) -> ValueKey:
     """As `covering_output`, but a module with a fault stands for that fault, and not for its result.
 
     A fault of its own comes before one of a module that it holds. Then a finding comes before the largest culprit.
     """
-    module = module_named(trace.graph, name)
     if output or iteration:
         return covering_output(trace, name, output, iteration)
+    module = place_named(trace.graph, name) and module_named(trace.graph, name)
     if module is None:
         return _output_of_node(explanations, trace, name)
     explanation = explanations.of(trace.run)
@@ -106,11 +88,22 @@ def _output_of_node(explanations: Explanations, trace: Trace, name: Name) -> Val
     try:
         return covering_output(trace, name, 0, 0)
     except InspectorError:
-        node = place_named(trace.graph, name)
-        for observation, findings in findings_by_output(trace, explanations.of(trace.run)).items():
-            if any(finding.place.node == node for finding in findings):
-                return observation.key
-        raise
+        place = place_named(trace.graph, name) or name  # only an earlier graph may have the node
+        shown = [
+            (observation, finding)
+            for observation, findings in findings_by_output(trace, explanations.of(trace.run)).items()
+            for finding in findings
+            if place in (finding.place.node, f"{INSTRUCTION}{finding.place.instruction}")
+        ]
+        if not shown:
+            raise
+    observation, finding = shown[0]
+    if trace.observed.get(observation.key) is observation:
+        return observation.key
+    raise InspectorError(
+        f"{name} has a finding of stage {finding.stage} in run {trace.run}, which left no output to compare: "
+        f"{finding.cause}: {finding.evidence}"
+    )
 
 
 def _largest_first(explanations: Explanations, run: int) -> list[ValueKey]:
@@ -178,7 +171,8 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
         raise _not_judged(results, trace, key)
     actual = shaped_like(loaded(observation.tensor), expected)
     comparison = results.accumulated(trace.run).observations.get(trace.observations.index(observation))
-    row = as_table([error_row(trace, observation, results.result(trace.run).checks, comparison)]).iloc[0]
+    checks = diagnosed_checks(trace, explanation)
+    row = as_table([error_row(trace, observation, checks, comparison)]).iloc[0]
     if accumulated:
         if row["status"] != COMPARED:
             raise _no_reference(row["node"], trace.run, row["status"])
@@ -190,11 +184,11 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
         accumulated=accumulated,
         contrast=contrast,
         metrics=measure(actual, expected),
-        cause=None if accumulated else explanation.causes.get(key),
+        cause=explanation.causes.get(key) if checks.get(key, Check()).faulty and not accumulated else None,
         words=words_of(trace.graph),
         is_channels_last=trace.graph.producers[key[0]].info.is_channels_last,
         findings=findings_by_output(trace, explanation).get(observation, []),
-        faulty_beside=_faulty_beside(results, trace, explanation, observation),
+        faulty_beside=_faulty_beside(results, trace, checks, observation),
         starts_nonfinite=start is not None and start.observation.key == key,
         doubt=explanation.suspicion.text if explanation.suspicion else None,
         run_count=results.recording.run_count,
@@ -202,13 +196,13 @@ def output_detail(results: RunResults, trace: Trace, key: ValueKey, accumulated:
 
 
 def _faulty_beside(
-    results: RunResults, trace: Trace, explanation: Explanation, shown: Observation
+    results: RunResults, trace: Trace, checks: dict[ValueKey, Check], shown: Observation
 ) -> list[tuple[str, str]]:
     names = show_arguments(results, trace)
     return [
         (trace.graph.producers[key[0]].name, names[key])
         for key, other in trace.observed.items()
-        if key in explanation.causes and other.instruction == shown.instruction and other is not shown
+        if checks.get(key, Check()).faulty and other.instruction == shown.instruction and other is not shown
     ]
 
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import pandas as pd
-
 from inspector.accuracy.accumulated import Accumulated, Accumulator
 from inspector.accuracy.judging.check import Check
 from inspector.accuracy.judging.judge import Judgement, OnOutput, judge_run
@@ -12,7 +10,6 @@ from inspector.accuracy.judging.policy import Policy
 from inspector.accuracy.reference import OnValue, Reference, ReferenceSetup, ReferenceValue, replay_reference
 from inspector.accuracy.stages.hypotheses import other_stages
 from inspector.accuracy.state import Checkpoints, FaultCount, shared_buffers
-from inspector.accuracy.tables import error_table
 from inspector.ir.recording import Recording
 from inspector.ir.trace import Trace, ValueKey
 
@@ -55,9 +52,13 @@ class RunResults:
             self.judge(run)
         return self._results[run]
 
+    def unjudged_before(self, run: int) -> list[int]:
+        """The runs that `judge` would judge first, for the buffers that this one starts from."""
+        return self._device_states.pending(run)
+
     def judge(self, run: int, on_output: OnOutput | None = None, with_returned: bool = False) -> Judgement:
         """Judges the run. The options are those of `judge_run`."""
-        for earlier in self._device_states.pending(run):
+        for earlier in self.unjudged_before(run):
             self.judge(earlier)
         trace, state = self.trace(run), self._device_states.before(run)
         judgement = judge_run(
@@ -96,9 +97,6 @@ class RunResults:
         if is_new:
             self._accumulated[run] = accumulator.result(reference)
         return reference
-
-    def errors(self, run: int) -> pd.DataFrame:
-        return error_table(self.trace(run), self.result(run).checks, self.accumulated(run).observations)
 
     def trace(self, run: int) -> Trace:
         """The run's trace, even if it logged no tensors: it is still replayed, for the buffers that it leaves."""

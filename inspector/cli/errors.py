@@ -41,5 +41,8 @@ def run(arguments: Namespace) -> int:
     else:
         is_float = arguments.reference == "float" if arguments.reference else arguments.float_model
         against = "the float model" if is_float else "reference"
-        print(errors_text(frame, session_of(dump).recording.words, arguments.sort, arguments.top, against))
+        recording = session_of(dump).recording
+        print(errors_text(frame, recording.words, arguments.sort, arguments.top, against))
+        if recording.run_count > 1:
+            print(f"\nThis is one of {recording.run_count:,} runs. --run chooses another, and diagnose checks all.")
     return options.OK if (frame["status"] == COMPARED).any() else options.INCONCLUSIVE

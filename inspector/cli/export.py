@@ -8,7 +8,7 @@ import pandas as pd
 
 from inspector.cli import options
 from inspector.dump import Dump, session_of
-from inspector.exceptions import warn
+from inspector.exceptions import InspectorError, warn
 from inspector.io.writing import write_whole
 from inspector.profiling.profile import TIMES
 from inspector.render.chrome_trace import trace_chunks
@@ -31,9 +31,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    suffix = arguments.output.suffix.lower()
+    target = arguments.to or ("parquet" if suffix == ".parquet" else "trace")
+    if suffix == ".csv":
+        raise InspectorError("export writes no CSV; use `inspector errors` or `inspector profile` with --format csv")
+    if target == "trace" and arguments.table:
+        raise InspectorError("a trace holds no table; write --table to a .parquet file, or give --to")
     dump = options.open_dump(arguments)
     session = session_of(dump)
-    target = arguments.to or ("parquet" if arguments.output.suffix.lower() == ".parquet" else "trace")
     content: bytes | Iterable[bytes]
     if target == "trace":
         if (ticks_per_us := session.recording.clock.ticks_per("us")) is None:

@@ -249,7 +249,7 @@ def _unstable(rows: pd.DataFrame, words: Words) -> Entry:
     row = rows.iloc[0]
     return Entry(
         f"Not repeatable: {_runs(rows['run'])} had the inputs and state of run {row['same_as']}, and gave other "
-        f"values. They first part at {place(row, words)}, by up to {number(rows['max_abs'].max())}."
+        f"values. They first differ at {place(row, words)}, by up to {number(rows['max_abs'].max())}."
     )
 
 

@@ -221,7 +221,7 @@ def _compared_values(changes: Changes) -> str:
     else:
         parts[:0] = ["the outputs agree, but a tensor on the way does not" if len(outputs) else "a tensor differs"]
     if first is not None:
-        parts.append(f"They first part at {_place(first, changes)}, which {_distance(first.to_dict())}")
+        parts.append(f"They first differ at {_place(first, changes)}, which {_distance(first.to_dict())}")
         if len(changes.layers) > 1:
             parts.append(
                 f"Not all that leads there is logged by both, so the cause is in one of {layer_list(changes.layers)}"

@@ -93,9 +93,13 @@ def output_columns(outputs: pd.DataFrame) -> pd.DataFrame:
 
 
 def at_fault(errors: pd.DataFrame) -> "pd.Series[bool]":
-    """The rows that are faulty or show a finding. A user may have left out either column."""
-    marks = errors.reindex(columns=["faulty", "finding"])
-    return marks["faulty"].isin([True]) | marks["finding"].notna()
+    return is_marked(errors, "faulty") | is_marked(errors, "finding")
+
+
+def is_marked(errors: pd.DataFrame, column: str) -> "pd.Series[bool]":
+    """A user may have left the column out, filled its gaps, or made counts of it."""
+    marks = errors[column] if column in errors else [None] * len(errors)
+    return pd.Series([not pd.isna(mark) and bool(mark) for mark in marks], errors.index, bool)
 
 
 def suspect(errors: pd.DataFrame) -> "pd.Series[bool]":

@@ -130,6 +130,9 @@ def test_a_foreign_buffer_is_suspected_before_the_operators(filler, copy_of):
     diagnosis = inspector.load(folder).diagnose()
     assert (diagnosis.verdict, len(diagnosis.culprits)) == ("inconclusive", 0)
     assert "from another run" in diagnosis.notes[0]
+    with pytest.warns(inspector.InspectorWarning, match="from another run"):
+        assert diagnosis.dump.errors()["faulty"].isna().all()
+    assert "FAULTY" not in str(diagnosis.dump.show(0))
 
 
 def test_another_runs_buffer_of_the_same_model_is_suspected_too():

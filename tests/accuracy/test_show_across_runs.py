@@ -2,10 +2,11 @@
 
 import re
 import shlex
+from functools import partial
 
 import pytest
 import torch
-from cases import CORPUS, DATA, load
+from cases import BUGS, CORPUS, DATA, load
 from planting import plant
 from torch import nn
 
@@ -17,6 +18,21 @@ CONVOLUTION = "aten_convolution_default_2"
 
 def words(closeup):
     return " ".join(repr(closeup).split())
+
+
+@pytest.mark.filterwarnings("ignore::inspector.InspectorWarning")
+@pytest.mark.parametrize(("case", "stage"), [("late_operator", "export"), ("delegate_returns_error", "input")])
+def test_a_finding_that_left_no_output_is_told_by_its_node_and_by_its_number(case, stage, tmp_path):
+    dump = inspector.load(BUGS / case)
+    finding = dump.diagnose().findings.iloc[0]
+    for name in (finding["node"], int(finding["instruction"])):
+        for ask in (dump.show, partial(dump.repro, folder=tmp_path)):
+            with pytest.raises(InspectorError, match=f"has a finding of stage {stage}.*{finding['cause']}"):
+                ask(name)
+
+
+def test_a_node_that_only_an_earlier_graph_has_leads_to_its_finding():
+    assert "EXPORT FINDING" in words(inspector.load(BUGS / "pass_loses_alpha").show("aten_addmm_default"))
 
 
 def test_a_name_leads_to_the_run_of_its_fault(copy_of, command, tmp_path):

@@ -275,6 +275,7 @@ class TestFiles:
         assert evidence == "it equals ReduceMean with keepdims=1, not keepdims=0"
 
         script, *data = dump.repro("NORM", tmp_path / "repro")
+        assert dump.repro("(model)", tmp_path / "by its holder")[0].read_text() == script.read_text()
         assert sum(path.stat().st_size for path in data) < 10_000
         done = subprocess.run([sys.executable, script], capture_output=True, text=True)
         assert "AssertionError: output 0 is wrong" in done.stderr

@@ -96,7 +96,11 @@ class TestAnotherType:
     def test_an_overflow_between_two_modules_of_a_model_with_no_export(self, capfd):
         model = around(lambda self, x: self.inner(x * 1e5) / 1e5)
         model[1].inner = nn.Linear(16, 16)
-        assert places(inspector.locate(unexportable(model), X, on=self.half)) == [["precision", "1", "overflow"]]
+        diagnosis = inspector.locate(unexportable(model), X, on=self.half)
+        assert places(diagnosis) == [["precision", "1", "overflow"]]
+        errors, shown = diagnosis.dump.errors(), str(diagnosis.dump.show("1"))
+        assert errors.dropna(subset="finding")[["module", "finding"]].values.tolist() == [["1", "precision"]]
+        assert (errors["faulty"].any(), "FAULTY" in shown, "PRECISION FINDING" in shown) == (False, False, True)
         assert capfd.readouterr().err == ""
 
     def test_a_weight_that_does_not_fit(self):

@@ -88,3 +88,9 @@ def test_time_plots():
     assert sum(bar.get_width() for bar in breakdown.axes[0].patches) == pytest.approx(dump.profile()["self_p50"].sum())
     assert breakdown.axes[0].get_xlabel() == "median self time, ms"
     assert timeline.axes[0].get_xlim()[1] == pytest.approx(dump.runs()["duration"][1])
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("errors.CSV", "--format csv"), ("errors.json", ".parquet")])
+def test_a_table_is_never_answered_with_a_trace(name, remedy, command, tmp_path):
+    status, _, message = command("export", CORPUS / "cnn", "--table", "errors", "-o", tmp_path / name)
+    assert (status, remedy in message, list(tmp_path.iterdir())) == (2, True, [])

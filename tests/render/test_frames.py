@@ -44,7 +44,7 @@ def test_a_finding_of_another_stage_is_marked_in_the_table_the_bars_and_the_term
     assert shown(errors).query("finding == 'memory'")["op"].tolist() == ["sin", "add"]
 
     ax = inspector.plot.bars(errors, "rel_l2").axes[0]
-    assert "memory finding" in ax.get_legend_handles_labels()[1]
+    assert "has a finding" in ax.get_legend_handles_labels()[1]
     bold = [label.get_text() for label in ax.get_yticklabels() if label.get_fontweight() == "bold"]
     assert bold == ["(model)  sin  #3", "(model)  add  #14"]
     assert re.findall(r"! (\w+)", command("errors", folder)[1]) == ["add", "sin"]
@@ -52,6 +52,16 @@ def test_a_finding_of_another_stage_is_marked_in_the_table_the_bars_and_the_term
 
 def test_a_failed_operator_is_listed_though_it_left_nothing_to_compare(command):
     assert re.search(r"! embedding +table", command("errors", FIELD / "token_out_of_range")[1])
+
+
+def test_errors_says_that_there_are_other_runs(command):
+    assert "This is one of 3 runs" in command("errors", CORPUS / "cnn")[1]
+
+
+def test_tables_with_and_without_findings_are_stored_with_one_type(tmp_path, command):
+    for folder in (CORPUS / "cnn", FIELD / "input_layout"):
+        command("export", folder, "--table", "errors", "-o", tmp_path / f"{folder.name}.parquet")
+    assert pd.read_parquet(tmp_path, columns=["finding"])["finding"].dropna().tolist() == ["input"]
 
 
 def test_what_is_shortened_or_left_out_is_said():

@@ -4,7 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
-from cases import LANGUAGE, QUANTIZED, load
+from cases import FIELD, LANGUAGE, QUANTIZED, load
 from matplotlib import pyplot
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
@@ -22,6 +22,19 @@ def test_bars_of_groups_go_by_the_groups_names():
     by_module = load("fault_channel").errors().groupby("module").max(numeric_only=True)
     labels = [label.get_text() for label in drawn(inspector.plot.bars(by_module, "rel_l2")).get_yticklabels()]
     assert labels == [name or "(model)" for name in by_module.index]
+
+
+@pytest.mark.parametrize("total", ["sum", "any", "mean"])
+def test_groups_are_marked_only_if_a_member_is(total):
+    errors = load("fault_masked").errors().assign(finding=lambda table: table["finding"].notna())
+    groups = errors.groupby("op").agg({"rel_l2": "max", "faulty": total, "finding": total})
+    names = inspector.plot.bars(groups, "rel_l2").axes[0].get_yticklabels()
+    assert [name.get_text().split()[-1] for name in names if name.get_fontweight() == "bold"] == ["addmm", "permute_copy"]
+
+
+def test_a_marked_row_with_no_bar_is_in_the_legend():
+    ax = inspector.plot.bars(inspector.load(FIELD / "token_out_of_range"), "rel_l2").axes[0]
+    assert "has a finding; no value" in ax.get_legend_handles_labels()[1]
 
 
 def test_bars_name_operators_and_reach_their_values():

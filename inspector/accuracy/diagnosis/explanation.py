@@ -39,6 +39,10 @@ class Explanation:
     findings: list[Finding] = field(default_factory=list)  # of every stage but the kernels'
     notes: list[Note] = field(default_factory=list)
 
+    @property
+    def is_void(self) -> bool:
+        return bool(self.suspicion and self.suspicion.voids_run)
+
 
 class Explanations:
     """Explains each of a recording's runs once, and keeps the explanations."""
@@ -58,6 +62,10 @@ class Explanations:
 
     def of(self, run: int) -> Explanation:
         if run not in self._kept:
+            # These must be judged first for their buffers. Explained on the way, they need no second pass.
+            for earlier in self.results.unjudged_before(run):
+                if earlier not in self._kept and self.results.recording.runs[earlier].has_values:
+                    self.explain(earlier)
             self.explain(run)
         return self._kept[run]
 
@@ -83,7 +91,7 @@ class Explanations:
         suspicion = suspect(trace, checks, culprits.causes)
         state_digest = digest(list(judgement.buffers.values()))
         explanation = Explanation(checks, culprits.causes, culprits.suspects, suspicion, kinds, state_digest)
-        if suspicion and suspicion.voids_run:
+        if explanation.is_void:
             return explanation
         nonfinite_start = None
         if (

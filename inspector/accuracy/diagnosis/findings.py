@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from inspector.accuracy.diagnosis import repeats
+from inspector.accuracy.diagnosis.by_output import blames_the_type
 from inspector.accuracy.diagnosis.causes import UNKNOWN
 from inspector.accuracy.diagnosis.explanation import Explanation, Explanations
 from inspector.accuracy.diagnosis.float_loss import FloatLoss, float_loss
@@ -90,7 +91,8 @@ class Findings:
 
     def at(self, name: Name, graphs: Iterable[Graph]) -> pd.DataFrame:
         """The `rows` of the node, the instruction or the module that a name stands for in any of the graphs."""
-        places = {place for graph in graphs if (place := place_named(graph, name))}
+        # An export finding may be at a node that only an earlier graph has.
+        places = {name, *(place for graph in graphs if (place := place_named(graph, name)))}
 
         def is_there(row: dict[Any, Any]) -> bool:
             layers = self.culprits["layers"][row["culprit"]] if row["stage"] == KERNEL else []
@@ -209,8 +211,8 @@ class _Examination:
         self.nan_in_output |= NAN in explanation.output_kinds
         if explanation.suspicion:
             self.notes.append(explanation.suspicion.text)
-            if explanation.suspicion.voids_run:
-                return self._skip(run.number, "its tensors seem to be another run's", Need.MATCHING_TENSORS)
+        if explanation.is_void:
+            return self._skip(run.number, "its tensors seem to be another run's", Need.MATCHING_TENSORS)
 
         self.notes += explanation.notes
         self._count(trace, explanation)
@@ -308,8 +310,7 @@ class _Examination:
         judged = [(one, checks[key]) for key, one in trace.observed.items() if key in checks]
         for observation, check in (pair for pair in [*judged, *explanation.returned] if pair[1].faulty):
             key, cause = observation.key, explanation.causes[observation.key]
-            if trace.is_converted and not trace.graph.has_dataflow:
-                # The module was held to its result in the model's own type, so it is the type that fails it.
+            if blames_the_type(trace):
                 self._add_finding(trace.run, module_finding(observation, cause.name, cause.evidence))
                 continue
             self.culprits.append(

@@ -174,7 +174,7 @@ def _finding(trace: Trace, earlier: Form, later: Form, disagreement: _Disagreeme
     node, became, became_in_words = first_parting(earlier, later, disagreement.result, noise)
 
     size = f"by {error:.3g}" if 0 < error < math.inf else "wholly"
-    evidence = f"{earlier.name} and {later.name} first part here, on the same inputs, and a result differs {size}"
+    evidence = f"{earlier.name} and {later.name} first differ here, on the same inputs. A result differs {size}"
     if len(became) > 1:
         evidence += f". It became {became_in_words}"
 

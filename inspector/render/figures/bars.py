@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from inspector.exceptions import InspectorError
 from inspector.numerics.names import LIKENESSES, METRICS
 from inspector.render import palette
-from inspector.render.errors import as_delegates, at_fault, empty_outputs, suspect
+from inspector.render.errors import as_delegates, at_fault, empty_outputs, is_marked, suspect
 from inspector.render.exports import numeric_column
 from inspector.render.figures import style
 from inspector.render.text import counted, module_name, number, short_op, shortened
@@ -30,6 +30,7 @@ _ROW_HEIGHT, _MARGINS = 0.115, 0.9  # inches: the least that a named row needs, 
 _NAME_LETTERS, _CAPTION_LETTERS = 6, 9  # for each inch of width, which leaves about half of it to the bars
 _OURS = "inspector bars"  # the id of what `_draw` adds
 _NEAR_ONE = ("cosine", "pcc")  # even where much is wrong, so what is drawn is their distance from 1
+_MARKS = {"faulty": "faulty", "finding": "has a finding"}
 _MEANINGS = {
     "introduced": "introduced (the relative L2 error that an operator adds)",
     "rel_l2": "rel_l2 (the accumulated relative L2 error)",
@@ -111,20 +112,14 @@ def _rows(frame: pd.DataFrame, metric: str, name_width: int) -> _Rows:
     values = numeric_column(frame, metric)
     if metric in _NEAR_ONE:
         values = np.maximum(1 - values, 0)
-    flagged, flag = at_fault(frame), _faults_in_words(frame)
+    flagged = at_fault(frame)
+    flag = " or ".join(words for column, words in _MARKS.items() if is_marked(frame, column).any())
     if "faulty" not in frame and {"nonfinite", "mismatches"} <= set(frame) and not flagged.any():
         flagged, flag = suspect(frame), "NaN or Inf with mismatches"
     several = {key for key in ("method", "phase", "run", "iteration") if key in frame and frame[key].nunique() > 1}
     names = [_name(row, several, name_width) for row in as_delegates(frame).to_dict("records")]
     bounds = numeric_column(frame, "allowed") if metric == "introduced" and "allowed" in frame else None
     return _Rows(values, names, flagged.to_numpy(bool), flag, bounds)
-
-
-def _faults_in_words(frame: pd.DataFrame) -> str:
-    marks = frame.reindex(columns=["faulty", "finding"])
-    kinds = ["faulty"] if marks["faulty"].isin([True]).any() else []
-    kinds += [f"{stage} finding" for stage in marks["finding"].dropna().unique()]
-    return " or ".join(kinds)
 
 
 def _name(row: dict[Any, Any], several: set[str], width: int) -> str:
@@ -194,14 +189,18 @@ def _draw(ax: Axes, rows: _Rows, base: float, upright: bool) -> None:
 
     size = 5 if not upright else 3 if len(values) < 300 else 1.5
     at_base = np.full(len(values), base)
-    marks = [(np.isnan(values), at_base, "x", "no value"), (values == 0, at_base, "o", "exactly 0")]
+    marks = []
+    for has_none, marker, legend in ((np.isnan(values), "x", "no value"), (values == 0, "o", "exactly 0")):
+        marks.append((has_none & ~flagged, at_base, marker, palette.GREY, legend))
+        marks.append((has_none & flagged, at_base, marker, palette.VERMILION, f"{rows.flag}; {legend}"))
     if rows.bounds is not None:
-        marks.append((np.isfinite(rows.bounds) & (rows.bounds > 0), rows.bounds, "_" if upright else "|", "allowed"))
-    for chosen, where, marker, legend in marks:
+        has_bound = np.isfinite(rows.bounds) & (rows.bounds > 0)
+        marks.append((has_bound, rows.bounds, "_" if upright else "|", palette.GREY, "allowed"))
+    for chosen, where, marker, colour, legend in marks:
         if chosen.any():
             points = (where[chosen], places[chosen])[::turn]
             length = 1.8 * size if legend == "allowed" else size
-            ax.plot(*points, marker, color=palette.GREY, markersize=length, clip_on=False, label=legend, gid=_OURS)
+            ax.plot(*points, marker, color=colour, markersize=length, clip_on=False, label=legend, gid=_OURS)
 
 
 def _name_all(ax: Axes, rows: _Rows) -> None:

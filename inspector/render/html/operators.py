@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from inspector.accuracy.closeup import RunCloseups, findings_by_output
+from inspector.accuracy.closeup import RunCloseups
+from inspector.accuracy.diagnosis.by_output import findings_by_output
 from inspector.accuracy.diagnosis.explanation import Explanation
 from inspector.accuracy.diagnosis.findings import Findings
 from inspector.accuracy.tensor_summary import TensorSummary
@@ -44,8 +45,6 @@ def marks(findings: Findings, described: int, trace: Trace, explanation: Explana
                 found += [Mark(by_place[place], "faulty", entry)] if place in by_place else []
             else:
                 shown_at = [one for one, own in at_outputs.items() if any(_is_of(row, finding) for finding in own)]
-                # Where the model's type fails a module, its faulty output is a finding of another stage.
-                shown_at = shown_at or [one for one in culprits if one.instruction == row["instruction"]]
                 found += [Mark(one, f"{row['stage']} finding", entry) for one in shown_at]
     start = findings.first_nonfinite
     if explanation.nonfinite_start and start is not None and start["run"] == trace.run:
