@@ -202,6 +202,8 @@ def trial(model, x, name):
         diagnosis = inspector.locate(subject, given, on=watched)
     except Exception as error:  # a converter refuses some models, in any way
         return {"skipped": f"{type(error).__name__}: {error}"[:300]}
+    if not plain or plain[0] is None:
+        return {"skipped": " ".join(diagnosis.findings["evidence"])[:300]}
     off = roundings_off(model, subject, x, name, plain[0])
     return {
         "off": off,
