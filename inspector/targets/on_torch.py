@@ -2,12 +2,14 @@
 
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
@@ -181,14 +183,20 @@ def _run(
 
 
 def _compile(module: torch.nn.Module, options: dict[str, Any]) -> Callable[..., Any]:
-    """Past a few compilations of one function, torch runs it eagerly, which would pass for a sound compiler."""
+    """As in a new process, whatever was compiled before.
+
+    Past a few compilations of one function, torch runs it eagerly, which would pass for a sound compiler. And it makes
+    a size dynamic if any model of the same class was called with another, which compiles a different program.
+    """
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         options = {"isolate_recompiles": True} | options  # ours must not use up the user's allowance
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     function, scopes = torch.compile(module, **options), _unimportable_scopes(module)
+    config, pgo = import_module("torch._dynamo.config"), import_module("torch._dynamo.pgo")
+    sizes_seen: dict[Any, Any] = defaultdict(pgo.CodeState)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
-        with torch._dynamo.config.patch(limits), _without_names(scopes):  # noqa: SLF001
+        with config.patch(limits), patch.object(pgo, "_CODE_STATE", sizes_seen), _without_names(scopes):
             return function(*arguments, **keywords)
 
     return run

@@ -172,6 +172,17 @@ class TestCompiled:
             }
         assert verdicts == {"faulty"}
 
+    def test_sizes_become_dynamic_by_this_searchs_runs_alone(self):
+        def negates_if_dynamic(graph, examples):
+            sign = -1 if any(isinstance(example, torch.SymInt) for example in examples) else 1
+            return lambda *inputs: [sign * output for output in graph(*inputs)]
+
+        def verdict(*rows):
+            runs = [(X[:count].clone(),) for count in rows]
+            return inspector.locate(nn.Sequential(nn.Tanh()), runs, on=compiled(backend=negates_if_dynamic)).verdict
+
+        assert [verdict(2), verdict(3), verdict(2, 3), verdict(4)] == ["healthy", "healthy", "faulty", "healthy"]
+
     def test_a_model_whose_file_was_never_imported(self):
         scope = {"__name__": "<run_path>", "torch": torch}
         exec("class Net(torch.nn.Module):\n def forward(self, x): return torch.tanh(x)", scope)

@@ -29,7 +29,8 @@ def test_groups_are_marked_only_if_a_member_is(total):
     errors = load("fault_masked").errors().assign(finding=lambda table: table["finding"].notna())
     groups = errors.groupby("op").agg({"rel_l2": "max", "faulty": total, "finding": total})
     names = inspector.plot.bars(groups, "rel_l2").axes[0].get_yticklabels()
-    assert [name.get_text().split()[-1] for name in names if name.get_fontweight() == "bold"] == ["addmm", "permute_copy"]
+    marked = [name.get_text().split()[-1] for name in names if name.get_fontweight() == "bold"]
+    assert marked == ["addmm", "permute_copy"]
 
 
 def test_a_marked_row_with_no_bar_is_in_the_legend():
