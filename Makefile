@@ -71,7 +71,7 @@ campaign-verdicts: .venv-runtime/installed
 
 campaign-gpu: .venv-litert/installed build/mesa/installed build/mediapipe/unpacked
 	$(ON_GPU) .venv-litert/bin/python benchmarks/litert_files.py build/mediapipe
-	for work in run score; do $(ON_GPU) .venv-litert/bin/python benchmarks/gpu_sweep.py $$work $(or $(SEEDS),1000 1051) || exit; done
+	for work in run score; do $(ON_GPU) .venv-litert/bin/python benchmarks/gpu_sweep.py $$work $(or $(SEEDS),2000 2051) || exit; done
 
 campaign-onnx: .venv-runtime/installed
 	$(RUNTIME)/python $(INSTALL) polygraphy
