@@ -14,9 +14,10 @@ _OVERALL = ("rel_l2", "introduced")
 
 
 def errors_text(errors: pd.DataFrame, words: Words, sort: str, top: int, against: str = "reference") -> str:
-    compared = errors[errors["status"] == COMPARED]
+    is_compared, is_at_fault = errors["status"] == COMPARED, at_fault(errors)
+    compared = errors[is_compared]
     lines = [f"Run {errors['run'].iloc[0]}: {len(compared):,} of {counted(len(errors), 'operator output')} compared."]
-    for status, count in errors["status"][errors["status"] != COMPARED].value_counts().items():
+    for status, count in errors["status"][~is_compared].value_counts().items():
         remedy = "; give the inputs that the device ran with --inputs" if status == "input unknown" else ""
         lines.append(paragraph(f"{count:,} not compared: {status}{remedy}"))
     if nonfinite := int((compared["nonfinite"] > 0).sum()):
@@ -25,13 +26,13 @@ def errors_text(errors: pd.DataFrame, words: Words, sort: str, top: int, against
         lines.append(f"{counted(faulty, 'output')}, marked !, added more error than allowed; diagnose explains.")
     for stage, count in errors["finding"].value_counts().items():
         lines.append(f"{counted(count, 'output')}, marked !, with a finding of stage {stage}; diagnose explains.")
-    is_empty = empty_outputs(errors) & (errors["status"] == COMPARED) & ~at_fault(errors)
+    is_empty = is_compared & ~is_at_fault & empty_outputs(errors)
     if is_empty.any():
         lines[0] += f" The {is_empty.sum():,} with no elements are not listed."
-    listed = errors[((errors["status"] == COMPARED) & ~is_empty) | at_fault(errors)]
+    listed = errors[(is_compared & ~is_empty) | is_at_fault]
     if listed.empty:
         return "\n".join(lines)
-    firsts = ["faults"] if at_fault(errors).any() and sort in _OVERALL else []
+    firsts = ["faults"] if is_at_fault.any() and sort in _OVERALL else []
     if suspect(compared).any():
         firsts.append("NaN or Inf with mismatches")
     order = "in the order they ran" if sort == "instruction" else ", then ".join([*firsts, f"worst {sort} first"])
